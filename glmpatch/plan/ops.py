@@ -1,0 +1,42 @@
+"""The ops that are tuned."""
+
+from dataclasses import dataclass
+
+CACHE_FORMATS = ("fp8_ds_mla", "fp8")
+"""656 bytes a token (Hopper's default), and 576 (sm_100, or FlashInfer's backend on Hopper)."""
+
+
+@dataclass(frozen=True)
+class Op:
+    """What a plan entry depends on, and what is measured for it."""
+
+    name: str  # also the name of its patch
+    shape_fields: tuple[str, ...]
+    tokens: tuple[int, ...]
+    packages: tuple[str, ...]  # hashed, with the modules directly in their top-level package
+    trial: str  # "module:Class"
+    reads_cache: bool = False
+
+
+_DECODE = (1, 2, 4, 6, 8, 16, 32, 64, 96)
+
+OPS = {
+    op.name: op
+    for op in (
+        Op(
+            name="moe",
+            shape_fields=("hidden", "experts", "top_k", "expert_width"),
+            tokens=(*_DECODE, 256, 512, 2048, 8192),
+            packages=("glmpatch_kernels.nvfp4_moe",),
+            trial="glmpatch.tuning.trials.moe:MoeTrial",
+        ),
+        Op(
+            name="sparse_mla",
+            shape_fields=("heads", "kv_lora", "rope", "v_head", "index_topk"),
+            tokens=(*_DECODE, 256, 1024),
+            packages=("glmpatch_kernels.sparse_mla",),
+            trial="glmpatch.tuning.trials.sparse_mla:SparseMlaTrial",
+            reads_cache=True,
+        ),
+    )
+}

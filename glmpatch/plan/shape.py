@@ -1,0 +1,69 @@
+"""The widths that one tensor-parallel rank computes with."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from glmpatch.errors import GlmpatchError
+
+
+@dataclass(frozen=True)
+class Shape:
+    """One rank's widths. A model at TP=8 and its one-rank stand-in at TP=1 have the same shape."""
+
+    hidden: int
+    experts: int
+    top_k: int
+    expert_width: int
+    heads: int
+    q_lora: int
+    kv_lora: int
+    rope: int
+    nope: int
+    v_head: int
+    index_heads: int
+    index_topk: int
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], tensor_parallel_size: int) -> "Shape":
+        """Reads the contents of a checkpoint's config.json."""
+
+        def width(name: str, ranks: int = 1) -> int:
+            value = config.get(name)
+            if type(value) is not int or value < 1:
+                raise GlmpatchError(f"The model's {name} is {value!r}, not a positive integer.")
+            if ranks < 1 or value % ranks:
+                raise GlmpatchError(f"The model's {name} of {value} does not split {ranks} ways.")
+            return value // ranks
+
+        return cls(
+            hidden=width("hidden_size"),
+            experts=width("n_routed_experts"),
+            top_k=width("num_experts_per_tok"),
+            expert_width=width("moe_intermediate_size", tensor_parallel_size),
+            heads=width("num_attention_heads", tensor_parallel_size),
+            q_lora=width("q_lora_rank"),
+            kv_lora=width("kv_lora_rank"),
+            rope=width("qk_rope_head_dim"),
+            nope=width("qk_nope_head_dim"),
+            v_head=width("v_head_dim"),
+            index_heads=width("index_n_heads"),
+            index_topk=width("index_topk"),
+        )
+
+
+GLM_5_2_RANK = Shape(
+    hidden=6144,
+    experts=256,
+    top_k=8,
+    expert_width=256,
+    heads=8,
+    q_lora=2048,
+    kv_lora=512,
+    rope=64,
+    nope=192,
+    v_head=256,
+    index_heads=32,
+    index_topk=2048,
+)
+"""The real model at TP=8."""

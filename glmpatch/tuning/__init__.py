@@ -1,0 +1,1 @@
+"""Measures our kernels against stock vLLM on this GPU, and writes the plan."""
