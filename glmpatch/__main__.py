@@ -1,0 +1,7 @@
+"""`python -m glmpatch` is the `glmpatch` command."""
+
+import sys
+
+from glmpatch.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Declaring, checking, applying and undoing patches, and the receipts that prove them."""

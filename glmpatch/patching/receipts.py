@@ -1,0 +1,59 @@
+"""What each patch did in this process. Adapters report here; the launcher reads the result."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class _Activity:
+    chosen: list[str] = field(default_factory=list)
+    declined: list[str] = field(default_factory=list)
+    launches: Counter[str] = field(default_factory=Counter)
+    notes: dict[str, Any] = field(default_factory=dict)
+
+
+_activity: defaultdict[str, _Activity] = defaultdict(_Activity)
+
+
+def chosen(patch: str, detail: str) -> None:
+    """The patch will launch kernels in this process: the start fails unless one is seen."""
+    if detail not in _activity[patch].chosen:
+        _activity[patch].chosen.append(detail)
+
+
+def declined(patch: str, reason: str) -> None:
+    """The patch leaves some or all of its work to stock vLLM."""
+    if reason not in _activity[patch].declined:
+        _activity[patch].declined.append(reason)
+
+
+def withdrawn(patch: str, reason: str) -> None:
+    """A patch that was chosen leaves everything to stock vLLM after all."""
+    _activity[patch].chosen.clear()
+    declined(patch, reason)
+
+
+def launched(patch: str, kernel: str) -> None:
+    """Count a launch. One inside a CUDA graph counts at capture, not at each replay."""
+    _activity[patch].launches[kernel] += 1
+
+
+def note(patch: str, key: str, value: Any) -> None:
+    """Keep a JSON value in the receipt."""
+    _activity[patch].notes[key] = value
+
+
+def activity(patch: str) -> dict[str, Any]:
+    """A copy of the patch's `chosen`, `declined`, `launches` and `notes`."""
+    seen = _activity[patch]
+    return {
+        "chosen": list(seen.chosen),
+        "declined": list(seen.declined),
+        "launches": dict(seen.launches),
+        "notes": dict(seen.notes),
+    }
+
+
+def clear() -> None:
+    _activity.clear()

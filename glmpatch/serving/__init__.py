@@ -1,0 +1,1 @@
+"""Starting a server, and checking and measuring one that runs."""
