@@ -1,0 +1,1 @@
+"""Checkpoints: the public ones, the audit, and synthetic stand-ins."""

@@ -1,0 +1,88 @@
+"""A checkpoint's JSON files, and the safe writing of a synthetic checkpoint's folder."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from glmpatch.checkpoint import tokenizer
+from glmpatch.checkpoint.configs import MARKER, Config
+from glmpatch.errors import GlmpatchError
+
+CONFIG = "config.json"
+INDEX = "model.safetensors.index.json"
+_STAGING = ".glmpatch-partial"
+# The real index, the largest of these files, has about 22 MB.
+_MAX_JSON_BYTES = 100_000_000
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file. As in vLLM, only UTF-8 with no byte order mark will do."""
+    try:
+        if not path.is_file():
+            raise GlmpatchError(f"{path} is {describe_absence(path)}.")
+        if path.stat().st_size > _MAX_JSON_BYTES:
+            raise GlmpatchError(f"{path} is too large to be what its name says.")
+        data = path.read_bytes()
+        if (encoding := json.detect_encoding(data)) != "utf-8":
+            raise GlmpatchError(
+                f"{path} is saved as {encoding}, which vLLM cannot read. "
+                "Save it as UTF-8 with no byte order mark."
+            )
+        content = json.loads(data)
+    except OSError as error:
+        raise GlmpatchError(f"{path} cannot be read: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise GlmpatchError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(content, dict):
+        raise GlmpatchError(f"{path} does not hold a JSON object.")
+    return content
+
+
+def describe_absence(path: Path) -> str:
+    """Why a path is no regular file. A broken link is how a pruned hub cache looks."""
+    if path.exists():
+        return "not a regular file"
+    return "a broken link" if path.is_symlink() else "missing"
+
+
+def read_marker(folder: Path | str) -> dict[str, Any]:
+    """What a synthetic checkpoint records about itself; empty for any other path."""
+    try:
+        marker = read_json(Path(folder, CONFIG)).get(MARKER)
+    except GlmpatchError:
+        return {}
+    return marker if isinstance(marker, dict) else {}
+
+
+@contextmanager
+def new_checkpoint(folder: Path, config: Config) -> Iterator[Path]:
+    """Yield a place for the weights, then move them into `folder` with config and tokenizer.
+
+    Only an empty folder or an earlier synthetic checkpoint is written to, and a failure
+    leaves it as it was.
+    """
+    staging = folder / _STAGING
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if set(folder.iterdir()) - {staging} and not read_marker(folder):
+            raise GlmpatchError(
+                f"{folder} holds files that are not a synthetic checkpoint. Name a new folder."
+            )
+        shutil.rmtree(staging, ignore_errors=True)
+        staging.mkdir()
+        yield staging
+        tokenizer.write_tokenizer(staging, config["vocab_size"])
+        generation = {key: config[key] for key in ("eos_token_id", "pad_token_id")}
+        (staging / "generation_config.json").write_text(json.dumps(generation, indent=2))
+        (staging / CONFIG).write_text(json.dumps(config, indent=2))
+        for stale in [*folder.glob("model-*-of-*.safetensors"), folder / INDEX]:
+            stale.unlink(missing_ok=True)
+        for path in staging.iterdir():
+            path.replace(folder / path.name)
+    except OSError as error:
+        raise GlmpatchError(f"Cannot write a checkpoint to {folder}: {error.strerror}.") from error
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)

@@ -1,0 +1,13 @@
+"""The public GLM-5.2 NVFP4 checkpoints, pinned so that an upload cannot change what is served."""
+
+# Lorbus/GLM-5.2-NVFP4 is absent because no revision of it is on record.
+_REVISIONS = {
+    "nvidia/glm-5.2-nvfp4": "aec724e8c7b8ee9db3b48c01c320f63f9cdaf8aa",
+    "lukealonso/glm-5.2-nvfp4": "8a1f4a13204acf2b7ac840375efaed64c231c522",
+    "mapika/glm-5.2-nvfp4": "5f9c62a4b08c36a174055facbd1e0c39b832059f",
+}
+
+
+def pinned_revision(hub_id: str) -> str | None:
+    """The commit to serve for a known hub id, else None. Like the hub, this ignores case."""
+    return _REVISIONS.get(hub_id.lower())

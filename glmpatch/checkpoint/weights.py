@@ -1,0 +1,152 @@
+"""The weights of a synthetic checkpoint: random, but shaped so that a fault shows in the logits.
+
+With plain random weights, rounding noise flips the choice of experts, each flip causes more in
+the next layer, and two correct servers differ as much as a faulty one. So every fourth hidden
+channel is a *token channel*: layers barely write to it, and routers read little else. Routing is
+then steady, while attention and experts make up about half of what the LM head sees.
+"""
+
+from collections.abc import Iterator
+
+import torch
+
+from glmpatch.checkpoint import nvfp4, schema, tokenizer
+from glmpatch.checkpoint.configs import MARKER, Config
+from glmpatch.checkpoint.draws import Draws
+from glmpatch.checkpoint.schema import Mlp, Part, Plain
+
+Named = Iterator[tuple[str, torch.Tensor]]
+
+_TOKEN_CHANNELS = slice(None, None, 4)
+_LEAK = 0.05  # the relative size of writes to token channels, and of a router's other reads
+_BIAS_SPREAD = 0.12
+# The RMS of a projection's output for inputs of RMS 1, where that is not 1.
+_GAINS = {"q_b_proj": 2.0, "o_proj": 0.6, "lm_head": 4.0, "eh_proj": 0.1}
+_GATE_GAIN, _UP_GAIN = 1.4, 0.7
+_DOWN_GAINS = {Part.DENSE: 0.25, Part.SHARED: 0.2, Part.ROUTED: 0.6}
+# Up's global scale over gate's, by expert, when they are to differ.
+_UNEQUAL_RATIOS = (0.1, 1.25, 10.0, 0.5, 3.0)
+_BATCH_WEIGHTS = 2**26
+
+
+class Weights:
+    """Makes a config's tensors on `device`, and yields them on the CPU by checkpoint name."""
+
+    def __init__(self, config: Config, device: torch.device) -> None:
+        self._config = config
+        self._marker = config[MARKER]
+        self._draws = Draws(self._marker["seed"], device)
+        self._writes = torch.ones(config["hidden_size"], device=device)
+        self._writes[_TOKEN_CHANNELS] = _LEAK
+
+    def outer(self) -> Named:
+        """Embedding, final norm and LM head."""
+        for tensor in schema.outer_tensors(self._config):
+            yield tensor.name, self._plain(tensor)
+
+    def layer(self, layer: int) -> Named:
+        """One decoder layer, or the MTP layer."""
+        for item in schema.layer_tensors(self._config, layer):
+            if isinstance(item, Mlp):
+                yield from self._mlp(item)
+            else:
+                yield item.name, self._plain(item)
+        attention = f"model.layers.{layer}.self_attn"
+        for name in ("q_scale", "k_proj.k_scale", "v_proj.v_scale"):
+            scale = self._draws.cache_scale(attention, name.rpartition(".")[2])
+            yield f"{attention}.{name}", scale.cpu()
+
+    def _plain(self, tensor: Plain) -> torch.Tensor:
+        name, shape = tensor.name, tensor.shape
+        if tensor.part is Part.ROUTER:
+            return self._router(tensor).cpu()
+        if name.endswith(".bias"):
+            values = 0.1 * self._draws.normal(name, *shape)
+        elif tensor.part is Part.NORM:
+            values = self._draws.norm_weight(name, *shape)
+        elif tensor.part is Part.EMBEDDING:
+            values = self._draws.normal(name, *shape)
+        else:
+            values = self._projection(tensor)
+        in_fp32 = self._marker["layout"] == "lorbus" and ".weights_proj." in name
+        return values.bfloat16().to(torch.float32 if in_fp32 else torch.bfloat16).cpu()
+
+    def _projection(self, tensor: Plain) -> torch.Tensor:
+        kind = tensor.name.split(".")[-2]
+        values = self._draws.normal(tensor.name, *tensor.shape)
+        values *= _GAINS.get(kind, 1.0) / tensor.shape[1] ** 0.5
+        if kind == "o_proj":
+            values *= self._writes[:, None]
+        elif kind == "eh_proj":
+            # Passing the embedding through makes the draft right now and then. Only an accepted
+            # draft lets the later rows of a verification step reach the output.
+            values.diagonal().add_(1.0)
+        elif kind == "lm_head":
+            # Greedy output is then valid text that never stops early.
+            words = tokenizer.word_ids(len(values))
+            values[: words.start] *= 0.1
+            values[words.stop :] *= 0.1
+        return values
+
+    def _router(self, tensor: Plain) -> torch.Tensor:
+        module, top_k = tensor.name.rpartition(".")[0], self._config["num_experts_per_tok"]
+        bias, gains = self._draws.router(module, tensor.shape[0], top_k, _BIAS_SPREAD)
+        if len(tensor.shape) == 1:
+            return bias
+        rows = self._draws.normal(tensor.name, *tensor.shape) / self._writes
+        return (torch.nn.functional.normalize(rows) * gains[:, None]).bfloat16()
+
+    def _mlp(self, mlp: Mlp) -> Named:
+        quantised = schema.is_quantised(mlp, self._config["quantization_config"]["ignore"])
+        step = max(1, _BATCH_WEIGHTS // (mlp.hidden * mlp.width))
+        for start in range(0, mlp.count, step):
+            blocks = range(start, min(start + step, mlp.count))
+            weights = self._swiglu(mlp, blocks)
+            stored = (
+                self._quantised(mlp, blocks, weights)
+                if quantised
+                else {(projection, "weight"): batch for projection, batch in weights.items()}
+            )
+            for (projection, leaf), batch in stored.items():
+                for index, values in zip(blocks, batch.cpu(), strict=True):
+                    yield f"{mlp.module(index, projection)}.{leaf}", values
+
+    def _swiglu(self, mlp: Mlp, blocks: range) -> dict[str, torch.Tensor]:
+        """BF16 [blocks, out, in] for each projection."""
+        gains: dict[str, float | torch.Tensor] = {
+            "gate_proj": _GATE_GAIN,
+            "up_proj": _UP_GAIN,
+            "down_proj": _DOWN_GAINS[mlp.part] * self._writes[:, None],
+        }
+        weights = {}
+        for projection, shape in mlp.shapes.items():
+            name = mlp.module(blocks.start, projection)
+            sizes = self._draws.uniform(f"{name}.size", 0.7, 1.3, len(blocks), 1, 1)
+            values = self._draws.normal(name, len(blocks), *shape)
+            weights[projection] = (
+                values * (sizes * gains[projection] / shape[1] ** 0.5)
+            ).bfloat16()
+        return weights
+
+    def _quantised(
+        self, mlp: Mlp, blocks: range, weights: dict[str, torch.Tensor]
+    ) -> dict[tuple[str, str], torch.Tensor]:
+        """The four stored tensors of each projection, with the blocks as first dimension."""
+        gate, up, down = (w.abs().amax((1, 2)).float() / nvfp4.RANGE for w in weights.values())
+        gate = up = torch.maximum(gate, up)
+        if self._marker.get("unequal_scales") and mlp.part is Part.ROUTED:
+            ratios = gate.new_tensor([_UNEQUAL_RATIOS[i % len(_UNEQUAL_RATIOS)] for i in blocks])
+            # Only ever raise a global scale: a lower one would clip the largest weights.
+            gate, up = gate / ratios.clamp(max=1), up * ratios.clamp(min=1)
+        stored = {}
+        for (projection, batch), scale in zip(weights.items(), (gate, up, down), strict=True):
+            is_down = projection == "down_proj"
+            stream = mlp.module(blocks.start, "down_input" if is_down else "input")
+            packed, block_scales = nvfp4.quantise(batch, scale)
+            stored[projection, "weight"] = packed
+            stored[projection, "weight_scale"] = block_scales
+            stored[projection, "weight_scale_2"] = scale
+            stored[projection, "input_scale"] = self._draws.input_scales(
+                stream, len(blocks), after_swiglu=is_down
+            )
+        return stored
