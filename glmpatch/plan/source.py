@@ -13,7 +13,7 @@ def source_hash(packages: Sequence[str]) -> str:
     for package in packages:
         top, *below = package.split(".")
         spec = importlib.util.find_spec(top)
-        for root in map(Path, spec and spec.submodule_search_locations or ()):
+        for root in map(Path, (spec and spec.submodule_search_locations) or ()):
             for path in (*root.glob("*.py"), *root.joinpath(*below).rglob("*.py")):
                 files[f"{top}/{path.relative_to(root).as_posix()}"] = path
     digest = hashlib.sha256()

@@ -34,7 +34,7 @@ _ROW_TYPES: dict[str, tuple[type, ...]] = {
 }
 
 
-class NoEntry(GlmpatchError):  # noqa: N818
+class NoEntry(GlmpatchError):
     """No plan has a current entry. The message says what is missing, stale or damaged."""
 
 

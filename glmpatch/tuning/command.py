@@ -1,0 +1,100 @@
+"""`glmpatch tune`."""
+
+import argparse
+import json
+import math
+import re
+import tempfile
+from pathlib import Path
+
+from glmpatch.errors import GlmpatchError
+from glmpatch.plan import OPS, Entry, Shape
+from glmpatch.plan.ops import CACHE_FORMATS
+from glmpatch.plan.shape import GLM_5_2_RANK
+from glmpatch.plan.store import plan_paths
+from glmpatch.tuning.case import first_gpu, read_model_config
+from glmpatch.tuning.tuner import TIME_LIMIT_S, Job, tune
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--ops", type=_ops, default=list(OPS), help=f"any of {','.join(OPS)} (default: all)")
+    add("--tokens", type=_counts, help="only these counts, such as 1,6,96; saved only to --plan")
+    add("--model", type=Path, help="a checkpoint folder or config.json (default: GLM-5.2)")
+    add("--tensor-parallel-size", type=_positive, help="for --model (default: 8 heads a rank)")
+    add("--cache-format", choices=CACHE_FORMATS, help="default: vLLM's choice on this GPU")
+    add("--plan", type=Path, metavar="FILE", help="default: GLMPATCH_PLAN, or the user's cache")
+    add("--log", type=Path, metavar="FILE", help="keep every result here, as JSON Lines")
+    add("--force", action="store_true", help="measure again, ignoring the plan and the log")
+    add("--time-limit", type=_positive, default=TIME_LIMIT_S, metavar="SECONDS")
+
+
+def run(args: argparse.Namespace) -> int:
+    shape = _shape(args.model, args.tensor_parallel_size)
+    gpu = first_gpu()
+    paths = [args.plan] if args.plan else plan_paths()
+    if args.log and args.log.resolve() == paths[0].resolve():
+        raise GlmpatchError("The log and the plan must be different files.")
+    # A server would use the last row of a partial entry for every larger size.
+    discard = args.tokens and not args.plan
+    with tempfile.TemporaryDirectory() as scratch:
+        job = Job(
+            gpu.name,
+            shape,
+            args.cache_format or gpu.default_cache_format,
+            args.ops,
+            [Path(scratch, "plan.json")] if discard else paths,
+            tokens=args.tokens,
+            force=args.force,
+            log=args.log,
+            time_limit_s=args.time_limit,
+        )
+        entries = tune(job)
+    for entry in entries.values():
+        print(_table(entry), end="\n\n")
+    print(
+        "Not saved: with --tokens, name a file with --plan." if discard else "The plan is current."
+    )
+    return 0
+
+
+def _shape(model: Path | None, ranks: int | None) -> Shape:
+    if model is None:
+        if ranks is not None:
+            raise GlmpatchError("--tensor-parallel-size needs --model.")
+        return GLM_5_2_RANK
+    config = read_model_config(model)
+    ranks = ranks or math.ceil(Shape.from_config(config, 1).heads / GLM_5_2_RANK.heads)
+    return Shape.from_config(config, ranks)
+
+
+def _table(entry: Entry) -> str:
+    lines = [
+        f"{entry.key.op} on {entry.key.gpu}",
+        "tokens  stock us   ours us  ratio    error  choice",
+    ]
+    for row in entry.rows:
+        figures = " " * 34
+        if row.stock_us and row.glmpatch_us and row.error is not None:
+            ratio = row.stock_us / row.glmpatch_us
+            figures = f"{row.stock_us:8.1f}  {row.glmpatch_us:8.1f}  {ratio:5.2f}  {row.error:7.1e}"
+        choice = f"stock: {row.reason}" if row.config is None else json.dumps(row.config)
+        lines.append(f"{row.tokens:6}  {figures}  {choice}")
+    return "\n".join(lines)
+
+
+def _ops(text: str) -> list[str]:
+    names = list(dict.fromkeys(name.strip() for name in text.split(",")))
+    if unknown := [name for name in names if name not in OPS]:
+        raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(OPS)}")
+    return names
+
+
+def _counts(text: str) -> list[int]:
+    return [_positive(count) for count in text.split(",")]
+
+
+def _positive(text: str) -> int:
+    if not re.fullmatch(r"[1-9][0-9]{0,8}", text.strip()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)

@@ -1,0 +1,58 @@
+"""Every measurement, appended as a JSON line when it is made, so that a run can resume."""
+
+import contextlib
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from glmpatch.plan import Config
+from glmpatch.plan.entry import Key
+
+_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Result:
+    """What one config did at one token count."""
+
+    stage: str  # "search", or "confirm": the fastest config, timed in turn with stock
+    tokens: int
+    config: Config
+    error: float | None = None
+    time_us: float | None = None
+    stock_us: float | None = None
+    failure: str | None = None
+    fatal: bool = False  # it crashed or hung the process
+
+
+class Journal:
+    def __init__(self, path: Path, *, resume: bool) -> None:
+        self._path = path
+        self._results: dict[str, Result] = {}
+        with path.open("a+b") as file:
+            file.seek(0)
+            content = file.read()
+            if content and not content.endswith(b"\n"):  # a run was killed as it wrote
+                file.write(b"\n")
+        for line in content.splitlines() if resume else ():
+            with contextlib.suppress(ValueError, TypeError, KeyError):
+                record = json.loads(line)
+                if record["format"] == _FORMAT:
+                    result = Result(**{name: record[name] for name in Result.__annotations__})
+                    self._remember(record["key"], result)
+
+    def get(self, key: Key, stage: str, tokens: int, config: Config) -> Result | None:
+        return self._results.get(_name(key.digest, stage, tokens, config))
+
+    def add(self, key: Key, result: Result) -> None:
+        record = {"format": _FORMAT, "key": key.digest, "op": key.op, **asdict(result)}
+        with self._path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(record) + "\n")
+        self._remember(key.digest, result)
+
+    def _remember(self, digest: str, result: Result) -> None:
+        self._results[_name(digest, result.stage, result.tokens, result.config)] = result
+
+
+def _name(*parts: object) -> str:
+    return json.dumps(parts, sort_keys=True)

@@ -1,0 +1,166 @@
+"""Finds one op's best config at each token count."""
+
+import itertools
+import math
+import statistics
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from glmpatch.plan import Config, Entry, Row
+from glmpatch.plan.entry import Key
+from glmpatch.tuning.journal import Journal, Result
+from glmpatch.tuning.supervisor import Supervisor, TrialError, UnfinishedError
+from glmpatch.tuning.verdict import decide
+
+_SEARCH_SHARE = 0.75  # of the op's time; the rest is for timing the winners against stock
+_CASES_PER_PREPARE = 192
+_PREPARE_HANG_FACTOR = 3
+_CONFIRM_ROUNDS = 3
+# Each crash or hang costs a restart of vLLM's layers.
+_MAX_FATAL_PER_COUNT = 2
+_MAX_FATAL_PER_OP = 4
+_PROGRESS_EVERY_S = 5.0
+
+
+def say(message: str) -> None:
+    """Shows progress. Standard output is kept for results."""
+    print(f"glmpatch tune: {message}", file=sys.stderr, flush=True)
+
+
+class Search:
+    def __init__(
+        self,
+        key: Key,
+        counts: Sequence[int],
+        supervisor: Supervisor,
+        journal: Journal,
+        hang_s: float,
+    ) -> None:
+        self._key = key
+        self._supervisor = supervisor
+        self._journal = journal
+        self._hang_s = hang_s
+        self._results: dict[int, list[Result]] = {tokens: [] for tokens in counts}
+        self._tolerance = 0.0
+
+    def run(self, seconds: float) -> Entry:
+        """Aims to take at most `seconds`, by dropping the last candidates of each token count."""
+        search_until = time.monotonic() + seconds * _SEARCH_SHARE
+        counts = list(self._results)
+        if self._key.op not in self._supervisor.start():
+            reason = "our kernel does not cover this GPU, shape or cache format"
+            return Entry(self._key, tuple(Row(tokens, None, reason) for tokens in counts))
+        try:
+            trial = self._call("describe", counts)
+        except TrialError as error:
+            raise UnfinishedError(f"Listing the configs of {self._key.op} {error}") from error
+        self._tolerance = trial["tolerance"]
+        # Every count's first candidate, then every second one, so that a cut falls evenly.
+        cases = [
+            (tokens, config)
+            for configs in itertools.zip_longest(*trial["candidates"])
+            for tokens, config in zip(counts, configs, strict=True)
+            if config is not None
+        ]
+        self._search(cases, search_until)
+        rows = [self._best_row(tokens) for tokens in counts]
+        return Entry(self._key, decide(rows, owns_layout=trial["owns_layout"]))
+
+    def _search(self, cases: list[tuple[int, Config]], until: float) -> None:
+        pending = []
+        for tokens, config in cases:
+            if result := self._journal.get(self._key, "search", tokens, config):
+                self._results[tokens].append(result)
+            else:
+                pending.append((tokens, config))
+        resumed = len(cases) - len(pending)
+        say(f"{self._key.op}: {len(cases)} cases, {resumed} of them measured earlier")
+        prepared = 0
+        shown_at = time.monotonic()
+        for index, (tokens, config) in enumerate(pending):
+            late = time.monotonic() > until
+            if self._given_up(tokens) or (late and self._right(tokens)):
+                continue
+            if index >= prepared and not late:
+                prepared = index + _CASES_PER_PREPARE
+                self._prepare(pending[index:prepared])
+            self._results[tokens].append(self._measure("search", tokens, config))
+            if time.monotonic() - shown_at > _PROGRESS_EVERY_S:
+                shown_at = time.monotonic()
+                say(f"{self._key.op}: case {resumed + index + 1} of {len(cases)}")
+        if skipped := len(cases) - sum(map(len, self._results.values())):
+            say(f"{self._key.op}: skipped {skipped} cases, for lack of time or after crashes")
+
+    def _prepare(self, cases: list[tuple[int, Config]]) -> None:
+        say(f"{self._key.op}: compiling {len(cases)} cases")
+        try:
+            timeout_s = self._hang_s * _PREPARE_HANG_FACTOR
+            self._supervisor.call(self._key.op, "prepare", cases, timeout_s=timeout_s)
+        except TrialError as error:
+            say(f"{self._key.op}: compiling ahead {error}; going on without it")
+
+    def _best_row(self, tokens: int) -> Row:
+        if right := self._right(tokens):
+            config = min(right, key=lambda result: result.time_us or math.inf).config
+            best = self._journal.get(self._key, "confirm", tokens, config)
+            best = best or self._measure("confirm", tokens, config)
+            if best.failure is None:
+                assert best.time_us and best.stock_us
+                times = f"{best.time_us:.1f} us against stock's {best.stock_us:.1f}"
+                say(f"{self._key.op}: {tokens} tokens: {times}")
+                return Row(tokens, config, "", best.stock_us, best.time_us, best.error)
+            return Row(tokens, None, f"the final comparison {_first_line(best)}")
+        if tried := self._results[tokens]:
+            reason = f"no config works ({len(tried)} tried); the first {_first_line(tried[0])}"
+            return Row(tokens, None, reason)
+        if self._given_up(tokens):
+            return Row(tokens, None, f"not tried: another size {_first_line(self._fatal()[0])}")
+        return Row(tokens, None, "our kernel has no config for this size")
+
+    def _measure(self, stage: str, tokens: int, config: Config) -> Result:
+        result = Result(stage, tokens, config)
+        try:
+            error = self._call("error", tokens, config)
+            result = replace(result, error=error if math.isfinite(error) else None)
+            if not 0 <= error <= self._tolerance:  # NaN fails too
+                raise TrialError(f"was wrong (error {error:.3g}, limit {self._tolerance:.3g})")
+            if stage == "search":
+                result = replace(result, time_us=self._time(tokens, config))
+            else:
+                # In turn, so that a drifting clock or temperature meets both sides.
+                times = [self._time(tokens, side) for side in (None, config) * _CONFIRM_ROUNDS]
+                stock_us, time_us = statistics.median(times[::2]), statistics.median(times[1::2])
+                result = replace(result, stock_us=stock_us, time_us=time_us)
+        except TrialError as failure:
+            result = replace(result, failure=str(failure), fatal=failure.fatal)
+            if result.fatal or not any(other.failure for other in self._results[tokens]):
+                say(f"{self._key.op}: {tokens} tokens with {config} {_first_line(result)}")
+        self._journal.add(self._key, result)
+        return result
+
+    def _time(self, tokens: int, config: Config | None) -> float:
+        time_us: float = self._call("time_us", tokens, config)
+        if not 0 < time_us < math.inf:
+            raise TrialError(f"gave a time of {time_us} us")
+        return time_us
+
+    def _call(self, method: str, *arguments: object) -> Any:
+        return self._supervisor.call(self._key.op, method, *arguments, timeout_s=self._hang_s)
+
+    def _right(self, tokens: int) -> list[Result]:
+        return [result for result in self._results[tokens] if result.failure is None]
+
+    def _fatal(self) -> list[Result]:
+        return [result for result in itertools.chain(*self._results.values()) if result.fatal]
+
+    def _given_up(self, tokens: int) -> bool:
+        fatal = [result.tokens for result in self._fatal()]
+        return len(fatal) >= _MAX_FATAL_PER_OP or fatal.count(tokens) >= _MAX_FATAL_PER_COUNT
+
+
+def _first_line(result: Result) -> str:
+    """The journal keeps the whole text, which for a compiler's error is long."""
+    return (result.failure or "").partition("\n")[0][:200]

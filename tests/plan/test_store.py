@@ -1,0 +1,103 @@
+import json
+import os
+from dataclasses import replace
+
+import pytest
+
+from glmpatch.errors import GlmpatchError
+from glmpatch.plan import OPS, Entry, NoEntry, Row, Shape, lookup, store
+from glmpatch.plan.entry import Key
+from glmpatch.plan.shape import GLM_5_2_RANK as RANK
+from support.glm_widths import GLM_WIDTHS
+
+ROWS = (Row(1, {"block": [16, 64]}), Row(6, None, "slower"), Row(96, {"block": [64, 64]}))
+
+
+def entry(op="moe", **changes):
+    return Entry(replace(Key.current(OPS[op], "GPU", RANK, "fp8"), **changes), ROWS)
+
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch):
+    path = tmp_path / "plan.json"
+    monkeypatch.setenv("GLMPATCH_PLAN", str(path))
+    store.write_plan(path, [entry(), entry("sparse_mla")])
+    return path
+
+
+def test_a_rank_of_the_real_model_has_the_shape_of_its_stand_in():
+    stand_in = GLM_WIDTHS | {"num_attention_heads": 8, "moe_intermediate_size": 256}
+    assert Shape.from_config(GLM_WIDTHS, 8) == Shape.from_config(stand_in, 1) == RANK
+
+
+@pytest.mark.parametrize("value", [None, 0, "6144", 6144.0, True])
+def test_an_unusable_width_is_named(value):
+    with pytest.raises(GlmpatchError, match="hidden_size"):
+        Shape.from_config(GLM_WIDTHS | {"hidden_size": value}, 8)
+
+
+@pytest.mark.parametrize(("tokens", "row"), [(1, 0), (2, 1), (6, 1), (7, 2), (96, 2), (9999, 2)])
+def test_a_size_uses_the_next_tuned_count(tokens, row):
+    assert entry().config_for(tokens) == ROWS[row].config
+
+
+def test_an_op_is_keyed_only_by_what_it_uses(plan):
+    assert lookup("moe", "GPU", replace(RANK, heads=64), "fp8_ds_mla") == entry()
+    assert lookup("sparse_mla", "GPU", replace(RANK, experts=32), "fp8").rows == ROWS
+    for case in [
+        ("moe", "Other GPU", RANK, None),
+        ("moe", "GPU", replace(RANK, experts=32), None),
+        ("sparse_mla", "GPU", RANK, "fp8_ds_mla"),
+    ]:
+        with pytest.raises(NoEntry, match="no plan covers"):
+            lookup(*case)
+
+
+def test_changed_source_makes_an_entry_stale(plan):
+    store.write_plan(plan, [entry(source="older")])
+    with pytest.raises(NoEntry, match="stale: the kernel's source"):
+        lookup("moe", "GPU", RANK, None)
+
+
+def test_a_named_plan_is_the_only_one_read(plan, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    store.write_plan(tmp_path / "glmpatch/plan.json", [entry()])
+    plan.unlink()
+    with pytest.raises(NoEntry):
+        lookup("moe", "GPU", RANK, None)
+    monkeypatch.delenv("GLMPATCH_PLAN")
+    assert lookup("moe", "GPU", RANK, None) == entry()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+def test_a_plan_saved_by_an_editor_is_read(plan, encoding):
+    plan.write_text(plan.read_text(), encoding=encoding, newline="\r\n")
+    assert lookup("moe", "GPU", RANK, None) == entry()
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: text[:200],
+        lambda text: "",
+        lambda text: "[]",
+        lambda text: "[" * 100_000,
+        lambda text: text.replace('"format": 1', '"format": 2'),
+        lambda text: text.replace('"tokens": 6', '"tokens": 600'),
+        lambda text: text.replace('"tokens": 6', '"tokens": "6"'),
+        lambda text: text.replace('"config": null', '"config": 3'),
+        lambda text: text.replace('"source"', '"sauce"'),
+        lambda text: json.dumps({"format": 1, "entries": [{"key": {}, "rows": []}]}),
+    ],
+)
+def test_a_damaged_plan_is_named(plan, damage):
+    plan.write_text(damage(plan.read_text()))
+    with pytest.raises(NoEntry, match=r"plan\.json is damaged"):
+        lookup("moe", "GPU", RANK, None)
+
+
+def test_a_failed_write_leaves_the_old_plan(plan):
+    with pytest.raises(TypeError):
+        store.write_plan(plan, [Entry(entry().key, (Row(1, {"block": object()}),))])
+    assert len(store.read_plan(plan)) == 2
+    assert os.listdir(plan.parent) == [plan.name]

@@ -1,0 +1,85 @@
+"""CPU trials with planted faults, for the tuner's tests.
+
+PLANTED holds JSON: {op: [config, ...]}, and optionally "boot" and "owns_layout". A config's
+"fault" is what its kernel does, at its "only" token count if it has one. Its "us" is its time;
+stock's is 100. Each boot and each check is appended to the file PLANTED_CALLS.
+"""
+
+import contextlib
+import ctypes
+import json
+import math
+import os
+import resource
+import subprocess
+import sys
+import time
+from types import SimpleNamespace
+
+from glmpatch.tuning import tuner
+
+OPENER = f"{__name__}:open_trials"
+
+
+def _record(*call):
+    with open(os.environ["PLANTED_CALLS"], "a") as file:
+        print(json.dumps(call), file=file)
+
+
+def _act(fault):
+    if fault == "crash":
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        ctypes.string_at(0)
+    if fault == "hang":
+        time.sleep(600)
+    if fault == "hang with a compiler":
+        compiler = subprocess.Popen(["sleep", "600"])
+        _record("compiler", compiler.pid)
+        compiler.wait()
+    if fault == "poison":  # what torch does once a kernel has touched a bad address
+        cuda = SimpleNamespace(is_initialized=lambda: True, synchronize=lambda: 1 / 0)
+        sys.modules["torch"] = SimpleNamespace(cuda=cuda)
+    if fault in ("raise", "poison"):
+        raise RuntimeError("planted")
+
+
+class _Trial:
+    tolerance = 0.01
+
+    def __init__(self, op, settings):
+        self._op, self._settings = op, settings
+        self.owns_layout = settings.get("owns_layout", False)
+
+    def candidates(self, tokens):
+        return self._settings[self._op]
+
+    def prepare(self, cases):
+        _act(self._settings.get("prepare"))
+
+    def error(self, tokens, config):
+        _record("error", self._op, tokens, config)
+        fault = config.get("fault") if config.get("only", tokens) == tokens else None
+        _act(fault or os.environ.get(f"PLANTED_AT_{self._op}_{tokens}"))
+        time.sleep(config.get("sleep", 0))
+        return {"wrong": 0.5, "nan": math.nan}.get(fault, 0.001)
+
+    def time_us(self, tokens, config):
+        _record("time", self._op, tokens, config)
+        return 100.0 if config is None else config["us"]
+
+
+@contextlib.contextmanager
+def open_trials(shape, cache_format, ops):
+    settings = json.loads(os.environ["PLANTED"])
+    _record("boot", os.getpid(), shape.heads, cache_format, list(ops))
+    print("the planted trials are booting")
+    _act(settings.get("boot"))
+    yield {op: _Trial(op, settings) for op in ops if op in settings}
+
+
+def main():
+    """Runs `glmpatch` on the planted trials."""
+    from glmpatch import cli
+
+    tuner._OPENER = OPENER
+    sys.exit(cli.main())

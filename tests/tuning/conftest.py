@@ -1,0 +1,44 @@
+import json
+import os
+
+import pytest
+
+from glmpatch.plan import store
+from glmpatch.tuning import tuner
+from support import planted_trials
+
+
+class Bench:
+    """A machine with one planted GPU, an empty cache, and planted kernels."""
+
+    def __init__(self, folder, monkeypatch):
+        self.folder, self._monkeypatch = folder, monkeypatch
+        self.plan = folder / "cache/glmpatch/plan.json"
+        self.shipped = folder / "shipped"
+        for name in ("GLMPATCH", "GLMPATCH_PLAN", "GLMPATCH_DISABLE", "CUDA_VISIBLE_DEVICES"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
+        monkeypatch.setenv("PLANTED_CALLS", str(folder / "calls"))
+        monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
+        monkeypatch.setattr(store, "_SHIPPED", self.shipped)
+        monkeypatch.setattr(tuner, "_OPENER", planted_trials.OPENER)
+        (folder / "calls").touch()
+        self.gpu("Planted GPU, 9.0")
+        self.plant(moe=[{"us": 50}], sparse_mla=[{"us": 60}])
+
+    def gpu(self, answer):
+        tool = self.folder / "nvidia-smi"
+        tool.write_text(f"#!/bin/sh\necho '{answer}'\n")
+        tool.chmod(0o755)
+
+    def plant(self, **settings):
+        self._monkeypatch.setenv("PLANTED", json.dumps(settings))
+
+    def calls(self, kind):
+        lines = (self.folder / "calls").read_text().split("\n")[:-1]
+        return [call[1:] for call in map(json.loads, lines) if call[0] == kind]
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    return Bench(tmp_path, monkeypatch)

@@ -1,0 +1,104 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from glmpatch.plan.store import read_plan
+from glmpatch.tuning import ensure_plan, tuner
+from support.glm_widths import GLM_WIDTHS
+
+TP8 = ["--tensor-parallel-size", "8", "--kv-cache-dtype", "fp8"]
+
+
+@pytest.fixture
+def model(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(GLM_WIDTHS), encoding="utf-8-sig")
+    return tmp_path
+
+
+def test_the_first_start_tunes_and_the_second_imports_no_torch(bench, model):
+    plan = ensure_plan(model, TP8)
+    assert [entry.config_for(1) for entry in read_plan(plan)] == [{"us": 50}, {"us": 60}]
+    script = (
+        "import sys, pathlib, glmpatch.tuning as t;"
+        "print(t.ensure_plan(pathlib.Path(sys.argv[1]), sys.argv[2:]));"
+        "assert not {'torch', 'vllm', 'triton'} & set(sys.modules)"
+    )
+    again = subprocess.check_output([sys.executable, "-c", script, model, *TP8], text=True)
+    assert again.strip() == str(plan)
+    assert len(bench.calls("boot")) == 1
+
+
+@pytest.mark.parametrize("fault", ["wrong", "crash", "hang", None])
+def test_a_start_survives_a_bad_kernel_and_does_not_try_it_again(bench, model, monkeypatch, fault):
+    monkeypatch.setattr(tuner, "_HANG_S", 2)
+    bench.plant(moe=[{"us": 200, "fault": fault, "only": 1}], sparse_mla=[{"us": 60}])
+    moe, attention = read_plan(ensure_plan(model, TP8))
+    assert all(row.config is None and row.reason for row in moe.rows)
+    assert attention.config_for(1) == {"us": 60}
+    boots = bench.calls("boot")
+    ensure_plan(model, TP8)
+    assert bench.calls("boot") == boots
+
+
+@pytest.mark.parametrize(
+    ("gpu", "argv", "cause"),
+    [
+        ("Planted GPU, 9.0", TP8, "did not start"),
+        ("Old GPU, 8.0", TP8, "Old GPU is 8.0"),
+        ("No devices were found", TP8, "needs a GPU"),
+        ("Planted GPU, 9.0", ["-tp", "7"], "does not split 7 ways"),
+        ("Planted GPU, 9.0", ["-tp", "x"], "invalid int value"),
+    ],
+)
+def test_a_failure_is_reported_and_not_raised(bench, model, capsys, gpu, argv, cause):
+    bench.gpu(gpu)
+    bench.plant(boot="crash")
+    assert ensure_plan(model, argv) is None
+    assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("capability", "words", "cache_format"),
+    [
+        ("9.0", "-tp 8 -tp=8 --trust-remote-code -cc.mode=0 -asc 2", "fp8_ds_mla"),
+        ("10.0", "--tensor_parallel_size=8", "fp8"),
+        ("10.0", "-tp 8 --kv_cache_dtype fp8_ds_mla", "fp8_ds_mla"),
+        ("9.0", "-tp 8 --attention-backend FLASHINFER_MLA_SPARSE_SM90", "fp8"),
+        ("9.0", "-tp 8 -ac.backend=flashinfer_mla_sparse_sm90", "fp8"),
+        ("10.0", '-tp 8 --attention-config {"backend":"FLASHMLA_SPARSE"}', "fp8_ds_mla"),
+    ],
+)
+def test_the_case_follows_the_arguments(bench, model, capability, words, cache_format):
+    bench.gpu(f"Planted GPU, {capability}")
+    ensure_plan(model, ["serve", "model", *words.split()])
+    assert [call[1:3] for call in bench.calls("boot")] == [[8, cache_format]]
+
+
+def test_ops_that_will_not_run_are_not_tuned(bench, model, monkeypatch):
+    ensure_plan(model, ["-tp", "8", "--kv-cache-dtype", "bfloat16"])
+    monkeypatch.setenv("GLMPATCH_DISABLE", "sparse_mla")
+    ensure_plan(model, ["-tp", "4"])
+    assert [call[-1] for call in bench.calls("boot")] == [["moe"], ["moe"]]
+
+
+def test_a_shipped_entry_is_used_and_a_stale_one_is_named_and_remade(bench, model, capsys):
+    ensure_plan(model, TP8)
+    document = json.loads(bench.plan.read_text())
+    document["entries"][1]["key"]["libraries"]["triton"] = "0.1"
+    bench.plan.unlink()
+    bench.shipped.mkdir()
+    (bench.shipped / "planted.json").write_text(json.dumps(document))
+    assert len(read_plan(ensure_plan(model, TP8))) == 2
+    assert "planted.json is stale: triton was 0.1" in capsys.readouterr().err
+    assert [entry.key.op for entry in read_plan(bench.plan)] == ["sparse_mla"]
+
+
+def test_a_damaged_plan_is_named_kept_and_remade(bench, model, capsys):
+    bench.plan.parent.mkdir(parents=True)
+    bench.plan.write_text("{half")
+    ensure_plan(model, TP8)
+    assert f"{bench.plan} is damaged" in capsys.readouterr().err
+    assert len(read_plan(bench.plan)) == 2
+    assert [path.read_text() for path in bench.plan.parent.glob("*.damaged-*")] == ["{half"]
