@@ -1,1 +1,34 @@
-"""Patches that make vLLM serve GLM-5.2 NVFP4 faster."""
+"""Patches that make vLLM serve GLM-5.2 NVFP4 faster. Importing this package activates them."""
+
+from typing import Any
+
+from glmpatch.errors import GlmpatchError
+from glmpatch.patches import PATCHES as _PATCHES
+from glmpatch.patching import activation as _activation
+
+__all__ = ["GlmpatchError", "activate", "deactivate", "status"]
+
+
+def activate() -> None:
+    """Turn on the patches that the environment selects, here and in processes started later.
+
+    It works before or after `import vllm`, and a second call is harmless. Build the model after it.
+    """
+    _activation.activate(_PATCHES)
+
+
+def deactivate() -> None:
+    """Put back everything that `activate` changed. A model built while patched must be rebuilt."""
+    _activation.deactivate()
+
+
+def status() -> dict[str, dict[str, Any]]:
+    """Each patch by name: its state in this process, its reason and targets, and what it ran."""
+    return _activation.status()
+
+
+try:
+    activate()
+except GlmpatchError as _error:
+    # vLLM swallows an exception from a plugin's import, and would then serve unpatched.
+    raise SystemExit(f"glmpatch: {_error}") from None

@@ -1,0 +1,95 @@
+"""Turns the patches on and off for this process and for those it starts."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from glmpatch.patching import builtin, receipts
+from glmpatch.patching.patcher import Patcher
+from glmpatch.patching.record import Patch
+from glmpatch.patching.settings import selected
+
+_declared: Sequence[Patch] = ()
+_patcher: Patcher | None = None
+# PYTHONPATH before and after activation.
+_python_path: tuple[str | None, str] = (None, "")
+
+
+def submission_folder() -> str:
+    """The folder of launch_server.sh and the start-up hook: in a wheel, a bundle or a checkout."""
+    package = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+    parent = os.path.dirname(package)
+    for folder in (os.path.join(package, "submission"), parent):
+        if os.path.isfile(os.path.join(folder, "launch_server.sh")):
+            return folder
+    return os.path.join(parent, "submission")
+
+
+def activate(patches: Sequence[Patch]) -> None:
+    global _declared, _patcher, _python_path
+    chosen = selected(patches)
+    wanted = (*chosen, *builtin.hooks())
+    _declared = patches
+    if _patcher and _patcher.patches == wanted and _patcher.state != "failed":
+        return
+    deactivate()
+    before = os.environ.get("PYTHONPATH")
+    os.environ["PYTHONPATH"] = _with_hook(before)
+    _python_path = before, os.environ["PYTHONPATH"]
+    _patcher = Patcher(wanted, required=bool(chosen))
+    _patcher.install()
+
+
+def deactivate() -> None:
+    global _patcher
+    if _patcher is None:
+        return
+    _patcher.undo()
+    _patcher = None
+    receipts.clear()
+    before, after = _python_path
+    current = os.environ.pop("PYTHONPATH", None)
+    # In a child that inherited the hook, or after another's change, take only the hook away.
+    restored = before if current == after != before else _without_hook(current) or None
+    if restored is not None:
+        os.environ["PYTHONPATH"] = restored
+
+
+def is_applied(name: str) -> bool:
+    """Whether that patch is on in this process and has passed its checks."""
+    return _state(name) == "applied"
+
+
+def status() -> dict[str, dict[str, Any]]:
+    report = {}
+    for patch in _declared:
+        state = _state(patch.name)
+        report[patch.name] = {
+            "state": state,
+            "reason": patch.reason,
+            "remove_when": patch.remove_when,
+            "targets": {
+                str(target): _patcher.target_state(target)
+                if _patcher and state == "applied"
+                else state
+                for target in patch.targets
+            },
+            **receipts.activity(patch.name),
+        }
+    return report
+
+
+def _state(name: str) -> str:
+    if _patcher and any(patch.name == name for patch in _patcher.patches):
+        return _patcher.state
+    return "off"
+
+
+def _without_hook(path: str | None) -> str:
+    hook = submission_folder()
+    return os.pathsep.join(entry for entry in (path or "").split(os.pathsep) if entry != hook)
+
+
+def _with_hook(path: str | None) -> str:
+    # First, because Python runs only the first sitecustomize that it finds.
+    return os.pathsep.join(filter(None, [submission_folder(), _without_hook(path)]))

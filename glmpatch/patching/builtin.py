@@ -1,0 +1,62 @@
+"""Hooks that stay on with GLMPATCH=off. They change nothing that vLLM computes."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from glmpatch.patching.record import Patch, Target
+
+# The launcher names the folder for receipts here.
+RECEIPTS_VARIABLE = "_GLMPATCH_RECEIPTS"
+
+LOADER = Patch(
+    name="loader",
+    reason="Lets vLLM load a synthetic checkpoint whose weights are made on the GPU.",
+    targets=(
+        Target(
+            "vllm.model_executor.model_loader",
+            "get_model_loader_cls",
+            ("load_config",),
+            f"{__name__}:_register_loader",
+        ),
+    ),
+    remove_when="No benchmark needs a full-depth model without its files.",
+)
+
+RECEIPTS = Patch(
+    name="receipts",
+    reason="Has the engine and each worker write down what the patches did.",
+    targets=(
+        Target(
+            "vllm.v1.worker.gpu_worker",
+            "Worker.compile_or_warm_up_model",
+            ("self",),
+            "glmpatch.patching.receipt_files:after_warm_up",
+        ),
+        Target(
+            "vllm.v1.engine.core",
+            "EngineCore.__init__",
+            (
+                "self",
+                "vllm_config",
+                "executor_class",
+                "collect_stats",
+                "executor_fail_callback",
+                "include_finished_set",
+            ),
+            "glmpatch.patching.receipt_files:after_engine_start",
+        ),
+    ),
+    remove_when="No patch is left.",
+)
+
+
+def hooks() -> tuple[Patch, ...]:
+    return (LOADER, RECEIPTS) if os.environ.get(RECEIPTS_VARIABLE) else (LOADER,)
+
+
+def _register_loader(original: Callable[..., Any]) -> Callable[..., Any]:
+    from glmpatch.checkpoint import generated
+
+    generated.register()
+    return original

@@ -1,0 +1,36 @@
+#!/usr/bin/env bash
+# Serves GLM-5.2 NVFP4 with vLLM and glmpatch.
+#
+#   PORT=8000 MODEL_PATH=/models/GLM-5.2-NVFP4 bash launch_server.sh [vllm serve arguments]
+#
+# DRY_RUN=1 prints the command instead. GLMPATCH=off serves stock vLLM with the same settings.
+set -euo pipefail
+
+here=$(dirname -- "$(readlink -f -- "${BASH_SOURCE[0]}")")
+root=$(dirname -- "$here")
+path=$here
+if [[ $here == *:* ]]; then
+  echo "glmpatch: PYTHONPATH cannot hold a path with a colon. Move $here." >&2
+  exit 1
+fi
+
+if [[ ! -d $here/glmpatch && -d $root/glmpatch ]]; then  # a checkout
+  path=$here:$root:$root/kernels
+  if ! command -v vllm >/dev/null && [[ -x $root/.venv/bin/vllm ]]; then
+    PATH=$root/.venv/bin:$PATH
+  fi
+elif [[ -f $root/../../../../pyvenv.cfg ]]; then  # a wheel, in a venv that may not be active
+  venv=$(readlink -f -- "$root/../../../..")
+  [[ ! -x $venv/bin/vllm ]] || PATH=$venv/bin:$PATH
+fi
+
+# The checks must see the same packages as the server, so take the Python beside vllm.
+python=python3
+if vllm=$(command -v vllm); then
+  beside=$(dirname -- "$(readlink -f -- "$vllm")")/python3
+  [[ ! -x $beside ]] || python=$beside
+fi
+
+# sitecustomize.py comes first, so every Python process below this one activates glmpatch.
+export PYTHONPATH=$path${PYTHONPATH:+:$PYTHONPATH}
+exec "$python" -P -m glmpatch.serving.launcher "$@"
