@@ -14,16 +14,15 @@ from glmpatch.errors import GlmpatchError
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 _STAGING = ".glmpatch-partial"
-# The real index, the largest of these files, has about 22 MB.
-_MAX_JSON_BYTES = 100_000_000
+# The real index has about 22 MB, and one header for all of its tensors would have 31 MB.
+MAX_JSON_BYTES = 40_000_000
 
 
 def read_json(path: Path) -> dict[str, Any]:
     """The object in a JSON file. As in vLLM, only UTF-8 with no byte order mark will do."""
     try:
-        if not path.is_file():
-            raise GlmpatchError(f"{path} is {describe_absence(path)}.")
-        if path.stat().st_size > _MAX_JSON_BYTES:
+        require_file(path)
+        if path.stat().st_size > MAX_JSON_BYTES:
             raise GlmpatchError(f"{path} is too large to be what its name says.")
         data = path.read_bytes()
         if (encoding := json.detect_encoding(data)) != "utf-8":
@@ -41,11 +40,13 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def describe_absence(path: Path) -> str:
-    """Why a path is no regular file. A broken link is how a pruned hub cache looks."""
+def require_file(path: Path) -> None:
+    """Raise unless this is a regular file, or a link to one: reading a pipe would hang."""
+    if path.is_file():
+        return
     if path.exists():
-        return "not a regular file"
-    return "a broken link" if path.is_symlink() else "missing"
+        raise GlmpatchError(f"{path} is not a regular file.")
+    raise GlmpatchError(f"{path} is {'a broken link' if path.is_symlink() else 'missing'}.")
 
 
 def read_marker(folder: Path | str) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Which tensors a config calls for: their names, shapes and sharding, and which are NVFP4."""
 
 import fnmatch
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,10 @@ from functools import cache
 from glmpatch.checkpoint.configs import Config
 
 BLOCK = 16  # weights that share an E4M3 scale
+_FUSED = {
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
+}
 
 
 class Part(StrEnum):
@@ -27,9 +32,6 @@ class Part(StrEnum):
     DRAFT_INPUT = "MTP projection"
 
 
-MLP_PARTS = (Part.DENSE, Part.SHARED, Part.ROUTED)
-
-
 @dataclass(frozen=True)
 class Plain:
     """A tensor that is never quantised. `sharded`: tensor-parallel ranks divide it."""
@@ -42,7 +44,7 @@ class Plain:
 
 @dataclass(frozen=True)
 class Mlp:
-    """`count` SwiGLU blocks that vLLM quantises all or none of. Ranks divide their width."""
+    """`count` SwiGLU blocks that vLLM holds as one module. Ranks divide their width."""
 
     name: str
     hidden: int
@@ -60,6 +62,13 @@ class Mlp:
         """[out, in] of each projection."""
         wide = (self.width, self.hidden)
         return {"gate_proj": wide, "up_proj": wide, "down_proj": (self.hidden, self.width)}
+
+
+def model_tensors(config: Config, *, mtp: bool) -> Iterator[Plain | Mlp]:
+    """All the tensors, with or without the MTP layer's."""
+    yield from outer_tensors(config)
+    for layer in range(config["num_hidden_layers"] + mtp):
+        yield from layer_tensors(config, layer)
 
 
 def outer_tensors(config: Config) -> Iterator[Plain]:
@@ -103,7 +112,16 @@ def has_indexer(config: Config, layer: int) -> bool:
 
 
 def is_excluded(module: str, patterns: Sequence[str]) -> bool:
-    """Whether modelopt's ignore list names a module. vLLM takes substrings as well as globs."""
+    """Whether vLLM takes modelopt's ignore list to name a module.
+
+    It takes substrings as well as globs, but tries both on its own name for a fused module.
+    """
+    parent, _, leaf = module.rpartition(".")
+    for fused, halves in _FUSED.items():
+        if leaf in halves:
+            if all(f"{parent}.{half}" in patterns for half in halves):
+                return True
+            module = f"{parent}.{fused}"
     return any(pattern in module for pattern in patterns) or bool(
         patterns and _any_glob(tuple(patterns)).match(module)
     )
@@ -114,12 +132,26 @@ def _any_glob(patterns: tuple[str, ...]) -> re.Pattern[str]:
     return re.compile("|".join(map(fnmatch.translate, patterns)))
 
 
-def is_quantised(mlp: Mlp, patterns: Sequence[str]) -> bool:
-    """Whether vLLM builds these blocks as NVFP4, given the ignore list."""
+def is_quantised(mlp: Mlp, projection: str, patterns: Sequence[str]) -> bool:
+    """Whether vLLM builds this projection as NVFP4, given the ignore list."""
     if mlp.part is not Part.ROUTED:
-        return not is_excluded(mlp.module(0, "down_proj"), patterns)
+        return not is_excluded(mlp.module(0, projection), patterns)
     # A pattern that names any one expert outright excludes them all.
     return not (is_excluded(mlp.name, patterns) or any(mlp.name in entry for entry in patterns))
+
+
+def weight_bytes(config: Config, ranks: int, *, mtp: bool) -> int:
+    """The bytes of weights on each of `ranks` tensor-parallel ranks."""
+    ignore = config["quantization_config"]["ignore"]
+    total = 0.0
+    for item in model_tensors(config, mtp=mtp):
+        if isinstance(item, Plain):
+            total += 2 * math.prod(item.shape) / (ranks if item.sharded else 1)
+            continue
+        for projection in item.shapes:
+            each = 1 / 2 + 1 / BLOCK if is_quantised(item, projection, ignore) else 2
+            total += each * item.count * item.hidden * item.width / ranks
+    return round(total)
 
 
 def _attention(config: Config, prefix: str) -> Iterator[Plain]:

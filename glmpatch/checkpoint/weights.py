@@ -1,9 +1,9 @@
 """The weights of a synthetic checkpoint: random, but shaped so that a fault shows in the logits.
 
-With plain random weights, rounding noise flips the choice of experts, each flip causes more in
-the next layer, and two correct servers differ as much as a faulty one. So every fourth hidden
-channel is a *token channel*: layers barely write to it, and routers read little else. Routing is
-then steady, while attention and experts make up about half of what the LM head sees.
+With plain random weights, rounding noise flips the choice of experts and keys, each flip causes
+more in the next layer, and two correct servers differ as much as a faulty one. So every fourth
+hidden channel is a *token channel*: layers barely write to it, and whatever makes a choice reads
+little else. The choices are then steady, and each layer's error reaches the logits just once.
 """
 
 from collections.abc import Iterator
@@ -18,10 +18,11 @@ from glmpatch.checkpoint.schema import Mlp, Part, Plain
 Named = Iterator[tuple[str, torch.Tensor]]
 
 _TOKEN_CHANNELS = slice(None, None, 4)
-_LEAK = 0.05  # the relative size of writes to token channels, and of a router's other reads
+_LEAK = 0.02  # the relative size of writes to token channels, and of a chooser's other reads
+_CHOOSERS = ("q_a_proj", "kv_a_proj_with_mqa", "wk", "weights_proj")
 _BIAS_SPREAD = 0.12
 # The RMS of a projection's output for inputs of RMS 1, where that is not 1.
-_GAINS = {"q_b_proj": 2.0, "o_proj": 0.6, "lm_head": 4.0, "eh_proj": 0.1}
+_GAINS = {"q_b_proj": 2.25, "o_proj": 0.75, "lm_head": 4.0, "eh_proj": 0.1}
 _GATE_GAIN, _UP_GAIN = 1.4, 0.7
 _DOWN_GAINS = {Part.DENSE: 0.25, Part.SHARED: 0.2, Part.ROUTED: 0.6}
 # Up's global scale over gate's, by expert, when they are to differ.
@@ -38,6 +39,8 @@ class Weights:
         self._draws = Draws(self._marker["seed"], device)
         self._writes = torch.ones(config["hidden_size"], device=device)
         self._writes[_TOKEN_CHANNELS] = _LEAK
+        self._reads = 1 / self._writes
+        self._reads /= self._reads.square().mean().sqrt()
 
     def outer(self) -> Named:
         """Embedding, final norm and LM head."""
@@ -75,7 +78,9 @@ class Weights:
         kind = tensor.name.split(".")[-2]
         values = self._draws.normal(tensor.name, *tensor.shape)
         values *= _GAINS.get(kind, 1.0) / tensor.shape[1] ** 0.5
-        if kind == "o_proj":
+        if kind in _CHOOSERS:
+            values *= self._reads
+        elif kind == "o_proj":
             values *= self._writes[:, None]
         elif kind == "eh_proj":
             # Passing the embedding through makes the draft right now and then. Only an accepted
@@ -93,11 +98,12 @@ class Weights:
         bias, gains = self._draws.router(module, tensor.shape[0], top_k, _BIAS_SPREAD)
         if len(tensor.shape) == 1:
             return bias
-        rows = self._draws.normal(tensor.name, *tensor.shape) / self._writes
+        rows = self._draws.normal(tensor.name, *tensor.shape) * self._reads
         return (torch.nn.functional.normalize(rows) * gains[:, None]).bfloat16()
 
     def _mlp(self, mlp: Mlp) -> Named:
-        quantised = schema.is_quantised(mlp, self._config["quantization_config"]["ignore"])
+        ignore = self._config["quantization_config"]["ignore"]
+        quantised = schema.is_quantised(mlp, "down_proj", ignore)
         step = max(1, _BATCH_WEIGHTS // (mlp.hidden * mlp.width))
         for start in range(0, mlp.count, step):
             blocks = range(start, min(start + step, mlp.count))

@@ -1,0 +1,171 @@
+"""Whether weights, KV cache and graphs fit on a GPU, and if not, what context does."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from glmpatch.checkpoint import schema
+from glmpatch.checkpoint.configs import Config
+from glmpatch.checkpoint.findings import Finding
+from glmpatch.serving.doctor.machine import BLACKWELL, Gpu
+from glmpatch.serving.flags import Flag, has, value_of
+
+_GIB = 2**30
+_BLOCK_TOKENS = 64
+_MAX_CONTEXT = 2**20
+_CACHE_TYPES = ("auto", "fp8", "fp8_e4m3", "fp8_ds_mla", "bfloat16")
+# Each changes where weights or cache live, in a way that the arithmetic here does not follow.
+_NOT_COVERED = (
+    "--pipeline-parallel-size --data-parallel-size --decode-context-parallel-size "
+    "--prefill-context-parallel-size --cpu-offload-gb --offload-group-size "
+    "--num-gpu-blocks-override --hf-overrides --hf-config-path --attention-config"
+)
+# The indexer's scratch space: gathered keys per context token, and the caps on its FP32 logits.
+_GATHERED_KEYS, _GATHERED_KEYS_WHEN_LONG, _LONG_CONTEXT = 40, 16, 2**18
+_PREFILL_LOGITS = _GIB // 2
+_BLACKWELL_DECODE_LOGITS = 2 * _GIB
+# What cannot be derived. Their sum is fitted to vLLM's figure for `rank` on an H100, with 8,192
+# batched tokens; how it divides among them is a judgement.
+_FIXED_OVERHEAD = 0.85 * _GIB
+_ACTIVATIONS_PER_VALUE = 70  # bytes, per batched token and hidden channel
+_GRAPHS_PER_LAYER = 2**25
+
+
+class NotCoveredError(Exception):
+    """The arguments ask for something that this arithmetic does not know."""
+
+
+@dataclass(frozen=True)
+class Memory:
+    """One GPU's bytes. All but `overhead` are exact or lower bounds."""
+
+    gpu: Gpu
+    allowed: int  # what vLLM may take in all
+    weights: int
+    overhead: int
+    token_bytes: int
+    index_key_bytes: int
+    decode_rows: int
+    fixed_cache: int | None  # --kv-cache-memory-bytes
+    context: int | None  # None lets vLLM choose one that fits
+
+    def scratch(self, context: int) -> int:
+        """The indexer's workspaces, which grow with the longest context allowed."""
+        decode_logits = 4 * self.decode_rows * context
+        if self.gpu.generation == BLACKWELL:
+            decode_logits = min(decode_logits, _BLACKWELL_DECODE_LOGITS)
+        keys = _GATHERED_KEYS_WHEN_LONG if context > _LONG_CONTEXT else _GATHERED_KEYS
+        return keys * context * self.index_key_bytes + max(_PREFILL_LOGITS, decode_logits)
+
+    def cache_tokens(self, context: int, *, at_best: bool = False) -> int:
+        """The KV cache's likely size; or its size on an idle GPU with no overhead at all."""
+        room = self.allowed
+        if not at_best:
+            room = min(room, self.gpu.free_bytes or room) - self.overhead
+        room -= self.weights + self.scratch(context)
+        if self.fixed_cache is not None:
+            room = self.fixed_cache if self.fixed_cache <= room else 0
+        return max(room, 0) // (self.token_bytes * _BLOCK_TOKENS) * _BLOCK_TOKENS
+
+    def largest_context(self) -> int:
+        """The largest --max-model-len that is likely to fit, or 0. vLLM keeps a block aside."""
+        contexts = range(_MAX_CONTEXT, 0, -_BLOCK_TOKENS)
+        return next((context for context in contexts if self.cache_tokens(context) > context), 0)
+
+    def __str__(self) -> str:
+        context = self.context or self.largest_context()
+        tokens = self.cache_tokens(context)
+        return (
+            f"{self.allowed / _GIB:.1f} GiB allowed per {self.gpu.name}: "
+            f"{self.weights / _GIB:.1f} of weights, "
+            f"about {(self.overhead + self.scratch(context)) / _GIB:.1f} of workspaces and graphs, "
+            f"{tokens * self.token_bytes / _GIB:.1f} of KV cache ({tokens:,} tokens)"
+        )
+
+
+def draft_tokens(flags: Sequence[Flag]) -> int:
+    """How many tokens the checkpoint's own MTP layer drafts; 0 if it is not used."""
+    try:
+        settings = json.loads(value_of(flags, "--speculative-config") or "{}")
+        is_own = settings["method"].endswith("mtp") and "model" not in settings
+        return int(settings.get("num_speculative_tokens", 1)) if is_own else 0
+    except (ValueError, TypeError, KeyError, AttributeError):
+        return 0
+
+
+def plan_memory(config: Config, gpu: Gpu, flags: Sequence[Flag]) -> Memory:
+    """What a server with these flags needs. Raises NotCoveredError rather than guess."""
+    for option in _NOT_COVERED.split():
+        if any(each.option == option and each.values != ("1",) for each in flags):
+            raise NotCoveredError(option)
+    drafts = draft_tokens(flags)
+    layers = range(config["num_hidden_layers"] + bool(drafts))
+    indexers = sum(schema.has_indexer(config, layer) for layer in layers)
+    index_key = config["index_head_dim"] + 4  # FP8, and one scale
+    batched = int(_number(flags, "--max-num-batched-tokens", 8192))
+    sequences = int(_number(flags, "--max-num-seqs", 1024))
+    fixed_cache = int(_number(flags, "--kv-cache-memory-bytes", 0)) or None
+    share = 1.0 if fixed_cache else _number(flags, "--gpu-memory-utilization", 1.0)
+    automatic = (value_of(flags, "--max-model-len") or "").lower() in ("auto", "-1")
+    eager = any(each.name == "--enforce-eager" for each in flags)
+    activations = _ACTIVATIONS_PER_VALUE * batched * config["hidden_size"]
+    ranks = int(_number(flags, "--tensor-parallel-size", 1)) or 1
+    return Memory(
+        gpu=gpu,
+        allowed=int(share * gpu.total_bytes),
+        weights=schema.weight_bytes(config, ranks, mtp=bool(drafts)),
+        overhead=int(_FIXED_OVERHEAD + activations + (not eager) * _GRAPHS_PER_LAYER * len(layers)),
+        token_bytes=len(layers) * _row_bytes(config, gpu, flags) + indexers * index_key,
+        index_key_bytes=index_key,
+        decode_rows=min(sequences, batched) * (1 + drafts),
+        fixed_cache=fixed_cache,
+        context=None if automatic else int(_number(flags, "--max-model-len", _MAX_CONTEXT)),
+    )
+
+
+def check_fit(memory: Memory) -> Iterator[Finding]:
+    """An error if the context cannot fit; a warning if that rests on the estimate."""
+    context = memory.context or 1
+    if memory.cache_tokens(context) >= context:
+        return
+    surely = memory.cache_tokens(context, at_best=True) < context
+    what = f"A context of {context:,} tokens" if memory.context else "The model"
+    message = f"{what} {'does not' if surely else 'may not'} fit. {memory}."
+    if (free := memory.gpu.free_bytes) is not None and free < 0.95 * memory.allowed:
+        message += f" Only {free / _GIB:.1f} GiB are free now."
+    if largest := memory.largest_context():
+        message += f" The largest that fits is --max-model-len {largest}."
+    else:
+        message += " No context fits: it takes more GPUs, or more of their memory."
+    yield Finding(surely, message)
+
+
+def _row_bytes(config: Config, gpu: Gpu, flags: Sequence[Flag]) -> int:
+    """One token of one layer in the KV cache."""
+    kind = value_of(flags, "--kv-cache-dtype") or "auto"
+    if kind not in _CACHE_TYPES:
+        raise NotCoveredError(f"--kv-cache-dtype {kind}")
+    latent, rope = config["kv_lora_rank"], config["qk_rope_head_dim"]
+    if kind == "bfloat16":
+        return 2 * (latent + rope)
+    uses_flashmla = (
+        "FLASHMLA" in (value_of(flags, "--attention-backend") or "").upper()
+        if has(flags, "--attention-backend")
+        else gpu.generation != BLACKWELL
+    )
+    if uses_flashmla or kind == "fp8_ds_mla":
+        return latent + latent // 128 * 4 + 2 * rope  # an FP32 scale per 128, and BF16 rope
+    return latent + rope
+
+
+def _number(flags: Sequence[Flag], option: str, default: float) -> float:
+    """As in vLLM, `2k` is 2,000 and `2K` is 2,048."""
+    if (text := value_of(flags, option)) is None:
+        return default
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d*)?|\.\d+)([kmgtKMGT]?)", text.strip())
+    if match is None:
+        raise NotCoveredError(f"{option} {text}")
+    digits, unit = match.groups()
+    power = "kmgt".index(unit.lower()) + 1 if unit else 0
+    return float(digits) * (1024 if unit.isupper() else 1000) ** power
