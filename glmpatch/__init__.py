@@ -1,10 +1,14 @@
 """Patches that make vLLM serve GLM-5.2 NVFP4 faster. Importing this package activates them."""
 
-from typing import Any
+from __future__ import annotations
 
 from glmpatch.errors import GlmpatchError
 from glmpatch.patches import PATCHES as _PATCHES
 from glmpatch.patching import activation as _activation
+
+TYPE_CHECKING = False  # Here and in patching/, importing typing would slow every start.
+if TYPE_CHECKING:
+    from typing import Any
 
 __all__ = ["GlmpatchError", "activate", "deactivate", "status"]
 

@@ -1,13 +1,18 @@
 """Turns the patches on and off for this process and for those it starts."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Sequence
-from typing import Any
 
 from glmpatch.patching import builtin, receipts
 from glmpatch.patching.patcher import Patcher
 from glmpatch.patching.record import Patch
 from glmpatch.patching.settings import selected
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 _declared: Sequence[Patch] = ()
 _patcher: Patcher | None = None

@@ -1,10 +1,15 @@
 """Hooks that stay on with GLMPATCH=off. They change nothing that vLLM computes."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Callable
-from typing import Any
 
 from glmpatch.patching.record import Patch, Target
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 # The launcher names the folder for receipts here.
 RECEIPTS_VARIABLE = "_GLMPATCH_RECEIPTS"

@@ -1,10 +1,15 @@
 """Calls back around the import of named modules."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Callable, Container, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 # Called with the new module and a function that runs its body.
 Around = Callable[[ModuleType, Callable[[], None]], None]

@@ -1,16 +1,20 @@
 """What each patch did in this process. Adapters report here; the launcher reads the result."""
 
+from __future__ import annotations
+
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
-from typing import Any
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 
-@dataclass
 class _Activity:
-    chosen: list[str] = field(default_factory=list)
-    declined: list[str] = field(default_factory=list)
-    launches: Counter[str] = field(default_factory=Counter)
-    notes: dict[str, Any] = field(default_factory=dict)
+    def __init__(self) -> None:
+        self.chosen: list[str] = []
+        self.declined: list[str] = []
+        self.launches: Counter[str] = Counter()
+        self.notes: dict[str, Any] = {}
 
 
 _activity: defaultdict[str, _Activity] = defaultdict(_Activity)

@@ -1,12 +1,17 @@
 """Replaces one function or method, and puts it back."""
 
+from __future__ import annotations
+
 import functools
 import importlib
 import inspect
 import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 
 class Wrapping:
@@ -62,8 +67,9 @@ class Wrapping:
         if not self._has_copies:
             return
         for module_name, module in list(sys.modules.items()):
-            if module_name.partition(".")[0] == self._package:
-                names = getattr(module, "__dict__", {})
+            if module_name.partition(".")[0] == self._package and module is not None:
+                # Plain attribute access would make a lazy module load.
+                names = object.__getattribute__(module, "__dict__")
                 names.update({name: new for name, value in list(names.items()) if value is old})
 
 

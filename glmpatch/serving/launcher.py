@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import signal
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -15,7 +14,7 @@ from glmpatch.patching.checks import IncompatibleVllmError, check_patches, insta
 from glmpatch.patching.receipt_files import writer_of
 from glmpatch.serving import flags, preflight, registry
 from glmpatch.serving.arguments import ServeCommand, build_command
-from glmpatch.serving.supervisor import is_healthy, on_signals, supervise
+from glmpatch.serving.supervisor import exit_on_signals, is_healthy, supervise
 
 _ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
@@ -49,8 +48,7 @@ def launch(words: Sequence[str]) -> int:
         preflight.check_port(*address)
     preflight.check_gpus(len(ranks))
     writers = [*(["engine"] if address else []), *(f"rank {rank}" for rank in ranks)]
-    # Leave by an exception, so that a plan in the making ends its child processes.
-    on_signals((signal.SIGTERM, signal.SIGHUP), lambda number: sys.exit(128 + number))
+    exit_on_signals()
     with registry.registered(
         port=address[1] if address else None,
         cluster=command.cluster,

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -60,15 +61,16 @@ def running_server(
     env: Mapping[str, str] | None = None,
     log_path: Path | None = None,
     timeout_s: float = 3600.0,
+    cancel: threading.Event | None = None,
 ) -> Iterator[RunningServer]:
     """Yield a server on loopback that is healthy and has passed the check of its receipts.
 
     `env` adds to this process's environment. Its output goes to `log_path`, whose end is quoted
-    if the start fails. No process is left behind.
+    if the start fails. Another thread can give up the start by setting `cancel`.
+    No process is left behind.
     """
     port = port or free_port()
-    script = os.path.join(submission_folder(), "launch_server.sh")
-    argv = ["bash", script, "--host", _HOST, *args]
+    argv = launcher_command(["--host", _HOST, *args])
     environment = launcher_environment(model, port) | dict(env or {})
     with contextlib.ExitStack() as stack:
         if log_path is None:
@@ -78,8 +80,12 @@ def running_server(
         launcher = stack.enter_context(
             process_group(argv, environment, grace_s=_STOP_GRACE_S, output=log)
         )
-        node = _wait_until_ready(launcher, log_path, timeout_s)
+        node = _wait_until_ready(launcher, log_path, timeout_s, cancel or threading.Event())
         yield RunningServer(node.port or port, log_path, launcher, node)
+
+
+def launcher_command(args: Sequence[str]) -> list[str]:
+    return ["bash", os.path.join(submission_folder(), "launch_server.sh"), *args]
 
 
 def launcher_environment(model: str, port: int) -> dict[str, str]:
@@ -98,14 +104,17 @@ def free_port() -> int:
         return probe.getsockname()[1]
 
 
-def _wait_until_ready(launcher: subprocess.Popen[bytes], log_path: Path, timeout_s: float) -> Node:
+def _wait_until_ready(
+    launcher: subprocess.Popen[bytes], log_path: Path, timeout_s: float, cancel: threading.Event
+) -> Node:
     deadline = time.monotonic() + timeout_s
     while launcher.poll() is None and time.monotonic() < deadline:
         for node in running_nodes():
             with contextlib.suppress(ProcessLookupError):
                 if node.is_ready() and os.getpgid(node.pid) == os.getpgid(launcher.pid):
                     return node
-        time.sleep(0.1)
+        if cancel.wait(0.1):
+            raise ServerStartError("the start was cancelled")
     code = launcher.poll()
     what = f"was not ready in {timeout_s:g} s" if code is None else f"ended with exit code {code}"
     raise ServerStartError(f"the server {what}. From its log:\n{_excerpt(log_path)}")

@@ -11,8 +11,8 @@ from typing import IO
 import psutil
 
 # Leads the group, so its id cannot be reused. Its input closes when we die, even by SIGKILL.
-_GUARD = 'trap "" TERM; read _; kill -s TERM 0; sleep 10; kill -s KILL 0'
-_LEFTOVER_GRACE_S = 2.0
+_GUARD = 'trap "" TERM; read _; kill -s TERM 0; sleep 5; kill -s KILL 0'
+_LEFTOVER_GRACE_S = 1.0
 # A killed worker is gone only when the driver has freed its GPU memory.
 _KILL_WAIT_S = 30.0
 

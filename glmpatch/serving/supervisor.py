@@ -29,7 +29,7 @@ def supervise(argv: Sequence[str], node: Node, is_up: Callable[[], bool], *, gra
     environment = os.environ | {RECEIPTS_VARIABLE: str(node.folder)}
     received: list[int] = []
     kill_at = math.inf
-    on_signals((*_STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2), received.append)
+    _on_signals((*_STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2), received.append)
     with process_group(argv, environment, grace_s=grace_s) as server:
         checked = False
         while server.poll() is None:
@@ -47,7 +47,12 @@ def supervise(argv: Sequence[str], node: Node, is_up: Callable[[], bool], *, gra
     return server.returncode if server.returncode >= 0 else 128 - server.returncode
 
 
-def on_signals(numbers: Sequence[int], handler: Callable[[int], object]) -> None:
+def exit_on_signals() -> None:
+    """Being told to stop unwinds as Ctrl-C does, so that child processes are ended too."""
+    _on_signals((signal.SIGTERM, signal.SIGHUP), lambda number: sys.exit(128 + number))
+
+
+def _on_signals(numbers: Sequence[int], handler: Callable[[int], object]) -> None:
     for number in numbers:
         # Under nohup, a hang-up must stay ignored.
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:

@@ -1,0 +1,169 @@
+import json
+import re
+
+import pytest
+
+from glmpatch.checkpoint.presets import pinned_revision
+from glmpatch.errors import GlmpatchError
+from glmpatch.serving.arguments import build_command
+from glmpatch.serving.flags import has, value_of
+from support.launching import write_model
+
+MTP = {"method": "mtp", "num_speculative_tokens": 3}
+
+
+@pytest.fixture
+def build(tmp_path):
+    def build(*words, mtp=True, **variables):
+        model = write_model(tmp_path / "my model", mtp=mtp)
+        return build_command(words, {"PORT": "8000", "MODEL_PATH": str(model)} | variables)
+
+    return build
+
+
+def speculation(command):
+    return json.loads(value_of(command.flags, "--speculative-config") or "null")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [["-tp", "2"], ["-tp=2"], ["--tensor_parallel_size=2"], ["--tensor-par", "2"]],
+)
+def test_every_spelling_replaces_the_default(build, words):
+    argv = build(*words).argv
+    assert argv.count("--tensor-parallel-size") == 1
+    assert argv[-2:] == ["--tensor-parallel-size", "2"]
+
+
+@pytest.mark.parametrize("word", ["--no-enable-prefix-caching", "--disable-prefix-caching"])
+def test_a_negation_replaces_the_default(build, word):
+    assert [each for each in build(word).argv if "prefix-caching" in each] == [word]
+
+
+def test_values_pass_through_untouched(build):
+    words = ["--chat-template", "- a_b $(x)\n", "--seed", "-1", "--served-model-name", "a", "b c"]
+    words += ["--api-key=-dashed", "--kernel-config.a_b", "0.5"]
+    assert build(*words).argv[-len(words) :] == words
+
+
+def test_arguments_win_over_the_environment(build, tmp_path):
+    other = write_model(tmp_path / "other")
+    command = build("--port", "9", "--model", str(other), "--host", "::1", PORT="x")
+    assert (command.argv[2], command.address) == (str(other), ("::1", 9))
+    assert "--model" not in command.argv
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ([], MTP),
+        (["--enable-mtp"], MTP),
+        (["--no-enable-mtp"], None),
+        (["--spec-tokens", "0"], None),
+        (["-sc", "null"], None),
+        (["--spec-tokens", "5"], MTP | {"num_speculative_tokens": 5}),
+        (["-sc", '{"num-speculative-tokens": 1}'], MTP | {"num_speculative_tokens": 1}),
+        (["-sc", '{"moe_backend": "triton"}'], MTP | {"moe_backend": "triton"}),
+        (["-sc", '{"a": {"b": 1}}', "-sc.a.c+=x,y"], MTP | {"a": {"b": 1, "c": ["x", "y"]}}),
+        (["-sc", '{"method": "ngram"}'], {"method": "ngram"}),
+        (["--spec-model", "a/draft"], {"model": "a/draft"}),
+    ],
+)
+def test_speculation(build, words, expected):
+    command = build(*words)
+    assert speculation(command) == expected
+    related = [each.name for each in command.flags if re.search("spec|mtp", each.name)]
+    assert related == ["--speculative-config"] * (expected is not None)
+
+
+def test_mtp_needs_the_tensors_not_just_the_config(build):
+    assert speculation(build("-sc.moe_backend=triton", mtp=False)) is None
+    for words in (["--enable-mtp"], ["--spec-tokens=2"], ["--spec-method=mtp"]):
+        with pytest.raises(GlmpatchError, match="has no MTP layer"):
+            build(*words, mtp=False)
+
+
+def test_mtp_is_found_without_an_index(tmp_path):
+    model = write_model(tmp_path)
+    header = (model / "model.safetensors.index.json").read_bytes()
+    (model / "model.safetensors.index.json").unlink()
+    (model / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    assert speculation(build_command([], {"PORT": "1", "MODEL_PATH": str(model)})) == MTP
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_file_lies_between_defaults_and_arguments(build, tmp_path, encoding):
+    lines = ["max_model_len: 4096", "port: 7", "trust-remote-code: false", "headless: false"]
+    lines += ["served-model-name: [a, b]", "speculative-config: {num_speculative_tokens: 2}"]
+    (config := tmp_path / "serve.yaml").write_bytes("\r\n".join(lines).encode(encoding))
+    command = build("--config", str(config), "--port", "9", "-sc.moe_backend", "triton")
+    assert command.address == ("0.0.0.0", 9)
+    assert command.argv[-6:] == [
+        *("--max-model-len", "4096", "--no-trust-remote-code", "--served-model-name", "a", "b")
+    ]
+    assert speculation(command) == MTP | {"num_speculative_tokens": 2, "moe_backend": "triton"}
+    assert not has(command.flags, "--config")
+
+
+def test_hub_ids_are_pinned_and_read_from_the_cache(build, tmp_path, monkeypatch):
+    hub_id = "nvidia/GLM-5.2-NVFP4"
+    revision = pinned_revision(hub_id)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    with pytest.raises(GlmpatchError, match=f"hf download {hub_id} --revision {revision}"):
+        build(MODEL_PATH=hub_id).model.require_folder()
+    assert speculation(build(MODEL_PATH="Mapika/GLM-5.2-NVFP4")) is None
+
+    snapshot = tmp_path / "models--nvidia--GLM-5.2-NVFP4" / "snapshots" / revision
+    write_model(snapshot, mtp=False)
+    command = build(MODEL_PATH=hub_id)
+    assert (command.argv[2], command.model.folder) == (hub_id, snapshot)
+    assert (value_of(command.flags, "--revision"), speculation(command)) == (revision, None)
+    assert build("--revision", "v2", MODEL_PATH=hub_id).argv.count("--revision") == 1
+
+
+@pytest.mark.parametrize(
+    ("words", "ranks", "cluster"),
+    [
+        ([], list(range(8)), None),
+        (["-tp", "2", "-pp", "2"], [0, 1, 2, 3], None),
+        (["-tp", "2", "-dp", "2"], [0, 1, 0, 1], None),
+        (["--nnodes", "8", "--node-rank", "5"], [5], "127.0.0.1:29501"),
+        (["-n", "2", "-r", "1", "--master-port", "9"], [4, 5, 6, 7], "127.0.0.1:9"),
+    ],
+)
+def test_this_nodes_ranks(build, words, ranks, cluster):
+    command = build(*words)
+    assert (command.ranks, command.cluster) == (ranks, cluster)
+
+
+def test_headless_needs_no_port(build):
+    assert build("--headless", PORT="").address is None
+
+
+@pytest.mark.parametrize(
+    ("words", "variables", "message"),
+    [
+        (["--num-scheduler-steps", "8"], {}, "vLLM has no flag --num-scheduler-steps"),
+        (["--max-modle-len=8"], {}, "Did you mean --max-model-len?"),
+        (["--max-num", "8"], {}, "--max-num-batched-tokens or"),
+        (["/a/model"], {}, "The model goes in MODEL_PATH"),
+        (["-tp"], {}, "--tensor-parallel-size takes one value"),
+        (["-tp", "0"], {}, "must be a whole number from 1, not '0'"),
+        (["--nnodes", "3"], {}, "does not divide 8 ranks"),
+        (["--nnodes", "2", "--node-rank", "2"], {}, "must be less than --nnodes"),
+        (["-sc", "{method: mtp}"], {}, "must be a JSON object"),
+        (["--enable-mtp", "5"], {}, "--spec-tokens"),
+        (["--uds", "x"], {}, "--uds is not supported"),
+        (["--config", "absent.yaml"], {}, "cannot read absent.yaml"),
+        ([], {"PORT": ""}, "PORT is not set"),
+        *(([], {"PORT": port}, f"not {port!r}") for port in ("0", "65536", "80a", "-1", "٨")),
+        ([], {"MODEL_PATH": ""}, "MODEL_PATH is not set"),
+        ([], {"MODEL_PATH": "/no/such"}, "neither a folder nor a hub id"),
+        ([], {"MODEL_PATH": __file__}, "neither a folder nor a hub id"),
+        ([], {"MODEL_PATH": "/"}, "has no config.json"),
+        ([], {"MODEL_PATH": "x" * 5000}, "cannot be used"),
+    ],
+)
+def test_refusals(build, words, variables, message):
+    with pytest.raises(GlmpatchError, match=re.escape(message)):
+        _ = build(*words, **variables).ranks

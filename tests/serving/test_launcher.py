@@ -1,0 +1,89 @@
+"""launch_server.sh up to the moment it would start vLLM, and one real start on a GPU."""
+
+import json
+import socket
+import sys
+
+import pytest
+
+from glmpatch.checkpoint.synth import write_checkpoint
+from glmpatch.patches import PATCHES
+from glmpatch.serving import demo
+from glmpatch.serving.client import Client
+from glmpatch.serving.process import free_port, running_server
+from support.launching import altered_vllm, launch, printed_json, refusal, run, write_model
+
+
+@pytest.fixture
+def model(tmp_path):
+    return write_model(tmp_path / "it's a $model; *")
+
+
+def test_a_dry_run_prints_only_the_argv_and_imports_no_torch(model):
+    result = launch("--seed", "1", DRY_RUN=1, PORT=80, MODEL_PATH=model, PYTHONPROFILEIMPORTTIME=1)
+    argv = printed_json(result)
+    assert result.stdout.count("\n") == 1
+    assert argv[:5] == ["vllm", "serve", str(model), "--port", "80"]
+    assert argv[-2:] == ["--seed", "1"]
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert "yaml" in imported
+    assert not imported & {"torch", "vllm", "triton"}
+
+
+def test_missing_settings_are_named(model):
+    assert "PORT is not set" in refusal(launch(MODEL_PATH=model))
+    assert "MODEL_PATH is not set" in refusal(launch(PORT=80))
+    assert "DRY_RUN must be" in refusal(launch(PORT=80, MODEL_PATH=model, DRY_RUN="perhaps"))
+
+
+def test_a_busy_port_matters_unless_headless(model):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = busy.getsockname()[1]
+        variables = {"PORT": port, "MODEL_PATH": model, "CUDA_VISIBLE_DEVICES": ""}
+        assert f"PORT {port}: Address already in use" in refusal(
+            launch("--host", "127.0.0.1", **variables)
+        )
+        assert "needs 4 and has 0" in refusal(launch("--headless", "--nnodes", "2", **variables))
+
+
+def test_too_few_gpus(model):
+    variables = {"PORT": free_port(), "MODEL_PATH": model, "CUDA_VISIBLE_DEVICES": ""}
+    assert "needs 8 and has 0" in refusal(launch("--host", "127.0.0.1", **variables))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (("_version.py", "'0.35.0'", "'0.36.1'"), "found vLLM 0.36.1"),
+        (
+            ("v1/worker/gpu_worker.py", "_warm_up_model(self)", "_warm_up_model(self, sizes)"),
+            "vllm.v1.worker.gpu_worker:Worker.compile_or_warm_up_model takes (self, sizes)",
+        ),
+    ],
+)
+def test_another_vllm_stops_the_launcher_unless_patching_is_off(model, tmp_path, change, message):
+    path = altered_vllm(tmp_path, *change)
+    variables = {"DRY_RUN": 1, "PORT": 80, "MODEL_PATH": model, "PYTHONPATH": path}
+    assert refusal(launch(**variables)).count(message) == 1
+    assert printed_json(launch("--new-flag", GLMPATCH="off", **variables))[-1] == "--new-flag"
+
+
+def test_status_lists_each_patch():
+    result = run([sys.executable, "-m", "glmpatch", "status", "--json"])
+    report = json.loads(result.stdout)
+    assert (result.returncode, report["vllm"], report["error"]) == (0, "0.35.0", None)
+    assert {name: entry["state"] for name, entry in report["patches"].items()} == {
+        patch.name: "on" if patch.default_on else "off" for patch in PATCHES
+    }
+
+
+@pytest.mark.gpu
+def test_serves_mini_rank_with_both_kernels(tmp_path):
+    write_checkpoint(tmp_path, "mini-rank")
+    with running_server(str(tmp_path), args=demo._SERVER_ARGUMENTS, timeout_s=900) as server:
+        body = {"prompt": "Hello", "max_tokens": 8, "ignore_eos": True}
+        answer = Client(server.url).json("/v1/completions", body)
+        _engine, worker = server.receipts()
+    assert (answer["model"], answer["usage"]["completion_tokens"]) == ("glm-5.2-nvfp4", 8)
+    for name in ("moe", "sparse_mla"):
+        assert worker["patches"][name]["launches"], worker["patches"][name]["declined"]

@@ -1,0 +1,85 @@
+"""The wheel and the bundle, each used away from the checkout with only vLLM beside it."""
+
+import shutil
+import site
+import subprocess
+import sys
+import venv
+import zipfile
+
+import pytest
+
+from support.launching import ROOT, printed_json, python_path, refusal, run, write_model
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """Built from a copy, so that no build folder of the checkout adds to it."""
+    folder = tmp_path_factory.mktemp("source")
+    for name in ("glmpatch", "kernels", "submission"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "setup.py", "LICENSE"):
+        shutil.copy(ROOT / name, folder)
+    build = "from setuptools import build_meta; build_meta.build_wheel('dist')"
+    subprocess.run([sys.executable, "-c", build], cwd=folder, check=True, capture_output=True)
+    (built,) = folder.glob("dist/*.whl")
+    return built
+
+
+@pytest.fixture
+def machine(tmp_path):
+    """A venv that sees vLLM's folder but not its .pth files, such as an editable glmpatch."""
+    folder = tmp_path / "a venv"
+    venv.create(folder, symlinks=True)
+    (packages,) = folder.glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    variables = {"PATH": f"{folder}/bin:/usr/bin:/bin", "PYTHONPATH": python_path()}
+    variables |= {"DRY_RUN": 1, "PORT": 80, "MODEL_PATH": write_model(tmp_path / "model")}
+    return packages, lambda *argv: run(argv, cwd=tmp_path, **variables)
+
+
+def test_the_wheel_holds_every_source_file_and_both_entry_points(wheel):
+    expected = set()
+    for source, name in (
+        ("glmpatch", "glmpatch"),
+        ("kernels/glmpatch_kernels", "glmpatch_kernels"),
+        ("submission", "glmpatch/submission"),
+    ):
+        files = (p for p in (ROOT / source).rglob("[!.]*") if p.is_file() and p.suffix != ".pyc")
+        expected |= {f"{name}/{path.relative_to(ROOT / source)}" for path in files}
+    with zipfile.ZipFile(wheel) as archive:
+        assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
+        (entries,) = (archive.read(n).decode() for n in archive.namelist() if "entry_points" in n)
+    assert {"glmpatch/py.typed", "glmpatch_kernels/py.typed"} <= expected
+    assert "[vllm.general_plugins]\nglmpatch = glmpatch:activate" in entries
+    assert "[console_scripts]\nglmpatch = glmpatch.cli:main" in entries
+
+
+def test_the_wheel_launches_and_makes_a_bundle_that_launches_alone(wheel, machine, tmp_path):
+    packages, on_machine = machine
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(packages)
+    argv = printed_json(on_machine("bash", packages / "glmpatch/submission/launch_server.sh"))
+    assert "glm-5.2-nvfp4" in argv
+
+    assert on_machine("python3", "-m", "glmpatch", "bundle", "out").returncode == 0
+    assert "not empty" in refusal(on_machine("python3", "-m", "glmpatch", "bundle", "out"))
+    for installed in packages.glob("glmpatch*"):
+        shutil.rmtree(installed)
+    assert "No module named" in on_machine("python3", "-c", "import glmpatch").stderr
+    bundle = (tmp_path / "out/submission").rename(tmp_path / "moved here")
+    assert (bundle / "LICENSE").is_file()
+    assert printed_json(on_machine("bash", bundle / "launch_server.sh")) == argv
+    code = "import sys, glmpatch_kernels as k; print(sys.modules['glmpatch'].__file__, k.__file__)"
+    found = on_machine("env", f"PYTHONPATH={bundle}", "python3", "-c", code).stdout
+    assert found == f"{bundle}/glmpatch/__init__.py {bundle}/glmpatch_kernels/__init__.py\n"
+
+
+def test_the_checkout_launches_with_nothing_installed(machine):
+    _, on_machine = machine
+    assert printed_json(on_machine("bash", ROOT / "submission/launch_server.sh"))[0] == "vllm"
+
+
+def test_kernels_is_no_package():
+    # It would hide Hugging Face's `kernels`, which transformers imports.
+    assert not (ROOT / "kernels/__init__.py").exists()
