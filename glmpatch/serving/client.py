@@ -1,0 +1,141 @@
+"""A small client for OpenAI-compatible servers, whose every failure names its cause."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+from urllib.parse import urlsplit
+
+import requests
+
+from glmpatch.errors import GlmpatchError
+
+_LOOPBACK = ("127.0.0.1", "localhost", "::1")
+_CONNECT_TIMEOUT_S = 10
+_HINTS = {
+    401: " Give the server's key with --api-key or OPENAI_API_KEY.",
+    403: " Give the server's key with --api-key or OPENAI_API_KEY.",
+    503: " It may still be starting.",
+}
+
+
+class ServerError(GlmpatchError):
+    """The server is unreachable, refused a request (`status` is set) or answered nonsense."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def printable(text: object, limit: int = 300) -> str:
+    """Shorten foreign text and escape what a terminal would act on."""
+    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text)[: limit + 1])
+    return shown if len(shown) <= limit else shown[:limit] + "..."
+
+
+def base_url(url: str) -> str:
+    """Return the server's root, whether or not `url` ends in /v1."""
+    try:
+        parts = urlsplit(url.strip())
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid:
+        raise GlmpatchError(f"{url!r} is not a server's URL, such as http://127.0.0.1:8000.")
+    if parts.username or parts.password or parts.query:
+        raise GlmpatchError("The URL ends up in reports: give the key with --api-key instead.")
+    path = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat")
+    return f"{parts.scheme}://{parts.netloc}{path.removesuffix('/v1')}"
+
+
+@dataclass
+class Client:
+    """One server. Safe to use from several threads."""
+
+    url: str
+    api_key: str | None = field(default=None, repr=False)
+    served_name: str | None = None
+    timeout_s: float = 600
+
+    def __post_init__(self) -> None:
+        self.url = base_url(self.url)
+        self.api_key = (self.api_key or "").strip() or None
+        if self.api_key and not (self.api_key.isascii() and self.api_key.isprintable()):
+            raise GlmpatchError("The API key holds characters that an HTTP header cannot carry.")
+
+    @property
+    def is_local(self) -> bool:
+        return urlsplit(self.url).hostname in _LOOPBACK
+
+    @cached_property
+    def card(self) -> dict[str, Any]:
+        """The model's entry in /v1/models."""
+        listed = self.json("/v1/models").get("data")
+        cards = [c for c in listed if isinstance(c, dict)] if isinstance(listed, list) else []
+        for card in cards:
+            if isinstance(card.get("id"), str) and self.served_name in (None, card["id"]):
+                return card
+        names = printable([card.get("id") for card in cards])
+        raise ServerError(f"{self.url} does not serve {self.served_name or 'a model'}: {names}.")
+
+    @property
+    def model(self) -> str:
+        return str(self.card["id"])
+
+    @property
+    def context(self) -> int | None:
+        """The longest sequence that the server takes, where it says."""
+        length = self.card.get("max_model_len")
+        return length if isinstance(length, int) else None
+
+    def request(self, path: str, body: Mapping[str, Any] | None = None) -> bytes:
+        """GET `path`, or POST `body` to it with the model's name added."""
+        payload = None if body is None else {"model": self.model, **body}
+        headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        try:
+            with requests.Session() as session:
+                session.trust_env = not self.is_local  # A proxy cannot reach our loopback.
+                response = session.request(
+                    "GET" if body is None else "POST",
+                    self.url + path,
+                    json=payload,
+                    headers=headers,
+                    timeout=(_CONNECT_TIMEOUT_S, self.timeout_s),
+                )
+        except requests.RequestException as error:
+            raise ServerError(f"No answer from {self.url}{path}: {_root_cause(error)}") from error
+        if not response.ok:
+            status = response.status_code
+            detail = f"HTTP {status}: {printable(response.text)}{_HINTS.get(status, '')}"
+            raise ServerError(f"{self.url}{path} answered {detail}", status)
+        return response.content
+
+    def json(self, path: str, body: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        return self._parse(path, self.request(path, body))
+
+    def events(self, path: str, body: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+        """Yield the events of a streamed answer, which must end properly."""
+        for line in self.request(path, {**body, "stream": True}).splitlines():
+            if line.startswith(b"data:"):
+                data = line.removeprefix(b"data:").strip()
+                if data == b"[DONE]":
+                    return
+                yield self._parse(path, data)
+        raise ServerError(f"The stream from {self.url}{path} ended without [DONE].")
+
+    def _parse(self, path: str, content: bytes) -> dict[str, Any]:
+        try:
+            answer = json.loads(content)
+        except ValueError:
+            answer = None
+        if not isinstance(answer, dict) or answer.get("error"):
+            text = printable(content.decode(errors="replace"))
+            raise ServerError(f"{self.url}{path} gave no usable answer: {text}")
+        return answer
+
+
+def _root_cause(error: BaseException) -> str:
+    while error.__context__ is not None:
+        error = error.__context__
+    return printable(error)

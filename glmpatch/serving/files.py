@@ -1,0 +1,35 @@
+"""Writes results so that an interruption leaves either the old file or the new one."""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+
+from glmpatch.errors import GlmpatchError
+
+
+def make_writable(folder: Path) -> Path:
+    """Create `folder` and prove that it takes files, before any GPU time is spent."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise GlmpatchError(f"Cannot write to the folder {folder}: {error.strerror}.") from error
+    return folder
+
+
+def write_atomically(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+        draft.replace(path)
+    except OSError as error:
+        raise GlmpatchError(f"Cannot write {path}: {error.strerror}.") from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: object) -> None:
+    """JSON has no NaN or infinity, so those become null."""
+    finite = json.loads(json.dumps(value), parse_constant=lambda _: None)
+    write_atomically(path, json.dumps(finite, indent=1) + "\n")

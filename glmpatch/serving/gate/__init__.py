@@ -1,0 +1,1 @@
+"""The correctness gate: sanity checks, recordings of a server, and their comparison."""

@@ -1,0 +1,51 @@
+"""What the tests that start real servers on a GPU have in common."""
+
+import os
+import time
+from pathlib import Path
+
+from glmpatch.checkpoint.synth import write_checkpoint
+from glmpatch.serving.machine import is_blackwell
+
+KERNEL_PATCHES = ("moe", "sparse_mla")
+# Enough for a first start that has to make the plan.
+START_TIMEOUT_S = 1200
+_BEGAN = time.monotonic()
+
+
+def say(text):
+    print(f"[{time.monotonic() - _BEGAN:5.0f} s] {text}", flush=True)
+
+
+def output_folder(tmp_path_factory, name):
+    """Logs and recordings outlive the test if GLMPATCH_TEST_OUT names a folder."""
+    folder = Path(os.environ.get("GLMPATCH_TEST_OUT") or tmp_path_factory.mktemp("out"), name)
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def checkpoint(tmp_path_factory, size):
+    """The folder in GLMPATCH_TEST_MINI_RANK or GLMPATCH_TEST_MINI, or else a new checkpoint."""
+    if given := os.environ.get(f"GLMPATCH_TEST_{size.upper().replace('-', '_')}"):
+        return Path(given)
+    import torch
+
+    folder = tmp_path_factory.mktemp(size)
+    # On Blackwell, stock drops up's global scale, and could not be the reference.
+    write_checkpoint(folder, size, unequal_scales=not is_blackwell())
+    torch.cuda.empty_cache()
+    say(f"wrote {size}")
+    return folder
+
+
+def with_fault(name):
+    """The environment of a patched server with that fault of `support.faults`."""
+    path = os.pathsep.join([str(Path(__file__).with_name("fault_hook")), os.environ["PYTHONPATH"]])
+    return {"GLMPATCH": "on", "GLMPATCH_TEST_FAULT": name, "PYTHONPATH": path}
+
+
+def kernel_entries(receipts):
+    """Each worker's entry for each kernel patch, by (rank, patch)."""
+    workers = [receipt for receipt in receipts if receipt["role"] == "worker"]
+    assert workers, "no worker left a receipt"
+    return {(w["rank"], name): w["patches"][name] for w in workers for name in KERNEL_PATCHES}

@@ -1,0 +1,162 @@
+"""A small OpenAI-compatible server on loopback, with a made-up model whose faults can be dialled.
+
+A token is a byte. Logits depend on the last two tokens and the position, so a changed token
+changes all that follows, as in a real model.
+"""
+
+import json
+import math
+import random
+import threading
+import time
+from collections.abc import Callable
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+WORDS = range(97, 109)
+
+
+@dataclass
+class Behaviour:
+    # The size of the error in the logits, given (context length, is decode, batch size).
+    error: Callable[[int, bool, int], float] = lambda context, decode, batch: 0.0
+    seed: int = 0
+    context: int = 2600
+    root: str = "somewhere/else"
+    api_key: str | None = None
+    # Without extensions: no /tokenize, /health or /metrics, and vLLM's own fields are refused.
+    extensions: bool = True
+    understands: bool = True
+    token_delay_s: float = 0.0
+    # Rewrites each non-streamed completion before it is sent.
+    tamper: Callable[[dict], None] = lambda choice: None
+    requests: list = field(default_factory=list)
+    url: str = ""
+
+
+@cache
+def _normal(*key):
+    rng = random.Random(hash(key))
+    return [rng.gauss(0, 1) for _ in WORDS]
+
+
+def _top(behaviour, tokens, context, decode, batch):
+    key = (tokens[context - 1], tokens[max(0, context - 2)], context % 7)
+    size = behaviour.error(context, decode, batch)
+    noise = _normal(behaviour.seed, (context * 31 + key[0]) % 997)
+    logits = [2 * z + size * e for z, e in zip(_normal(*key), noise, strict=True)]
+    total = math.log(sum(map(math.exp, logits)))
+    ranked = sorted(zip(WORDS, logits, strict=True), key=lambda pair: -pair[1])
+    return {token: logit - total for token, logit in ranked[:5]}
+
+
+def _complete(behaviour, body, prompt, batch):
+    tokens = list(prompt)
+    start = 1 if body.get("echo") else len(prompt)
+    tops = []
+    for context in range(start, len(prompt) + body["max_tokens"]):
+        top = _top(behaviour, tokens, context, context > len(prompt), batch)
+        if context >= len(prompt):
+            tokens.append(next(iter(top)))
+        tops.append({tokens[context]: -30.0} | top)
+    spell = "token_id:{}".format if body.get("return_tokens_as_token_ids") else chr
+    first = [None] if body.get("echo") else []
+    scored = list(zip(tokens[start:], tops, strict=True))
+    logprobs = {
+        "tokens": [spell(token) for token in tokens[start - len(first) :]],
+        "token_logprobs": first + [top[token] for token, top in scored],
+        "top_logprobs": first + [{spell(t): value for t, value in top.items()} for top in tops],
+    }
+    return {"text": bytes(tokens[len(prompt) :]).decode(), "logprobs": logprobs}
+
+
+def _reply(behaviour, body):
+    question = body["messages"][-1]["content"]
+    if not behaviour.understands:
+        return {"content": "!!!!"}
+    if body.get("tools"):
+        call = {"name": body["tools"][0]["function"]["name"], "arguments": '{"city": "Lisbon"}'}
+        return {"content": None, "tool_calls": [{"type": "function", "function": call}]}
+    needle = question.partition("safe is ")[2][:6]
+    return {"content": needle or ("Paris" if "France" in question else "42")}
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def _send(self, status, content):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write((content if isinstance(content, str) else json.dumps(content)).encode())
+
+    def _stream(self, events):
+        self._send(200, "")
+        for event in events:
+            time.sleep(self.server.behaviour.token_delay_s)
+            self.wfile.write(f"data: {json.dumps(event)}\n\n".encode())
+        self.wfile.write(b"data: [DONE]\n\n")
+
+    def do_POST(self):
+        behaviour = self.server.behaviour
+        body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
+        behaviour.requests.append((self.path, body))
+        if behaviour.api_key and self.headers["Authorization"] != f"Bearer {behaviour.api_key}":
+            self._send(401, {"error": "Unauthorized"})
+        elif self.path == "/v1/models":
+            card = {"id": "glm", "root": behaviour.root, "max_model_len": behaviour.context}
+            self._send(200, {"data": [card]})
+        elif self.path == "/v1/completions":
+            self._completions(behaviour, body)
+        elif self.path == "/v1/chat/completions" and body.get("stream"):
+            deltas = [{"delta": _reply(behaviour, body)}, {"delta": {}, "finish_reason": "stop"}]
+            self._stream({"choices": [delta]} for delta in deltas)
+        elif self.path == "/v1/chat/completions":
+            self._send(200, {"choices": [{"message": _reply(behaviour, body)}]})
+        elif behaviour.extensions and self.path == "/health":
+            self._send(200, "")
+        elif behaviour.extensions and self.path == "/tokenize":
+            self._send(200, {"tokens": list(body["prompt"].encode())})
+        else:
+            self._send(404, {"error": "Not found"})
+
+    do_GET = do_POST
+
+    def _completions(self, behaviour, body):
+        prompts = body["prompt"]
+        if isinstance(prompts, str) or isinstance(prompts[0], int):
+            prompts = [prompts]
+        prompts = [prompt.encode() if isinstance(prompt, str) else prompt for prompt in prompts]
+        if not behaviour.extensions and "cache_salt" in body:
+            return self._send(400, {"error": "unknown field"})
+        if max(map(len, prompts)) + body["max_tokens"] > behaviour.context:
+            return self._send(400, {"error": "the prompt is too long"})
+        choices = [
+            {"index": index, **_complete(behaviour, body, prompt, len(prompts))}
+            for index, prompt in enumerate(prompts)
+        ]
+        usage = {"prompt_tokens": sum(map(len, prompts)), "completion_tokens": body["max_tokens"]}
+        if body.get("stream"):
+            pieces = [{"choices": [{"text": letter}]} for letter in choices[0]["text"]]
+            return self._stream([*pieces, {"choices": [], "usage": usage}])
+        for choice in choices:
+            behaviour.tamper(choice)
+        return self._send(200, {"choices": choices, "usage": usage})
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 256
+
+
+@contextmanager
+def serving(port=0, **options):
+    """Yield the `Behaviour`, with its `url` set. Changes to it take effect at once."""
+    with _Server(("127.0.0.1", port), _Handler) as server:
+        server.behaviour = Behaviour(**options, url=f"http://127.0.0.1:{server.server_port}")
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server.behaviour
+        finally:
+            server.shutdown()

@@ -1,0 +1,6 @@
+"""Check that a server gives the same answers as stock vLLM. See docs/correctness.md."""
+
+from glmpatch.serving.gate.command import main
+
+if __name__ == "__main__":
+    raise SystemExit(main())
