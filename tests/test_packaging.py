@@ -61,6 +61,9 @@ def test_the_wheel_launches_and_makes_a_bundle_that_launches_alone(wheel, machin
         archive.extractall(packages)
     argv = printed_json(on_machine("bash", packages / "glmpatch/submission/launch_server.sh"))
     assert "glm-5.2-nvfp4" in argv
+    plugin = "import sys, vllm.plugins as p; p.load_general_plugins(); g = sys.modules['glmpatch'];"
+    plugin += "print(g.__path__[0], g.patching.is_applied('loader'))"
+    assert on_machine("python3", "-c", plugin).stdout.endswith(f"{packages}/glmpatch True\n")
 
     assert on_machine("python3", "-m", "glmpatch", "bundle", "out").returncode == 0
     assert "not empty" in refusal(on_machine("python3", "-m", "glmpatch", "bundle", "out"))

@@ -21,7 +21,8 @@ class Patcher:
         self.state = "pending"
         self._required = required
         self._replacements: dict[str, dict[str, list[str]]] = {}
-        for target in (target for patch in patches for target in patch.targets):
+        # Patches may share a target with its replacement, which then wraps once.
+        for target in dict.fromkeys(target for patch in patches for target in patch.targets):
             if target.replacement:
                 of_module = self._replacements.setdefault(target.module, {})
                 of_module.setdefault(target.attribute, []).append(target.replacement)

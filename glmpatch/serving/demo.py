@@ -122,7 +122,8 @@ def _on_gpu(model: Path, vllm_args: list[str], logs: Path) -> int:
         print(agreement(clients["stock"], clients["patched"], vocabulary))
         _heading(f"Decoding after {_PROMPT_TOKENS:,} tokens of context, one server at a time")
         print("\n".join(speed_table(clients["stock"], clients["patched"], vocabulary)))
-        print("With few layers the host bounds a step, which hides much of a kernel's gain.")
+        if is_synthetic(model):
+            print("With few layers the host bounds a step, which hides much of a kernel's gain.")
         _heading("What the patched server ran")
         print("\n".join(receipt_lines(servers["patched"].receipts())))
     return 0

@@ -36,6 +36,11 @@ def test_patches_of_one_target_wrap_in_order():
     assert math_utils.cdiv(7, b=2) == 4 * 2 + 1
 
 
+def test_a_replacement_that_patches_share_wraps_once():
+    activate([ADD, replace(ADD, name="also")])
+    assert math_utils.cdiv(7, 2) == 5
+
+
 def test_a_second_activation_changes_nothing():
     activate([ADD])
     state = math_utils.cdiv, list(sys.meta_path), os.environ["PYTHONPATH"]

@@ -1,6 +1,8 @@
 import re
 import sys
+from types import SimpleNamespace
 
+from glmpatch.checkpoint.synth import write_checkpoint
 from glmpatch.serving import demo
 from glmpatch.serving.client import Client
 from support.launching import run
@@ -31,8 +33,16 @@ def test_agreement_tells_equal_servers_from_unequal_ones():
     assert "0.0000 at most" not in other
 
 
-def test_the_speed_table_has_a_row_for_each_batch():
+def test_the_tour_sends_both_servers_the_same_requests(tmp_path, monkeypatch, capsys):
+    write_checkpoint(tmp_path, "rank")
+    monkeypatch.setattr(demo, "ensure_plan", lambda *_: None)
     with serving(context=4096) as stock, serving(context=4096) as patched:
-        table = demo.speed_table(Client(stock.url), Client(patched.url), 200)
-    assert [row.split()[0] for row in table] == ["requests", "1", "4"]
+        servers = {
+            side: SimpleNamespace(url=server.url, receipts=list)
+            for side, server in (("stock", stock), ("patched", patched))
+        }
+        monkeypatch.setattr(demo, "_start_both", lambda *_: servers)
+        assert demo._on_gpu(tmp_path, [], tmp_path) == 0
+    rows = re.findall(r"^ +(\d) +\S+ +\S+ +\S+x$", capsys.readouterr().out, re.MULTILINE)
+    assert rows == ["1", "4"]
     assert stock.requests == patched.requests
