@@ -36,6 +36,7 @@ def write_shards(folder: Path, config: Config) -> None:
             weight_map |= dict.fromkeys(tensors, name)
             total_size += sum(tensor.nbytes for tensor in tensors.values())
             writes.append(pool.submit(_write_shard, folder / name, tensors))
+    torch.cuda.empty_cache()  # the caller may go on to start a server on this GPU
     for write in writes:
         write.result()
     index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}

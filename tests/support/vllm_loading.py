@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from glmpatch.checkpoint import generated
+from glmpatch.serving.model import find_model
 
 
 def pose_as_hopper():
@@ -52,6 +53,7 @@ def load(folder, rendezvous):
     from vllm.v1.worker.workspace import init_workspace_manager
 
     generated.register()
+    has_mtp = find_model(str(folder)).has_mtp()
     current_platform.device_type = "cuda"
     config = EngineArgs(
         model=str(folder),
@@ -60,7 +62,8 @@ def load(folder, rendezvous):
         max_model_len=256,
         max_num_seqs=4,
         max_num_batched_tokens=256,
-        speculative_config={"method": "mtp", "num_speculative_tokens": 1},
+        speculative_config={"method": "mtp", "num_speculative_tokens": 1} if has_mtp else None,
+        kernel_config={"linear_backend": "emulation"},  # Hopper's choice needs the driver
         compilation_config={"custom_ops": ["none"]},
     ).create_engine_config()
     current_platform.device_type = "cpu"
@@ -71,7 +74,8 @@ def load(folder, rendezvous):
             initialize_model_parallel(backend="gloo")
             init_workspace_manager(torch.device("cpu"))
         loader = get_model_loader(config.load_config)
-        for part in (config.model_config, config.speculative_config.draft_model_config):
+        drafts = [config.speculative_config.draft_model_config] if has_mtp else []
+        for part in (config.model_config, *drafts):
             model = loader.create_model(config, part)
             for parameter in model.parameters():
                 if parameter.ndim and parameter.is_floating_point():

@@ -66,7 +66,7 @@ def examine_model(
     except memory.NotCoveredError as cause:
         yield Finding(False, f"The memory was not checked, because of {cause}.")
     else:
-        yield from list(memory.check_fit(plan)) or [f"memory: {plan}"]
+        yield memory.check_fit(plan) or f"memory: {plan}"
 
 
 def _audit_findings(audit: Audit, gpus: Sequence[Gpu], flags: Sequence[Flag]) -> Iterator[Finding]:

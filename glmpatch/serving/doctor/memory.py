@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from glmpatch.checkpoint import schema
@@ -124,11 +124,11 @@ def plan_memory(config: Config, gpu: Gpu, flags: Sequence[Flag]) -> Memory:
     )
 
 
-def check_fit(memory: Memory) -> Iterator[Finding]:
+def check_fit(memory: Memory) -> Finding | None:
     """An error if the context cannot fit; a warning if that rests on the estimate."""
     context = memory.context or 1
     if memory.cache_tokens(context) >= context:
-        return
+        return None
     surely = memory.cache_tokens(context, at_best=True) < context
     what = f"A context of {context:,} tokens" if memory.context else "The model"
     message = f"{what} {'does not' if surely else 'may not'} fit. {memory}."
@@ -138,7 +138,7 @@ def check_fit(memory: Memory) -> Iterator[Finding]:
         message += f" The largest that fits is --max-model-len {largest}."
     else:
         message += " No context fits: it takes more GPUs, or more of their memory."
-    yield Finding(surely, message)
+    return Finding(surely, message)
 
 
 def _row_bytes(config: Config, gpu: Gpu, flags: Sequence[Flag]) -> int:

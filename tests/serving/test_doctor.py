@@ -1,0 +1,151 @@
+import re
+import shutil
+
+import pytest
+
+from glmpatch.checkpoint import configs
+from glmpatch.checkpoint.synth import write_checkpoint
+from glmpatch.cli import main
+from glmpatch.errors import GlmpatchError
+from glmpatch.serving.doctor import check_before_launch, machine
+from glmpatch.serving.doctor.machine import Gpu
+from glmpatch.serving.doctor.memory import check_fit, plan_memory
+from glmpatch.serving.flags import parse_flags
+from support.checkpoints import EXPERT, edit_tensor, set_config
+
+GIB = 2**30
+H100 = Gpu("H100", 9, int(79.2 * GIB))
+B200 = Gpu("B200", 10, int(178.3 * GIB))
+MTP = '--speculative-config={"method":"mtp","num_speculative_tokens":3}'
+SHORT = "--max-model-len 8K"
+
+
+def rank_memory(gpu, words):
+    flags = parse_flags(f"--kv-cache-dtype fp8 --gpu-memory-utilization 0.92 {words}".split())
+    return plan_memory(configs.model_config("rank"), gpu, flags)
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    write_checkpoint(folder := tmp_path_factory.mktemp("tiny"), "tiny")
+    return folder
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "a model")
+
+
+@pytest.fixture
+def launch(folder, monkeypatch):
+    def check(gpu, words=SHORT):
+        monkeypatch.setattr(machine, "visible_gpus", lambda: [gpu] if gpu else [])
+        check_before_launch(folder, ["vllm", "serve", str(folder), *words.split()])
+
+    return check
+
+
+def test_the_arithmetic_meets_vllms_figures_for_rank_on_an_h100():
+    memory = rank_memory(H100, "--max-model-len 140000 --max-num-seqs 128")
+    assert memory.weights / GIB == pytest.approx(54.7, rel=0.01)
+    assert memory.cache_tokens(140_000) == pytest.approx(214_000, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "words", "expected"),
+    [
+        (H100, "", 53_940),
+        (H100, MTP, 53_940 + 788),
+        (H100, "--attention-backend FLASHINFER_MLA_SPARSE_SM90", 47_700),
+        (B200, "", 47_700),
+        (B200, "--kv-cache-dtype bfloat16", 92_628),
+    ],
+)
+def test_bytes_per_token(gpu, words, expected):
+    assert rank_memory(gpu, words).token_bytes == expected
+
+
+def test_a_million_tokens_fit_a_b200_and_an_h100_is_told_what_does():
+    assert check_fit(rank_memory(B200, f"--max-model-len 1m {MTP}")) is None
+    finding = check_fit(rank_memory(H100, f"--max-model-len 1m {MTP}"))
+    assert finding.is_error
+    largest = int(re.search(r"--max-model-len (\d+)", finding.message)[1])
+    assert check_fit(rank_memory(H100, f"--max-model-len {largest} {MTP}")) is None
+    # Just beyond it the verdict rests on an estimate, which must not block a start.
+    assert not check_fit(rank_memory(H100, f"--max-model-len {largest + 1000} {MTP}")).is_error
+    assert check_fit(rank_memory(H100, f"--max-model-len auto {MTP}")) is None
+
+
+def test_a_fixed_cache_is_checked_exactly_and_ignores_the_share(launch):
+    shared = "-tp 8 --nnodes 8 --gpu-memory-utilization 0.001 --kv-cache-memory-bytes 500000000"
+    launch(H100, f"{shared} --max-model-len 97k")
+    with pytest.raises(GlmpatchError, match=r"--max-model-len 97\d\d\d\."):
+        launch(H100, f"{shared} --max-model-len 98k")
+
+
+@pytest.mark.parametrize(
+    ("gpu", "words", "warning"),
+    [
+        (H100._replace(free_bytes=GIB), SHORT, "Only 1.0 GiB are free"),
+        (H100, "--decode-context-parallel-size 8", "not checked"),
+        (H100, "--kv-cache-dtype nvfp4_ds_mla", "not checked"),
+        (H100._replace(name="A100", generation=8), SHORT, "neither Hopper nor Blackwell"),
+        (None, SHORT, "no GPU"),
+    ],
+)
+def test_a_doubt_is_a_warning(launch, capsys, gpu, words, warning):
+    launch(gpu, words)
+    assert warning in capsys.readouterr().err
+
+
+def test_an_old_driver_and_an_odd_split_are_errors(launch):
+    with pytest.raises(GlmpatchError, match=r"driver runs CUDA 11\.8"):
+        launch(H100._replace(driver=11080))
+    with pytest.raises(GlmpatchError, match="3 does not divide 8 heads"):
+        launch(H100, f"{SHORT} -tp 3")
+
+
+def test_a_fault_blocks_only_a_server_that_would_meet_it(launch, folder, monkeypatch):
+    edit_tensor(folder, f"{EXPERT}.up_proj.input_scale", lambda _: None)
+    edit_tensor(folder, "model.layers.7.hnorm.weight", lambda _: None)
+    launch(H100)
+    with pytest.raises(GlmpatchError, match="input_scale"):
+        launch(B200)
+    with pytest.raises(GlmpatchError, match="hnorm"):
+        launch(H100, f"{SHORT} {MTP}")
+    launch(B200, f"{SHORT} --load-format dummy")
+    monkeypatch.setenv("GLMPATCH_DOCTOR", "off")
+    launch(B200)
+
+
+def test_another_model_is_left_to_vllm(launch, folder, capsys):
+    set_config(folder, model_type="llama")
+    launch(H100)
+    assert "warning: " + str(folder) in capsys.readouterr().err
+
+
+def test_stale_flashinfer_binaries_are_named(tmp_path, monkeypatch):
+    versions = {"python": "0.7.6", "cubin": "0.6.0", "jit_cache": "0.7.6+cu130"}
+    for name, version in versions.items():
+        (info := tmp_path / f"flashinfer_{name}-{version}.dist-info").mkdir()
+        (info / "METADATA").write_text(f"Name: flashinfer_{name}\nVersion: {version}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    (finding,) = machine.check_flashinfer(machine.BLACKWELL)
+    assert "(flashinfer-cubin)" in finding.message
+    assert any("found 0.7.6." in finding.message for finding in machine.check_libraries())
+
+
+def test_the_command_checks_for_another_machine(tmp_path, capsys):
+    write_checkpoint(tmp_path, "rank")
+    assert main(["doctor", "--assume", "b200", str(tmp_path), "-tp", "1"]) == 0
+    assert "of KV cache (2," in capsys.readouterr().out
+    assert main(["doctor", "--assume", "h100", str(tmp_path), "-tp", "1"]) == 1
+    assert "The largest that fits is --max-model-len" in capsys.readouterr().out
+
+
+@pytest.mark.gpu
+def test_the_probe_agrees_with_torch():
+    import torch
+
+    gpu, expected = machine.visible_gpus()[0], torch.cuda.get_device_properties(0)
+    assert gpu[:3] == (expected.name, expected.major, expected.total_memory)
