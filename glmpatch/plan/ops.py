@@ -33,7 +33,7 @@ OPS = {
         Op(
             name="sparse_mla",
             shape_fields=("heads", "kv_lora", "rope", "v_head", "index_topk"),
-            tokens=(*_DECODE, 256, 1024),
+            tokens=(*_DECODE, 256, 768),
             packages=("glmpatch_kernels.sparse_mla",),
             trial="glmpatch.tuning.trials.sparse_mla:SparseMlaTrial",
             reads_cache=True,

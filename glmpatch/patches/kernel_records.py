@@ -1,0 +1,68 @@
+"""The patches that put our kernels into the model."""
+
+from glmpatch.patching.record import Patch, Target
+
+_ATTENTION = "vllm.models.deepseek_v32.attention"
+_MODELOPT = "vllm.model_executor.layers.quantization.modelopt"
+
+
+def _after_loading(replacement: str) -> Target:
+    return Target(
+        "vllm.model_executor.model_loader.utils",
+        "process_weights_after_loading",
+        ("model", "model_config", "target_device"),
+        replacement,
+    )
+
+
+def _expert_conversion(replacement: str) -> Target:
+    return Target(
+        _MODELOPT, "ModelOptNvFp4FusedMoE.process_weights_after_loading", ("layer",), replacement
+    )
+
+
+KERNEL_PATCHES = (
+    Patch(
+        name="gate_up_scales",
+        reason="Keeps an expert's up scale where vLLM would use its gate scale for both.",
+        targets=(_expert_conversion("glmpatch.patches.gate_up_scales:keep_up_scale"),),
+        remove_when="vLLM keeps both global scales on every NVFP4 backend.",
+    ),
+    Patch(
+        name="moe",
+        reason="Runs the whole NVFP4 MoE block in three launches, with BF16 activations.",
+        targets=(
+            _after_loading("glmpatch.patches.moe:adopt_blocks"),
+            _expert_conversion("glmpatch.patches.moe:skip_conversion"),
+            Target(
+                "vllm.model_executor.models.deepseek_v2",
+                "DeepseekV2MoE.forward",
+                ("hidden_states", "already_sequence_parallel"),
+                "glmpatch.patches.moe:run_block",
+            ),
+        ),
+        remove_when="Tuning finds vLLM's MoE block as fast at every token count.",
+    ),
+    Patch(
+        name="sparse_mla",
+        reason="Attends with 8 heads unpadded, and folds the merge into the value projection.",
+        targets=(
+            _after_loading("glmpatch.patches.sparse_mla:adopt_layers"),
+            Target(
+                _ATTENTION,
+                "DeepseekV32Attention._sparse_indexer_and_attn",
+                (
+                    *("positions", "q_c", "q_nope", "q_pe", "index_q_fp8", "index_k"),
+                    *("index_weights_out", "kv_c", "k_pe", "ql_nope", "mqa_q", "output"),
+                ),
+                "glmpatch.patches.sparse_mla:run_attention",
+            ),
+            Target(
+                "vllm.model_executor.layers.attention.attention",
+                "get_attention_context",
+                ("layer_name",),
+            ),
+        ),
+        remove_when="Tuning finds vLLM's sparse attention as fast at every token count.",
+    ),
+)

@@ -1,0 +1,132 @@
+"""Runs vLLM's MoE block on our kernels.
+
+Where vLLM keeps the experts in the order of trtllm-gen (sm_100), we read them in place and the plan
+chooses for each token count. Elsewhere (Hopper) we put them in that order instead of vLLM's own, and
+then serve every token count.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.models.deepseek_v2 import DeepseekV2MoE
+
+from glmpatch.errors import GlmpatchError
+from glmpatch.patches._adoption import (
+    Choices,
+    on_every_rank,
+    require,
+    require_accuracy,
+    require_plain_glm,
+)
+from glmpatch.patches._moe_weights import LoadedBlock, has_nvfp4_experts
+from glmpatch.patching import receipts
+from glmpatch_kernels.checking import worst_row_error
+from glmpatch_kernels.nvfp4_moe import layout, op, reference
+from glmpatch_kernels.nvfp4_moe.config import MoeConfig
+
+_NAME = "moe"
+_CHECKED_ROWS = 8
+
+
+class _Adoption:
+    """One model's blocks on their way from the loader to our kernels."""
+
+    def __init__(self, model: torch.nn.Module, model_config: Any) -> None:
+        self._model, self._model_config = model, model_config
+        self._weights: list[layout.MoeWeights] = []
+        self.blocks: list[LoadedBlock] = []
+
+    def read(self) -> None:
+        require_plain_glm(self._model_config)
+        config = get_current_vllm_config()
+        require(
+            not config.aux_output_config.enable_return_routed_experts,
+            "returning routed experts is not covered",
+        )
+        found = [module for module in self._model.modules() if isinstance(module, DeepseekV2MoE)]
+        covered = [block for block in found if has_nvfp4_experts(block)]
+        if len(covered) < len(found):
+            receipts.note(
+                _NAME, f"bf16_blocks_in_{type(self._model).__name__}", len(found) - len(covered)
+            )
+        if covered:
+            self._choices = Choices(_NAME, MoeConfig)
+            self.blocks = [LoadedBlock(block, config.model_config.hf_config) for block in covered]
+            require(
+                self.blocks[0].stock_shares_layout or self._choices.covers_everything,
+                "the plan leaves some sizes to stock, whose kernel here needs another layout",
+            )
+
+    def check(self) -> None:
+        """Every kernel on the first block, which compiles them all; one kernel on every block."""
+        self._weights = [block.weights() for block in self.blocks]
+        cases = self._choices.to_compile()
+        for index, weights in enumerate(self._weights):
+            _check(weights, cases if index == 0 else cases[:1])
+
+    def commit(self) -> None:
+        for loaded, weights in zip(self.blocks, self._weights, strict=True):
+            loaded.block._glmpatch_moe = weights, self._choices
+        receipts.chosen(_NAME, str(self._choices))
+
+    def reorder(self, reorder: Any) -> None:
+        for block in self.blocks:
+            block.reorder(reorder)
+
+
+def _check(weights: layout.MoeWeights, cases: Sequence[tuple[int, MoeConfig]]) -> None:
+    for tokens, config in cases:
+        x = torch.randn(tokens, weights.router.shape[1], device=weights.router.device).bfloat16()
+        out = op.moe_block(x, weights, config)
+        # Tokens do not affect each other, so a few of them check the weights.
+        rows = reference.settled_rows(x, weights).nonzero()[-_CHECKED_ROWS:, 0]
+        if len(rows):
+            error = worst_row_error(out[rows], reference.moe_block(x[rows], weights))
+            require_accuracy(error, f"the block at {tokens} tokens")
+
+
+def adopt_blocks(original: Callable[..., None]) -> Callable[..., None]:
+    def process_weights_after_loading(model: Any, model_config: Any, target_device: Any) -> None:
+        adoption = _Adoption(model, model_config)
+        if not (on_every_rank(_NAME, adoption.read) and adoption.blocks):
+            return original(model, model_config, target_device)
+        if adoption.blocks[0].stock_shares_layout:
+            original(model, model_config, target_device)
+            if on_every_rank(_NAME, adoption.check):
+                adoption.commit()
+            return None
+        # Checked before vLLM's conversion is given up, so that a failure can still go to stock.
+        adoption.reorder(layout.to_stored_order)
+        if on_every_rank(_NAME, adoption.check):
+            adoption.commit()
+            for block in adoption.blocks:
+                block.experts._glmpatch_conversions = 0
+        else:
+            adoption.reorder(layout.to_checkpoint_order)
+        return original(model, model_config, target_device)
+
+    return process_weights_after_loading
+
+
+def skip_conversion(original: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+    def process_weights_after_loading(method: Any, layer: Any) -> None:
+        if not hasattr(layer, "_glmpatch_conversions"):
+            return original(method, layer)
+        layer._glmpatch_conversions += 1
+        if layer._glmpatch_conversions > 1:
+            raise GlmpatchError("Reloading weights needs GLMPATCH_DISABLE=moe.")
+
+    return process_weights_after_loading
+
+
+def run_block(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def forward(block: Any, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        weights, choices = block.__dict__.get("_glmpatch_moe", (None, None))
+        if weights is None or (config := choices[len(hidden_states)]) is None:
+            return original(block, hidden_states, *args, **kwargs)
+        receipts.launched(_NAME, "decode" if config.slots == 8 else "grouped")
+        return op.moe_block(hidden_states, weights, config)
+
+    return forward

@@ -1,0 +1,34 @@
+"""Each op beside stock vLLM's, inside a few real decoder layers with generated weights."""
+
+import pkgutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from glmpatch.plan import OPS, Shape
+
+
+@contextmanager
+def open_trials(shape: Shape, cache_format: str, ops: Sequence[str]) -> Iterator[Mapping[str, Any]]:
+    """The `Trial` of each op that covers this shape."""
+    # Imported here because they bring in torch and vLLM, which compiling processes can do without.
+    from glmpatch.tuning.trials.compiling import Compiler
+
+    with Compiler() as compiler:
+        from glmpatch.patches._adoption import Declined
+        from glmpatch.tuning.trials.engine import stock_layers
+
+        classes = {op: pkgutil.resolve_name(OPS[op].trial) for op in ops}
+        # Compiling overlaps vLLM's start.
+        for op, trial in classes.items():
+            for tokens in OPS[op].tokens:
+                compiler.start(
+                    trial.rehearsal(shape, cache_format, tokens, config)
+                    for config in trial.candidates(tokens)
+                )
+        with stock_layers(shape, cache_format) as layers:
+            trials = {}
+            for op, trial in classes.items():
+                with suppress(Declined):
+                    trials[op] = trial(layers, compiler)
+            yield trials

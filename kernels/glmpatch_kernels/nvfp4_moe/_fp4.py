@@ -1,0 +1,120 @@
+"""Loading NVFP4 warp tiles in their stored order, and expanding them to BF16 in registers."""
+
+import triton
+from triton.language.target_info import cuda_capability_geq
+
+from glmpatch_kernels._device import along, relabel, stream, tile_layout
+from glmpatch_kernels._dialect import INTERPRETED, gl, jit
+from glmpatch_kernels.nvfp4_moe import layout
+
+WIDTH = gl.constexpr(layout.WIDTH)
+TOP_K = gl.constexpr(layout.TOP_K)
+# A lane's 16-byte load holds this many consecutive weights.
+RUN = gl.constexpr(32)
+# `expand` returns weight / SHORTFALL: making up the last 2^8 would overflow a BF16 scale.
+SHORTFALL = gl.constexpr(256.0)
+
+
+@triton.constexpr_function
+def word_ptx(native):
+    """PTX from eight FP4 values in $4 and their scale, twice, in $12 to four BF16 pairs in $0-$3.
+
+    Without the native conversion, one multiplication copies each nibble to two places, and a mask
+    keeps its sign at bit 15 and its other bits at 8-6. That BF16 is the FP4 value x 2^-126,
+    subnormals included. The product with the scale is exact.
+    """
+    if native:
+        lines = [".reg .b8 b<4>;", "mov.b32 {b0, b1, b2, b3}, $4;"]
+        lines += [f"cvt.rn.bf16x2.e2m1x2 p{i}, b{i};" for i in range(4)]
+    else:
+        lines = [".reg .b32 even, odd;", "and.b32 even, $4, 0x0F0F0F0F;"]
+        lines += ["shr.u32 odd, $4, 4;", "and.b32 odd, odd, 0x0F0F0F0F;"]
+        for i in range(4):
+            # Selector 8 spreads a byte's top bit, which is clear: it supplies the zero bytes.
+            lines += [f"prmt.b32 p{i}, even, odd, 0x8{4 + i}8{i};"]
+            lines += [f"mul.lo.u32 p{i}, p{i}, 0x1040;", f"and.b32 p{i}, p{i}, 0x81C081C0;"]
+    lines += [f"mul.rn.bf16x2 ${i}, p{i}, scale;" for i in range(4)]
+    return "{ .reg .b32 scale, p<4>; mov.b32 scale, $12; " + " ".join(lines) + " }"
+
+
+@triton.constexpr_function
+def scale_ptx(native):
+    """PTX from two positive E4M3 scales in $2 to the BF16 factors in $0 and $1 for `word_ptx`."""
+    # Shifted into a BF16 the bits read scale x 2^-120. Multiply by 2^112, or by 2^119 twice.
+    factors = ["0x77807780"] if native else ["0x7B007B00"] * 2
+    lines = ["cvt.u32.u16 s, $2;", "prmt.b32 s, s, 0, 0x4140;", "shl.b32 s, s, 4;"]
+    lines += [f"mov.b32 f, {factor}; mul.rn.bf16x2 s, s, f;" for factor in factors]
+    return "{ .reg .b32 s, f; " + " ".join(lines) + " mov.b32 {$0, $1}, s; }"
+
+
+@jit
+def _repeat(tile, DOUBLINGS: gl.constexpr):
+    for _ in gl.static_range(DOUBLINGS):
+        tile = gl.join(tile, tile).reshape(tile.shape[0], tile.shape[1], 2 * tile.shape[2])
+    return tile
+
+
+@jit
+def scale_place(row, pair, K: gl.constexpr):
+    """Where a stored row's `pair`-th two scales lie, counted in pairs, in a [*, K] matrix."""
+    tile = row // 128 * (K // 64) + pair // 2
+    return tile * 256 + row % 32 * 8 + row % 128 // 32 * 2 + pair % 2
+
+
+@jit
+def tile_pointers(values, scales, rows, K: gl.constexpr, CHUNK: gl.constexpr):
+    """Pointers to the first CHUNK weights of stored rows [warps, rows, 1] of a [*, K] matrix."""
+    WORDS: gl.constexpr = tile_layout(rows.shape[0], 4)
+    PAIRS: gl.constexpr = tile_layout(rows.shape[0], 1)
+    words = relabel(rows, WORDS) * (K // 8) + along(2, CHUNK // 8, WORDS)
+    pairs = scale_place(relabel(rows, PAIRS), along(2, CHUNK // 32, PAIRS), K)
+    return values.to(gl.pointer_type(gl.int32)) + words, scales.to(
+        gl.pointer_type(gl.int16)
+    ) + pairs
+
+
+@jit
+def load_tile(pointers, row, k, K: gl.constexpr):
+    """The packed tile `row` rows and `k` weights on from `pointers`.
+
+    `row` is a multiple of 128, and `k` [warps, 1, 1] of 64.
+    """
+    words, pairs = pointers
+    word_offset = row * (K // 8) + k // 8
+    pair_offset = row * (K // 32) + k * 4
+    words += relabel(word_offset, words.type.layout)
+    return stream(words), gl.load(pairs + relabel(pair_offset, pairs.type.layout))
+
+
+@jit
+def expand(tile):
+    """A packed tile as BF16 [warps, rows, k] in runs of RUN: each weight / SHORTFALL, exactly."""
+    words, pairs = tile
+    LAYOUT: gl.constexpr = tile_layout(words.shape[0], RUN)
+    words = relabel(_repeat(words, 3), LAYOUT)
+    if INTERPRETED:
+        k = along(2, words.shape[2], LAYOUT)
+        code = words >> k % 8 * 4
+        value = ((code & 8) << 12 | (code & 7) << 9).to(gl.int16).to(gl.float16, bitcast=True)
+        scale = (_repeat(pairs, 5) >> k // 16 % 2 * 8).to(gl.int8).to(gl.float8e4nv, bitcast=True)
+        weights = (value.to(gl.float32) * scale.to(gl.float32) * (2**14 / 256)).to(gl.bfloat16)
+    else:
+        NATIVE: gl.constexpr = cuda_capability_geq(10)
+        low, high = gl.inline_asm_elementwise(
+            scale_ptx(NATIVE), "=h,=h,h", [pairs], (gl.bfloat16, gl.bfloat16), True, 1
+        )
+        scales = gl.join(low, high).reshape(words.shape[0], words.shape[1], words.shape[2] // 16)
+        weights = gl.inline_asm_elementwise(
+            word_ptx(NATIVE),
+            "=r,=r,=r,=r,r,r,r,r,r,r,r,r,r,r,r,r",
+            [words, relabel(_repeat(scales, 4), LAYOUT)],
+            dtype=gl.bfloat16,
+            is_pure=True,
+            pack=8,
+        )
+    return weights
+
+
+@triton.jit
+def swiglu(gate, up):
+    return gate / (1.0 + triton.language.exp(-gate)) * up

@@ -1,0 +1,46 @@
+"""Seeded weights and inputs for checks and benchmarks."""
+
+import torch
+
+from glmpatch_kernels.nvfp4_moe.config import MoeConfig
+from glmpatch_kernels.nvfp4_moe.layout import WIDTH, MoeWeights
+from glmpatch_kernels.nvfp4_moe.op import moe_block
+
+
+def random_weights(experts: int, hidden: int, device: str, seed: int = 0) -> MoeWeights:
+    """Every FP4 code, distinct global scales, and a router bias near the real one's 7."""
+    generator = None if device == "meta" else torch.Generator(device).manual_seed(seed)
+
+    def integers(low: int, high: int, *shape: int) -> torch.Tensor:
+        return torch.randint(
+            low, high, shape, dtype=torch.uint8, device=device, generator=generator
+        )
+
+    def normal(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, device=device, generator=generator)
+
+    def matrix(rows: int, columns: int) -> torch.Tensor:
+        return (normal(rows, columns) * columns**-0.5).bfloat16()
+
+    # FP4 codes times these block scales have a root mean square near 600.
+    global_scales = (normal(experts + 1, 3) * 0.3).exp()
+    global_scales[:-1, :2] /= 600 * hidden**0.5
+    global_scales[:-1, 2] /= 600 * WIDTH**0.5
+    return MoeWeights(
+        router=matrix(experts, hidden),
+        router_bias=7 + normal(experts) * 0.003,
+        routed_scale=2.5,
+        gate_up=integers(0, 256, experts, 2 * WIDTH, hidden // 2),
+        gate_up_scales=integers(0x68, 0x7F, experts, 2 * WIDTH, hidden // 16),
+        down=integers(0, 256, experts, hidden, WIDTH // 2),
+        down_scales=integers(0x68, 0x7F, experts, hidden, WIDTH // 16),
+        shared_gate_up=matrix(2 * WIDTH, hidden),
+        shared_down=matrix(hidden, WIDTH),
+        global_scales=global_scales,
+    )
+
+
+def rehearse(tokens: int, config: MoeConfig, experts: int = 256, hidden: int = 6144) -> None:
+    """Call the op on meta tensors, which inside `compile_only` compiles its kernels."""
+    x = torch.empty(tokens, hidden, dtype=torch.bfloat16, device="meta")
+    moe_block(x, random_weights(experts, hidden, "meta"), config)

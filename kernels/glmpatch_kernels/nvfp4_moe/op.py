@@ -1,0 +1,185 @@
+"""The whole MoE block of one rank: router, top 8, routed experts, shared expert, weighted sum."""
+
+import torch
+import triton
+
+from glmpatch_kernels.launching import launch
+from glmpatch_kernels.nvfp4_moe import _decode, _grouped, _routing
+from glmpatch_kernels.nvfp4_moe.config import DECODE_TOKENS, FUSED_ROUTING_TOKENS, MoeConfig
+from glmpatch_kernels.nvfp4_moe.layout import TOP_K, WIDTH, MoeWeights
+
+
+def moe_block(x: torch.Tensor, weights: MoeWeights, config: MoeConfig) -> torch.Tensor:
+    """BF16 x [T, H] to a fresh, un-reduced BF16 [T, H]. Safe to capture in a CUDA graph."""
+    hidden = weights.router.shape[1]
+    if x.dtype != torch.bfloat16 or x.ndim != 2 or x.shape[1] != hidden:
+        raise ValueError(f"x must be BF16 [tokens, {hidden}], not {x.dtype} {list(x.shape)}")
+    if config.slots == 8 and len(x) > DECODE_TOKENS:
+        raise ValueError(f"a config of 8 slots takes up to {DECODE_TOKENS} tokens, not {len(x)}")
+    if len(x) == 0:
+        return torch.empty_like(x)
+    call = _Call(x.contiguous(), weights, config)
+    return call.decode() if config.slots == 8 else call.grouped()
+
+
+class _Call:
+    """The buffers of one call. All live until its last launch, since launches overlap."""
+
+    def __init__(self, x: torch.Tensor, weights: MoeWeights, config: MoeConfig) -> None:
+        self.x, self.weights, self.config = x, weights, config
+        self.tokens, self.hidden = x.shape
+        self.experts = len(weights.router)
+        pairs, slots = self.tokens * TOP_K, config.slots
+        # Each expert can leave one item part empty.
+        self.items = min(pairs, (pairs + self.experts * (slots - 1)) // slots)
+        self.table = _routing.Table(
+            size=x.new_empty(1, dtype=torch.int32),
+            experts=x.new_empty(self.items, dtype=torch.int32),
+            pairs=x.new_empty(self.items, slots, dtype=torch.int32),
+            shares=x.new_empty(self.items, slots, dtype=torch.float32),
+        )
+        self.shared_hidden = x.new_empty(self.tokens, WIDTH)
+        self.out = torch.empty_like(x)
+
+    def decode(self) -> torch.Tensor:
+        x, w, config = self.x, self.weights, self.config
+        lone_token = config.lone_token and self.tokens == 1
+        logits = x.new_empty(self.tokens, self.experts, dtype=torch.float32)
+        if self.tokens <= FUSED_ROUTING_TOKENS:
+            self._route_few(logits, write_table=not lone_token)
+        else:
+            self._route_many(reorder=False)
+        hidden = x.new_empty(self.items, 8, WIDTH)
+        launch(
+            _decode.gate_up,
+            (2 * WIDTH // config.up_rows, self.items),
+            *(x, w.gate_up, w.gate_up_scales, w.global_scales, w.down, w.down_scales),
+            *(logits, w.router_bias, self.table, hidden, w.routed_scale),
+            HIDDEN=self.hidden,
+            EXPERTS=self.experts,
+            ROWS=config.up_rows,
+            WARPS=config.up_warps,
+            CHUNK=config.up_chunk,
+            LONE_TOKEN=lone_token,
+            PREFETCH_DOWN=config.prefetch_down,
+            warps=config.up_warps,
+        )
+        tiles = config.down_tiles if self.hidden % (16 * config.down_tiles) == 0 else 1
+        launch(
+            _decode.down,
+            (self.hidden // (16 * tiles),),
+            *(hidden, w.down, w.down_scales, self.shared_hidden, w.shared_down, self.table),
+            *(self.out, self.tokens),
+            HIDDEN=self.hidden,
+            TOKENS=max(8, triton.next_power_of_2(self.tokens)),
+            TILES=tiles,
+            WARPS=config.down_warps,
+            CHUNK=config.down_chunk,
+            TABLE_IS_EARLY=not lone_token,
+            warps=config.down_warps,
+        )
+        return self.out
+
+    def grouped(self) -> torch.Tensor:
+        x, w, config = self.x, self.weights, self.config
+        reordered = self._route_many(reorder=True)
+        hidden = x.new_empty(self.tokens * TOP_K, WIDTH)
+        products = x.new_empty(self.tokens * TOP_K, self.hidden)
+        common = {"HIDDEN": self.hidden, "SLOTS": config.slots, "WGMMA": config.wgmma}
+        launch(
+            _grouped.gate_up,
+            (2, self.items),
+            *(reordered, w.gate_up, w.gate_up_scales, w.global_scales, self.table, hidden),
+            **common,
+            STAGES=config.stages,
+            SPAN=config.span,
+            warps=8,
+        )
+        launch(
+            _grouped.down,
+            (self.hidden // (256 * config.rounds), self.items),
+            *(hidden, w.down, w.down_scales, self.table, products),
+            **common,
+            ROUNDS=config.rounds,
+            warps=8,
+        )
+        launch(
+            _grouped.combine,
+            (
+                self.hidden // config.combine_columns,
+                triton.cdiv(self.tokens, config.combine_tokens),
+            ),
+            *(products, self.shared_hidden, w.shared_down, self.out, self.tokens),
+            HIDDEN=self.hidden,
+            TOKENS=config.combine_tokens,
+            COLUMNS=config.combine_columns,
+            warps=4 if config.combine_tokens * config.combine_columns <= 4096 else 8,
+            num_stages=2,
+        )
+        return self.out
+
+    def _route_few(self, logits: torch.Tensor, write_table: bool) -> None:
+        w, warps = self.weights, self.config.router_warps
+        launch(
+            _routing.route_few,
+            ((self.experts + 2 * WIDTH) // 8,),
+            *(self.x, w.router, w.router_bias, w.shared_gate_up, w.global_scales, logits),
+            *(self.shared_hidden, w._arrivals, self.table, self.tokens, w.routed_scale),
+            HIDDEN=self.hidden,
+            EXPERTS=self.experts,
+            TOKENS=triton.next_power_of_2(self.tokens),
+            WARPS=warps,
+            DEPTH=48 // warps,
+            WRITE_TABLE=write_table,
+            maxnreg=min(255, 2048 // warps),  # or the assembler saves registers by loading late
+            warps=warps,
+        )
+
+    def _route_many(self, reorder: bool) -> torch.Tensor:
+        """Fill the table. Returns x in `mma_order`, if asked to reorder."""
+        x, w, tokens = self.x, self.weights, self.tokens
+        # Split K until there are enough blocks to fill the chip.
+        block, rows, splits = (
+            (64, 64, 8) if tokens <= 256 else (128, 128, 4 if tokens <= 1024 else 1)
+        )
+        rows = min(rows, self.experts)
+        columns = self.experts + 2 * WIDTH
+        sums = x.new_empty(tokens, splits, columns, dtype=torch.float32)
+        counts = x.new_empty(self.experts, dtype=torch.int32)
+        choices = x.new_empty(tokens, TOP_K, dtype=torch.uint8)
+        shares = x.new_empty(tokens, TOP_K, dtype=torch.float32)
+        # Nothing else is written to the output until gate/up has read this.
+        reordered = self.out
+        self._routing_buffers = (sums, counts, choices, shares)
+        launch(
+            _routing.project_many,
+            (columns // rows, triton.cdiv(tokens, block), splits),
+            *(x, w.router, w.shared_gate_up, sums, counts, tokens),
+            HIDDEN=self.hidden,
+            EXPERTS=self.experts,
+            TOKENS=block,
+            ROWS=rows,
+            SPLITS=splits,
+            warps=4,
+            num_stages=6 if block == 64 else 3,
+        )
+        launch(
+            _routing.route_token,
+            (tokens, 2 + (self.hidden // 2048 if reorder else 0)),
+            *(x, sums, w.router_bias, w.global_scales, choices, shares, counts),
+            *(self.shared_hidden, reordered, w.routed_scale),
+            HIDDEN=self.hidden,
+            EXPERTS=self.experts,
+            SPLITS=splits,
+            warps=1,
+        )
+        launch(
+            _routing.sort_pairs,
+            (self.experts,),
+            *(choices, shares, counts, self.table, tokens),
+            EXPERTS=self.experts,
+            SLOTS=self.config.slots,
+            TOKENS=256 if tokens <= 256 else 1024,
+            warps=4,
+        )
+        return reordered

@@ -1,0 +1,77 @@
+"""Sparse MLA in two launches: attention over parts of the keys, then their merge through W_UV."""
+
+import math
+
+import torch
+import triton
+
+from glmpatch_kernels.launching import launch
+from glmpatch_kernels.sparse_mla import _attend
+from glmpatch_kernels.sparse_mla.config import SparseMlaConfig
+from glmpatch_kernels.sparse_mla.layout import HEADS, LATENT, PLAIN_ROW, ROPE, SelectedKeys
+
+
+def attend(
+    q_latent: torch.Tensor,
+    q_rope: torch.Tensor,
+    keys: SelectedKeys,
+    w_uv: torch.Tensor,
+    scale: float,
+    out: torch.Tensor,
+    config: SparseMlaConfig,
+) -> None:
+    """Write softmax(`scale` q K^T) V W_UV to `out`. Safe to capture in a CUDA graph.
+
+    q_latent [T, 8, 512] and q_rope [T, 8, 64] are BF16 or E4M3; fold a query's own scale into
+    `scale`. w_uv is BF16 [8, 512, V], with any strides. out is BF16 [T, 8 V]. A token with no keys
+    gets zeros.
+    """
+    tokens, selected = keys.positions.shape
+    value = w_uv.shape[2]
+    for name, tensor, shape in (
+        ("q_latent", q_latent, (tokens, HEADS, LATENT)),
+        ("q_rope", q_rope, (tokens, HEADS, ROPE)),
+        ("out", out, (tokens, HEADS * value)),
+    ):
+        if tensor.shape != shape or tensor.stride(-1) != 1:
+            raise ValueError(
+                f"{name} must be {list(shape)} with its last axis contiguous, "
+                f"not {list(tensor.shape)} with strides {tensor.stride()}"
+            )
+    if w_uv.shape[:2] != (HEADS, LATENT) or value % config.merge_rows:
+        raise ValueError(
+            f"w_uv must be [{HEADS}, {LATENT}, a multiple of {config.merge_rows}], "
+            f"not {list(w_uv.shape)}"
+        )
+    if tokens == 0:
+        return
+    row = keys.cache.shape[2]
+    cache_scale = keys.cache_scale if row == PLAIN_ROW else 1.0
+    count = triton.cdiv(selected, config.tiles * _attend.KEYS.value)
+    parts = out.new_empty(tokens, count, HEADS, LATENT)
+    log_sums = out.new_empty(tokens, count, HEADS, dtype=torch.float32)
+    launch(
+        _attend.attend_part,
+        (count, tokens),
+        *(q_latent, q_rope, keys.cache, keys.page_table, keys.requests, keys.positions),
+        *(parts, log_sums, *q_latent.stride()[:2], *q_rope.stride()[:2], keys.positions.stride(0)),
+        *(keys.page_table.stride(0), keys.page_table.shape[1], keys.cache.stride(0) // row),
+        *(scale * cache_scale * math.log2(math.e), cache_scale),
+        ROW=row,
+        SELECTED=selected,
+        TILES=config.tiles,
+        STAGES=config.stages,
+        maxnreg=config.registers,
+        warps=4,
+    )
+    block_tokens = max(1, config.merge_parts // triton.next_power_of_2(count))
+    launch(
+        _attend.merge_and_project,
+        (value // config.merge_rows, HEADS, triton.cdiv(tokens, block_tokens)),
+        *(parts, log_sums, w_uv, out, tokens, *w_uv.stride(), out.stride(0)),
+        VALUE=value,
+        PARTS=count,
+        ROWS=config.merge_rows,
+        TOKENS=block_tokens,
+        warps=8 if config.merge_rows > 64 else 4,
+    )

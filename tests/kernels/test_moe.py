@@ -1,0 +1,151 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from glmpatch_kernels.checking import TOLERANCE, worst_row_error
+from glmpatch_kernels.nvfp4_moe import reference
+from glmpatch_kernels.nvfp4_moe.cases import random_weights
+from glmpatch_kernels.nvfp4_moe.config import MoeConfig
+from glmpatch_kernels.nvfp4_moe.op import moe_block
+from support.devices import DEVICE, MARKS, ON_GPU, captured, gpu_only, is_hopper
+
+pytestmark = MARKS
+EXPERTS, HIDDEN = (256, 6144) if ON_GPU else (32, 2048)
+# The interpreter's time goes with the number of blocks.
+DECODE = MoeConfig() if ON_GPU else MoeConfig(up_rows=512, up_chunk=256, down_tiles=4)
+GROUPED = MoeConfig(slots=16, rounds=8, combine_columns=256)
+both_paths = pytest.mark.parametrize("config", [DECODE, GROUPED], ids=["decode", "grouped"])
+
+
+@pytest.fixture(scope="module")
+def weights():
+    return random_weights(EXPERTS, HIDDEN, DEVICE)
+
+
+def inputs(tokens):
+    torch.manual_seed(tokens)
+    return torch.randn(tokens, HIDDEN, device=DEVICE).bfloat16()
+
+
+def favouring(weights, experts):
+    bias = weights.router_bias.clone()
+    bias[list(experts)] += 2
+    return replace(weights, router_bias=bias)
+
+
+def assert_matches(x, weights, config, rows=None):
+    out = moe_block(x, weights, config)
+    rows = reference.settled_rows(x, weights) if rows is None else rows
+    assert len(out[rows]) > 0
+    assert worst_row_error(out[rows], reference.moe_block(x[rows], weights)) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("tokens", "config"),
+    [
+        (1, replace(DECODE, lone_token=True, prefetch_down=True)),
+        (3, replace(DECODE, down_warps=16, router_warps=8)),
+        (33, replace(DECODE, down_chunk=256, down_tiles=2)),  # routed in three launches
+        (5, replace(GROUPED, stages=2, span=2)),
+        pytest.param(1, DECODE, marks=gpu_only),
+        pytest.param(32, replace(DECODE, down_tiles=3, router_warps=8), marks=gpu_only),
+        pytest.param(128, DECODE, marks=gpu_only),
+        pytest.param(1000, replace(GROUPED, slots=64), marks=gpu_only),
+    ],
+)
+def test_matches_fp32(weights, tokens, config):
+    assert_matches(inputs(tokens), weights, config)
+
+
+@both_paths
+def test_all_tokens_on_the_same_experts(weights, config):
+    """Each expert then needs several items, the last one part empty."""
+    config = replace(config, wgmma=is_hopper())
+    assert_matches(inputs(19), favouring(weights, range(EXPERTS - 8, EXPERTS)), config)
+
+
+@both_paths
+def test_ties_go_to_the_lowest_expert(weights, config):
+    """Nine experts have one router row and one bias, so the last of them must lose."""
+    tied = range(3, 30, 3)
+    router, bias = weights.router.clone(), torch.full_like(weights.router_bias, 7.0)
+    router[list(tied)] = router[3].clone()
+    weights = favouring(replace(weights, router=router, router_bias=bias), tied)
+    x = inputs(2)
+    assert reference.route(x, weights)[0].tolist() == [list(tied[:8])] * 2
+    assert_matches(x, weights, config, rows=slice(None))
+
+
+@pytest.mark.parametrize("logit", [-30.0, -200.0])
+def test_a_large_bias_does_not_swallow_tiny_scores(weights, logit):
+    """Recovering a score as (score + bias) - bias would give 0 / 0 here."""
+    x, router = inputs(1), torch.zeros_like(weights.router)
+    x[:, 0], router[:, 0] = 1, logit
+    bias = 12 + torch.arange(EXPERTS, device=DEVICE) / 64
+    assert_matches(x, replace(weights, router=router, router_bias=bias), DECODE)
+
+
+def test_the_bias_keeps_its_fp32_bits(weights):
+    bias = 7 + torch.randperm(EXPERTS, device=DEVICE) * 4e-5
+    assert len(bias.bfloat16().unique()) == 1
+    flat = replace(weights, router=torch.zeros_like(weights.router), router_bias=bias)
+    assert_matches(inputs(1), flat, DECODE)
+
+
+@both_paths
+def test_gate_and_up_keep_their_own_scales(weights, config):
+    scales = weights.global_scales.clone()
+    scales[:, 1] = (
+        scales[:, 0] * torch.tensor([0.1, 1.25, 10], device=DEVICE).repeat(99)[: EXPERTS + 1]
+    )
+    assert_matches(inputs(1), replace(weights, global_scales=scales), config)
+
+
+def test_subnormal_and_zero_block_scales(weights):
+    small = {name: getattr(weights, name) % 12 for name in ("gate_up_scales", "down_scales")}
+    scales = weights.global_scales.clone()
+    scales[:-1] *= 15000
+    assert_matches(inputs(1), replace(weights, **small, global_scales=scales), DECODE)
+
+
+@both_paths
+def test_padding_rows_do_not_reach_real_ones(weights, config):
+    # Rows of NaN choose experts 0 to 7, so make the real rows share their items.
+    weights, x = favouring(weights, range(8)), inputs(5)
+    clean = moe_block(x, weights, config)
+    x[1], x[3], x[4] = torch.nan, torch.inf, 1e30
+    assert torch.equal(moe_block(x, weights, config)[[0, 2]], clean[[0, 2]])
+
+
+@gpu_only
+def test_offsets_past_2_to_the_31(weights):
+    """The products of 49,152 tokens are 2.4e9 values."""
+    x, config = inputs(49152), MoeConfig(slots=128, wgmma=is_hopper(), combine_tokens=64)
+    rows = reference.settled_rows(x, weights).nonzero()[-32:, 0]
+    assert_matches(x, weights, config, rows)
+
+
+@gpu_only
+@pytest.mark.parametrize(
+    ("tokens", "config"), [(1, replace(DECODE, lone_token=True)), (6, DECODE), (96, GROUPED)]
+)
+def test_a_graph_follows_new_inputs_bit_for_bit(weights, tokens, config):
+    x = inputs(tokens)
+    graph, out = captured(lambda: moe_block(moe_block(x, weights, config), weights, config))
+    for _ in range(20):
+        x.normal_()
+        graph.replay()
+        first = moe_block(x, weights, config)
+        torch.cuda.synchronize()
+        assert torch.equal(out, moe_block(first, weights, config))
+
+
+def test_no_tokens_and_bad_input(weights):
+    assert moe_block(inputs(0), weights, DECODE).shape == (0, HIDDEN)
+    with pytest.raises(ValueError, match="must be BF16"):
+        moe_block(inputs(1).float(), weights, DECODE)
+    with pytest.raises(ValueError, match="up to 128 tokens"):
+        moe_block(inputs(129), weights, DECODE)
+    with pytest.raises(ValueError, match="router_bias must be"):
+        replace(weights, router_bias=weights.router_bias.bfloat16())

@@ -1,0 +1,24 @@
+"""The kernel tests run on a GPU or, with TRITON_INTERPRET=1, on small shapes on the CPU."""
+
+import os
+
+import pytest
+import torch
+
+ON_GPU = os.environ.get("TRITON_INTERPRET") != "1"
+DEVICE = "cuda" if ON_GPU else "cpu"
+MARKS = [pytest.mark.gpu] if ON_GPU else []
+gpu_only = pytest.mark.skipif(not ON_GPU, reason="too large for the interpreter, or needs CUDA")
+
+
+def is_hopper():
+    return not ON_GPU or torch.cuda.get_device_capability() == (9, 0)
+
+
+def captured(call):
+    """A CUDA graph of `call`, and the tensor that its replays fill."""
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = call()
+    return graph, result

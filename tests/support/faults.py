@@ -1,0 +1,110 @@
+"""Faults that the gate must catch, and a trace of what every rank must agree on.
+
+`plant` is safe at interpreter start: it only registers hooks. Faults go in at the point where a
+serving step calls the kernels, so the checks at start-up do not meet them first.
+"""
+
+import functools
+import hashlib
+import os
+from dataclasses import replace
+
+from glmpatch.patching.patcher import Patcher
+from glmpatch.patching.record import Patch, Target
+
+
+def plant(name):
+    target = Target(
+        "vllm.v1.worker.gpu_worker", "Worker.load_model", _LOAD_MODEL, f"{__name__}:_after_loading"
+    )
+    _planted.append(_FAULTS[name])
+    Patcher((Patch(name, "A test.", (target,), "Never."),), required=True).install()
+
+
+_LOAD_MODEL = ("load_dummy_weights",)
+_planted = []
+
+
+def _after_loading(original):
+    def load_model(worker, *args, **kwargs):
+        original(worker, *args, **kwargs)
+        for fault in _planted:
+            fault(worker.model_runner.get_model())
+
+    return load_model
+
+
+def _moe_weights(model):
+    found = [
+        module._glmpatch_moe[0] for module in model.modules() if hasattr(module, "_glmpatch_moe")
+    ]
+    assert found, "the moe patch has declined, so there is nothing to plant the fault in"
+    return found
+
+
+def _swapped_scales(model):
+    for weights in _moe_weights(model):
+        weights.global_scales[:, :2] = weights.global_scales[:, :2].flip(1)
+
+
+def _bf16_bias(model):
+    for weights in _moe_weights(model):
+        weights.router_bias.copy_(weights.router_bias.bfloat16())
+
+
+def _shifted_indices(_model):
+    from glmpatch_kernels.sparse_mla import op
+
+    def shifted(attend, q_latent, q_rope, keys, *rest):
+        attend(q_latent, q_rope, replace(keys, positions=keys.positions - 1), *rest)
+
+    op.attend = functools.partial(shifted, op.attend)
+
+
+def _trace_routing(_model):
+    import torch
+    from vllm.distributed import get_tensor_model_parallel_rank
+
+    from glmpatch_kernels.nvfp4_moe import op as moe
+    from glmpatch_kernels.sparse_mla import op as mla
+
+    path = os.path.join(
+        os.environ["GLMPATCH_TEST_TRACE"], f"rank{get_tensor_model_parallel_rank()}.txt"
+    )
+
+    def write(label, *tensors):
+        bits = b"".join(t.contiguous().view(torch.uint8).cpu().numpy().tobytes() for t in tensors)
+        with open(path, "a") as file:
+            print(label, hashlib.sha256(bits).hexdigest(), file=file)
+
+    def routed(run):
+        def traced(call):
+            out, table = run(call), call.table
+            if not torch.cuda.is_current_stream_capturing():
+                pairs = table.pairs[: table.size.item()]
+                write(
+                    "routing",
+                    table.experts[: len(pairs)],
+                    pairs,
+                    table.shares[: len(pairs)][pairs >= 0],
+                )
+            return out
+
+        return traced
+
+    def attended(attend, q_latent, q_rope, keys, *rest):
+        if not torch.cuda.is_current_stream_capturing():
+            # The indexer promises a set of positions, not their order.
+            write("selection", keys.positions.sort(dim=1).values)
+        attend(q_latent, q_rope, keys, *rest)
+
+    moe._Call.decode, moe._Call.grouped = routed(moe._Call.decode), routed(moe._Call.grouped)
+    mla.attend = functools.partial(attended, mla.attend)
+
+
+_FAULTS = {
+    "swapped_scales": _swapped_scales,
+    "bf16_bias": _bf16_bias,
+    "shifted_indices": _shifted_indices,
+    "trace_routing": _trace_routing,
+}
