@@ -3,13 +3,14 @@
 import argparse
 import hashlib
 import json
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from glmpatch.errors import GlmpatchError
+from glmpatch.patches import PATCHES
+from glmpatch.patching.settings import selected
 from glmpatch.plan import OPS, Shape
 from glmpatch.plan.store import cache_folder, plan_paths, write_plan
 from glmpatch.tuning.case import first_gpu, read_model_config
@@ -51,7 +52,7 @@ def _job(model_folder: Path, vllm_argv: Sequence[str]) -> Job:
     shape = Shape.from_config(read_model_config(model_folder), options.tensor_parallel_size)
     backend = options.attention_backend or options.attention_config.get("backend") or "auto"
     cache_format = gpu.cache_format(options.kv_cache_dtype, backend)
-    disabled = {name.strip() for name in os.environ.get("GLMPATCH_DISABLE", "").split(",")}
+    disabled = {patch.name for patch in PATCHES if patch not in selected(PATCHES)}
     ops = [
         name
         for name, op in OPS.items()
