@@ -1,0 +1,1 @@
+"""Benchmarks of the scheduler patches: on a GPU, in simulation, and of their own cost."""

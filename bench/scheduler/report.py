@@ -1,0 +1,60 @@
+"""Compares scores with the targets, and plots them."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from bench.scheduler.workloads import DRAFT_SETTINGS, RIVALS, STEERED, TARGET_S, Setting
+
+Scores = dict[str, dict[str, dict[str, float]]]
+"""By setting's name, then load, then figure."""
+
+_PLOTTED = {
+    "mixed": "within_limits",
+    "lone": "ttft_max_ms",
+    **{f"drafts_b{requests}": "output_tokens_per_s" for requests in (1, 4, 16)},
+}
+
+
+def verdicts(scores: Scores) -> Iterator[str]:
+    """A line for each target whose settings have all been run."""
+    if all(setting.name in scores for setting in (STEERED, *RIVALS)):
+        ours = scores[STEERED.name]
+        best = max((scores[rival.name]["mixed"] for rival in RIVALS), key=rank)
+        for figure, least in (("within_limits", 1.2), ("output_tokens_per_s", 0.95)):
+            ratio = ours["mixed"][figure] / max(best[figure], 1)
+            yield _line(f"mixed: {figure} over the best stock setting's", ratio, least)
+        ratio = ours["mixed"]["itl_p99_ms"] / 1e3 / TARGET_S
+        yield _line("mixed: p99 inter-token time over its target", ratio, most=1.15)
+        ratio = ours["lone"]["ttft_max_ms"] / scores[Setting().name]["lone"]["ttft_max_ms"]
+        yield _line("lone: first-token time over the largest chunk's", ratio, most=1.03)
+    for acceptance, least in (("published", 0.97), ("collapsed", 1.3)):
+        settings = [setting for setting in DRAFT_SETTINGS if setting.acceptance == acceptance]
+        if all(setting.name in scores for setting in settings):
+            for load in scores[settings[0].name]:
+                *fixed, steered = (scores[s.name][load]["output_tokens_per_s"] for s in settings)
+                what = f"{load}, {acceptance} acceptance: speed over the best fixed length run"
+                yield _line(what, steered / max(fixed), least)
+
+
+def rank(mixed: dict[str, float]) -> tuple[float, float]:
+    """Higher is better: requests within the limits, then the slowest first token."""
+    return mixed["within_limits"], -mixed["ttft_max_ms"]
+
+
+def _line(what: str, ratio: float, least: float = 0, most: float = float("inf")) -> str:
+    bound = f"at least {least}" if least else f"at most {most}"
+    return f"{'met   ' if least <= ratio <= most else 'MISSED'} {what}: {ratio:.3f} ({bound})"
+
+
+def plot(scores: Scores, title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    loads = [load for load in _PLOTTED if any(load in each for each in scores.values())]
+    figure = Figure(figsize=(9, 2.6 * len(loads)), layout="constrained")
+    figure.suptitle(title)
+    for axes, load in zip(figure.subplots(len(loads), squeeze=False)[:, 0], loads, strict=True):
+        values = {name: each[load][_PLOTTED[load]] for name, each in scores.items() if load in each}
+        colours = ["tab:gray" if name.startswith("stock") else "tab:blue" for name in values]
+        axes.bar_label(axes.barh(list(values), list(values.values()), color=colours), fmt="%.0f")
+        axes.set_xlabel(f"{load}: {_PLOTTED[load]}")
+    figure.savefig(path)

@@ -1,0 +1,196 @@
+"""vLLM's real scheduler on the CPU, in front of a modelled GPU with a virtual clock."""
+
+import contextlib
+import functools
+import json
+import math
+import os
+import random
+import tempfile
+from collections import deque
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from vllm import SamplingParams
+from vllm import config as configs
+from vllm.utils.hashing import sha256
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup, MLAAttentionSpec
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request
+from vllm.v1.structured_output import StructuredOutputManager
+
+import glmpatch
+from bench.scheduler import workloads
+from bench.scheduler.workloads import Setting, Trace
+from glmpatch.checkpoint.configs import model_config
+from glmpatch.patches.scheduler_records import SCHEDULER_PATCHES
+from glmpatch.patching import activation
+
+_BLOCK = 64
+
+
+@contextlib.contextmanager
+def only_patches(names: Sequence[str]) -> Iterator[None]:
+    switches = {"GLMPATCH": "on", "GLMPATCH_ENABLE": ",".join(names), "GLMPATCH_DISABLE": ""}
+    try:
+        with mock.patch.dict(os.environ, switches):
+            activation.activate(SCHEDULER_PATCHES)
+            yield
+    finally:
+        glmpatch.activate()
+
+
+@functools.cache
+def _model() -> tuple[Any, object]:
+    """Also returns the model's folder, which lasts as long as a reference to it."""
+    folder = tempfile.TemporaryDirectory()
+    Path(folder.name, "config.json").write_text(json.dumps(model_config("rank")))
+    length = workloads.MAX_MODEL_LEN
+    return configs.ModelConfig(folder.name, skip_tokenizer_init=True, max_model_len=length), folder
+
+
+def build_config(setting: Setting, **scheduler_options: Any) -> Any:
+    model, parallel = _model()[0], configs.ParallelConfig()
+    speculative = None
+    if setting.drafts:
+        speculative = configs.SpeculativeConfig(
+            method="mtp",
+            num_speculative_tokens=setting.drafts,
+            target_model_config=model,
+            target_parallel_config=parallel,
+        )
+    options = {
+        "max_num_batched_tokens": setting.chunk,
+        "max_num_seqs": workloads.MAX_REQUESTS,
+        "long_prefill_token_threshold": setting.threshold,
+        "async_scheduling": True,
+    } | scheduler_options
+    config = configs.VllmConfig(
+        model_config=model,
+        parallel_config=parallel,
+        speculative_config=speculative,
+        device_config=configs.DeviceConfig("cpu"),
+        cache_config=configs.CacheConfig(block_size=_BLOCK, enable_prefix_caching=True),
+        scheduler_config=configs.SchedulerConfig(
+            max_model_len=model.max_model_len, is_encoder_decoder=False, **options
+        ),
+    )
+    # With no GPU, vLLM leaves out the part of its set-up that sizes the graphs.
+    compilation = config.compilation_config
+    compilation.cudagraph_mode = configs.CUDAGraphMode.FULL_AND_PIECEWISE
+    compilation.prefill_cudagraph_capture_token_sizes = setting.graphs
+    compilation.decode_cudagraph_capture_request_sizes = list(workloads.REQUEST_GRAPHS)
+    config._set_cudagraph_sizes()
+    return config
+
+
+class Engine:
+    """Keeps two steps in flight, as vLLM's engine does. Use it inside `only_patches`."""
+
+    def __init__(self, setting: Setting, blocks: int = 3300, **scheduler_options: Any) -> None:
+        self.setting = setting
+        self.acceptance = workloads.ACCEPTANCE[setting.acceptance]
+        self.now = 0.0
+        self.traces: dict[str, Trace] = {}
+        self._gpu_free_at = 0.0
+        self._steps = 0
+        self._queue: deque[tuple[float, Any, Any]] = deque()
+        self._rng = random.Random(0)
+        config = build_config(setting, **scheduler_options)
+        config.cache_config.num_gpu_blocks = blocks
+        spec = MLAAttentionSpec(block_size=_BLOCK, num_kv_heads=1, head_size=576, dtype=torch.uint8)
+        group = KVCacheGroup({"layer": spec}, FullAttentionManager.config(), _BLOCK)
+        cache = KVCacheConfig(
+            blocks, [], [group], hash_block_size=_BLOCK, cache_hit_alignment_tokens=_BLOCK
+        )
+        self.scheduler = config.scheduler_config.get_scheduler_cls()(
+            config, cache, StructuredOutputManager(config), _BLOCK, collect_stats=True
+        )
+        self.scheduler.clock = lambda: self.now
+        init_none_hash(sha256)
+        self._hasher = get_request_block_hasher(_BLOCK, sha256, config.num_hash_lookahead_tokens)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._queue) or self.scheduler.has_requests()
+
+    def add(self, trace: Trace, prompt: list[int] | None = None, priority: int = 0) -> Any:
+        request = Request(
+            str(len(self.traces)),
+            prompt or trace.prompt(),
+            SamplingParams(max_tokens=trace.output_tokens, ignore_eos=True),
+            None,
+            arrival_time=self.now,
+            priority=priority,
+            block_hasher=self._hasher,
+        )
+        self.traces[request.request_id] = trace
+        self.scheduler.add_request(request)
+        return request
+
+    def run(self, traces: Sequence[Trace]) -> None:
+        """Serves a load to its end, and fills in its times."""
+        start, pending = self.now, deque(traces)
+        while pending or self.busy:
+            if not self.busy:
+                self.now = max(self.now, start + pending[0].arrival)
+            while pending and start + pending[0].arrival <= self.now:
+                self.add(pending.popleft())
+            self.step()
+        for trace in traces:
+            trace.times = [time - start for time in trace.times]
+
+    def step(self) -> Any:
+        """Schedules a step if it can, and completes one if it must. Returns what it scheduled."""
+        scheduled = None
+        if self.scheduler.should_schedule():
+            scheduled = self.scheduler.schedule(self._steps % self.setting.interval != 0)
+            self._queue.append(self._execute(scheduled))
+        if len(self._queue) == 2 or (self._queue and not self.scheduler.should_schedule()):
+            done_at, finished, output = self._queue.popleft()
+            self.now = max(self.now, done_at)
+            for outputs in self.scheduler.update_from_output(finished, output).values():
+                for each in outputs.outputs:
+                    self.traces[each.request_id].times.append(self.now)
+        return scheduled
+
+    def seconds(self, tokens: int, scored: int) -> float:
+        """A step of one TP=8 rank on an H100, fitted to stock vLLM's times there."""
+        padded = next((size for size in self.setting.graphs if size >= tokens), tokens)
+        padded = tokens if tokens <= 192 else padded
+        experts = 20 * (1 - math.exp(-tokens / 32))
+        return (9.7 + experts + 0.1 * padded + 3.4e-7 * scored) / 1e3
+
+    def _execute(self, scheduled: Any) -> tuple[float, Any, Any]:
+        names, sampled, scored = list(scheduled.num_scheduled_tokens), [], 0
+        for name, tokens in scheduled.num_scheduled_tokens.items():
+            request = self.scheduler.requests[name]
+            scored += tokens * (request.num_computed_tokens - tokens // 2)
+            drafts = len(scheduled.scheduled_spec_decode_tokens.get(name, ()))
+            draw = self._rng.random()
+            accepted = sum(draw < chance for chance in self.acceptance[:drafts])
+            sampled.append([] if request.is_prefill_chunk else [7] * (1 + accepted))
+        done_at = self.now
+        if names:
+            self._steps += 1
+            seconds = self.seconds(scheduled.total_num_scheduled_tokens, scored)
+            done_at = max(self.now, self._gpu_free_at) + seconds * self._rng.gauss(1, 0.02)
+            # The output leaves before the step drafts.
+            drafting = 0 if scheduled.skip_drafts else scheduled.num_spec_tokens_to_schedule
+            self._gpu_free_at = done_at + 0.4e-3 * drafting
+        return done_at, scheduled, ModelRunnerOutput(names, sampled)
+
+
+def simulate(setting: Setting) -> dict[str, dict[str, float]]:
+    """The scores of each load."""
+    loads = workloads.loads(setting)
+    with only_patches(setting.patches):
+        engine = Engine(setting)
+        for traces in loads.values():
+            engine.run(traces)
+    return {name: workloads.score(traces) for name, traces in loads.items() if name != "warm-up"}

@@ -1,0 +1,138 @@
+"""The loads, the settings and the scores that the simulation and the GPU run share."""
+
+import itertools
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+# The limits are fixed here, before any run. A request meets them or not as a whole.
+TARGET_S = 0.100
+_INTER_TOKEN_LIMIT_S = 1.15 * TARGET_S  # for 99% of a request's gaps
+_FIRST_TOKEN_LIMIT_S = 1.0
+_LONG_FIRST_TOKEN_LIMIT_S = 30.0
+_LONG = 32_768
+
+MAX_MODEL_LEN = 66_560
+MAX_REQUESTS = 32
+LARGEST_CHUNK = 8192
+_GRAPHS = (16, 32, 64, *range(128, 1025, 64), 1536, 2048, 4096, LARGEST_CHUNK)
+REQUEST_GRAPHS = (1, 2, 4, 8, 12, 16, 24, MAX_REQUESTS)
+
+# The chance that a draft and all before it are accepted. The first are the steps between the
+# mean lengths that InferenceX publishes for GLM-5.2: 1.84, 2.50, 2.99, 3.33 and 3.61.
+ACCEPTANCE = {"published": (0.84, 0.66, 0.49, 0.34, 0.28), "collapsed": (0.02, 0.0, 0.0, 0.0, 0.0)}
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One server. With no patches named, the scheduler is stock."""
+
+    patches: tuple[str, ...] = ()
+    chunk: int = LARGEST_CHUNK
+    threshold: int = 0
+    interval: int = 1
+    drafts: int = 0
+    acceptance: str = "published"
+
+    @property
+    def name(self) -> str:
+        side = "glmpatch" if self.patches else "stock"
+        if self.drafts:
+            return f"{side}-{self.acceptance}-k{self.drafts}"
+        return f"{side}-chunk{self.chunk}-threshold{self.threshold}-interval{self.interval}"
+
+    @property
+    def graphs(self) -> list[int]:
+        return [size for size in _GRAPHS if size <= self.chunk]
+
+
+STEERED = Setting(("timed_chunks", "short_first"))
+SWEEP = [
+    Setting(chunk=chunk, threshold=int(chunk * share), interval=interval)
+    for chunk in (384, 512, 640, 768, 1024, 2048, LARGEST_CHUNK)
+    for share in (0, 1 / 16, 1 / 4, 1 / 2, 3 / 4)
+    for interval in (1, 2, 4)
+    if share != 1 / 16 or chunk == LARGEST_CHUNK
+]
+RIVALS = [
+    Setting(chunk=768, threshold=192),
+    Setting(chunk=640, threshold=160),
+    Setting(chunk=768, threshold=192, interval=2),
+    Setting(chunk=640, threshold=320, interval=2),
+    Setting(chunk=640, threshold=320),
+    Setting(),
+]
+"""The best five of SWEEP in `python -m bench.scheduler simulate`, and the largest chunk."""
+
+DRAFT_SETTINGS = [
+    *(Setting(drafts=length) for length in range(1, 6)),
+    Setting(("draft_length",), drafts=5),
+    Setting(drafts=5, acceptance="collapsed"),
+    Setting(("draft_length",), drafts=5, acceptance="collapsed"),
+]
+
+
+@dataclass
+class Trace:
+    """A request, and when its tokens came. Times are seconds from the start of the load."""
+
+    arrival: float
+    prompt_tokens: int
+    output_tokens: int
+    times: list[float] = field(default_factory=list)  # one for each step that gave tokens
+
+    def prompt(self) -> list[int]:
+        """Different for every request, so that nothing is cached."""
+        seed = (round(self.arrival * 1e9), self.prompt_tokens, self.output_tokens)
+        return np.random.default_rng(seed).integers(300, 2000, self.prompt_tokens).tolist()
+
+
+def loads(setting: Setting) -> dict[str, list[Trace]]:
+    """Run in this order on one server. Those named "warm-up" are not scored."""
+    if setting.drafts:
+        return {"warm-up": _streams(3, 200)} | {
+            f"drafts_b{n}": _streams(n, 3000) for n in (1, 4, 16)
+        }
+    return {
+        "warm-up": _mixed(seconds=8, seed=1),
+        "mixed": _mixed(seconds=80, seed=0),
+        "lone": [Trace(0, 65_536, 1)],
+    }
+
+
+def _streams(count: int, tokens: int) -> list[Trace]:
+    return [Trace((count + index / count) * 1e-4, 256, tokens) for index in range(count)]
+
+
+def _mixed(seconds: int, seed: int) -> list[Trace]:
+    """Chats that arrive at random, 1.5 a second, and a 32K to 64K prompt every 20 seconds."""
+    rng = random.Random(seed)
+    traces = [Trace(at, rng.randint(_LONG, 2 * _LONG), 16) for at in range(3, seconds, 20)]
+    now = 0.0
+    while (now := now + rng.expovariate(1.5)) < seconds:
+        traces.append(Trace(now, rng.randint(100, 1500), rng.randint(64, 192)))
+    return sorted(traces, key=lambda trace: trace.arrival)
+
+
+def score(traces: Sequence[Trace]) -> dict[str, float]:
+    gaps = [gap for trace in traces for gap in _gaps(trace)]
+    seconds = max(trace.times[-1] for trace in traces)
+    return {
+        "requests": len(traces),
+        "within_limits": sum(map(_within_limits, traces)),
+        "output_tokens_per_s": sum(trace.output_tokens for trace in traces) / seconds,
+        "itl_p99_ms": 1e3 * float(np.percentile(gaps or [0], 99)),
+        "ttft_max_ms": 1e3 * max(trace.times[0] - trace.arrival for trace in traces),
+    }
+
+
+def _within_limits(trace: Trace) -> bool:
+    limit = _LONG_FIRST_TOKEN_LIMIT_S if trace.prompt_tokens >= _LONG else _FIRST_TOKEN_LIMIT_S
+    smooth = float(np.percentile(_gaps(trace) or [0], 99)) <= _INTER_TOKEN_LIMIT_S
+    return smooth and trace.times[0] - trace.arrival <= limit
+
+
+def _gaps(trace: Trace) -> list[float]:
+    return [later - earlier for earlier, later in itertools.pairwise(trace.times)]

@@ -1,0 +1,270 @@
+"""Steers vLLM's `AsyncScheduler` with the policies of `glmpatch.scheduling`."""
+
+import itertools
+import math
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from vllm.logger import init_logger
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.request_queue import TalliedRequestQueue
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request
+
+from glmpatch.errors import GlmpatchError
+from glmpatch.patches.scheduler_graphs import largest_graph_batches, steering_obstacle
+from glmpatch.patches.scheduler_metrics import attach_decisions
+from glmpatch.patches.scheduler_records import SCHEDULER_PATCHES
+from glmpatch.patching import is_applied, receipts
+from glmpatch.scheduling.admission import AdmissionPolicy, Prompt, ShortestFirstQueue
+from glmpatch.scheduling.chunks import ChunkPolicy
+from glmpatch.scheduling.cost import StepTimer
+from glmpatch.scheduling.drafts import DraftPolicy
+from glmpatch.scheduling.step import Step
+
+_logger = init_logger("vllm.glmpatch")
+# How many requests stand for a larger batch.
+_CONTEXT_SAMPLE = 16
+_ACCEPTANCE_SAMPLE = 32
+
+
+def use_steered_scheduler(original: Callable[[Any], type]) -> Callable[[Any], type]:
+    def get_scheduler_cls(config: Any) -> type:
+        chosen = original(config)
+        if config.scheduler_cls is not None:
+            _decline("--scheduler-cls names another scheduler")
+        elif not config.async_scheduling:
+            _decline("async scheduling is off")
+        elif chosen is AsyncScheduler:
+            return SteeredScheduler
+        return chosen
+
+    return get_scheduler_cls
+
+
+def check_target(original: Callable[[Any], None]) -> Callable[[Any], None]:
+    """The scheduler is built after the weights have loaded, which is late to find a typo."""
+    _target_seconds()
+    return original
+
+
+class SteeredScheduler(AsyncScheduler):
+    """Sets the step's token budget, each prefill's part of it, and the draft length."""
+
+    clock = staticmethod(time.monotonic)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._largest: int = self.max_num_scheduled_tokens
+        self._seats: int = self.max_num_active_reqs
+        self._chunks: ChunkPolicy | None = None
+        self._queue: ShortestFirstQueue[Request] | None = None
+        self._drafts: DraftPolicy | None = None
+        self._admission: AdmissionPolicy[Request] = AdmissionPolicy()
+        self._timer: StepTimer[Step] = StepTimer()
+        self._prefills: list[Request] = []
+        self._caps: dict[Request, int] = {}
+        self._refused: tuple[Request, int] | None = None
+        self._context = 0.0
+        self._placeholders = 0  # drafts that each decode brings to the next step
+        self._drafted = 0
+        self._decisions: dict[str, int] = {}
+        if obstacle := steering_obstacle(self.vllm_config):
+            _decline(obstacle)
+            return
+        if is_applied("timed_chunks"):
+            graphs = self.vllm_config.compilation_config.prefill_cudagraph_capture_token_sizes
+            ranks = self.parallel_config.tensor_parallel_size
+            self._chunks = ChunkPolicy(_target_seconds(), self._largest, graphs or (), ranks)
+            receipts.note("timed_chunks", "target_ms", self._chunks.target_s * 1e3)
+        if is_applied("short_first"):
+            self.waiting = self._queue = ShortestFirstQueue(self._describe_waiting)
+            if self.queued_workload_tally is not None:
+                self.waiting = TalliedRequestQueue(self._queue, self.queued_workload_tally)
+        if is_applied("draft_length"):
+            if largest := largest_graph_batches(self.vllm_config):
+                self._drafts = DraftPolicy(largest)
+            else:
+                receipts.declined("draft_length", "it needs MTP with one fixed draft length")
+
+    def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
+        self._prefills = sorted(self._inflight_prefills)
+        self._context = self._mean_context()
+        expected = self._steer()
+        output = super().schedule(throttle_prefills)
+        if expected is not None and expected.request_id not in output.num_scheduled_tokens:
+            self._refused = expected, len(self.running)
+        return output
+
+    def _steer(self) -> Request | None:
+        """Returns the waiting request that should be admitted first, if tokens were kept for it."""
+        self._caps = {}
+        self.max_num_scheduled_tokens, self.max_num_active_reqs = self._largest, self._seats
+        if not (self._prefills or self.waiting) or (self._chunks is None and self._queue is None):
+            return None
+        decodes = len(self.running) - len(self._prefills)
+        decode_tokens = decodes * (1 + self._placeholders)
+        chunk = max(self._largest - decode_tokens, 0)
+        if self._chunks is not None:
+            context = max((request.num_computed_tokens for request in self._prefills), default=0)
+            step = Step(decodes, decode_tokens, self._context, 0, context, self._drafted)
+            chunk = self._chunks.choose(step)
+            self._report_unreachable(self._chunks)
+        self._decisions["chunk_tokens"] = chunk
+        self.max_num_scheduled_tokens = min(decode_tokens + chunk, self._largest)
+        expected = None
+        if self._queue is not None:
+            expected = self._share_by_work(chunk, self._queue)
+        else:
+            left = chunk
+            for request in self._prefills:
+                self._caps[request] = min(_work(request), left)
+                left -= self._caps[request]
+        if sum(self._caps[request] for request in self._prefills) == chunk:
+            # Else the few tokens of a decode that has ended would start one more long prompt.
+            self.max_num_active_reqs = 0
+        return expected
+
+    def _share_by_work(self, chunk: int, queue: ShortestFirstQueue[Request]) -> Request | None:
+        running = [
+            Prompt(self._priority(request), _work(request), request.arrival_time, -1 - i, request)
+            for i, request in enumerate(self._prefills)
+        ]
+        seats = self._seats - len(self.running) - self.num_waiting_for_streaming_input
+        waiting = queue.front(chunk, seats)
+        if not (running or waiting):
+            return None
+        grants = self._admission.share(chunk, running + waiting)
+        queue.promoted = self._admission.aged
+        head = queue.peek_request() if waiting else None
+        starting = [prompt for prompt in waiting if grants[prompt.request]]
+        if running and starting and not self._may_admit(head, running + starting):
+            # Tokens kept for a prompt that cannot start would stall those that hold the cache.
+            grants, head = AdmissionPolicy[Request]().share(chunk, running), None
+        self._caps = {request: grants[request] for request in self._prefills}
+        if head is not None and head is queue.promoted:
+            self._caps[head] = max(grants[head], 1 + self.num_spec_tokens)
+        self._decisions["passed_prompts"] = sum(
+            grants[prompt.request] < min(prompt.work, chunk) for prompt in running
+        )
+        return head if head is not None and grants.get(head) else None
+
+    def _may_admit(self, head: Request, prompts: list[Prompt[Request]]) -> bool:
+        """Whether all can finish without a preemption, and vLLM has not just turned `head` away."""
+        free = self.kv_cache_manager.block_pool.get_num_free_blocks() * self.block_size
+        if sum(prompt.work + self.block_size for prompt in prompts) > free:
+            return False
+        refused, running = self._refused or (None, 0)
+        return head is not refused or len(self.running) < running
+
+    def _reserve_prefill_lookahead(
+        self, request: Request, num_computed_tokens: int, num_new_tokens: int
+    ) -> int:
+        """vLLM's last word on a request's tokens in this step. With 0, it passes the request by."""
+        if request in self._caps:
+            num_new_tokens = min(num_new_tokens, self._caps[request])
+        if self.num_prefill_lookahead <= 1:  # nothing to reserve; saves a call for every decode
+            return num_new_tokens
+        return super()._reserve_prefill_lookahead(request, num_computed_tokens, num_new_tokens)
+
+    def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
+        if scheduler_output.total_num_scheduled_tokens:
+            step = self._describe_step(scheduler_output)
+            self._timer.submitted(step)
+            if self._drafts is not None and not scheduler_output.skip_drafts:
+                length = self._drafts.choose(max(step.decodes, 1), step.decode_context)
+                scheduler_output.num_spec_tokens_to_schedule = length
+                self._decisions["draft_length"] = length
+            self._placeholders = scheduler_output.num_spec_tokens_to_schedule
+            self._drafted = 0 if scheduler_output.skip_drafts else self._placeholders
+        super()._update_after_schedule(scheduler_output)
+
+    def update_from_output(
+        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
+    ) -> Any:
+        if scheduler_output.total_num_scheduled_tokens:
+            self._learn(scheduler_output, model_runner_output)
+        return super().update_from_output(scheduler_output, model_runner_output)
+
+    def _learn(self, scheduled: SchedulerOutput, output: ModelRunnerOutput) -> None:
+        step, seconds = self._timer.completed(self.clock())
+        if self._chunks is not None and seconds is not None and step.prefill_tokens:
+            self._chunks.observe(step, seconds)
+        if self._drafts is None:
+            return
+        if seconds is not None and not step.prefill_tokens:
+            self._drafts.observe_time(step, seconds)
+        drafts = scheduled.scheduled_spec_decode_tokens
+        outcomes = (
+            (len(drafts[name]), len(tokens) - 1)
+            for name, tokens in zip(output.req_ids, output.sampled_token_ids, strict=False)
+            if tokens and name in drafts
+        )
+        self._drafts.observe_drafts(list(itertools.islice(outcomes, _ACCEPTANCE_SAMPLE)))
+
+    def make_stats(self, *args: Any, **kwargs: Any) -> Any:
+        if (stats := super().make_stats(*args, **kwargs)) is not None:
+            attach_decisions(stats, self._decisions)
+        return stats
+
+    def _describe_step(self, output: SchedulerOutput) -> Step:
+        """Called before vLLM counts the step's tokens as computed."""
+        admitted = (self.requests[new.req_id] for new in output.scheduled_new_reqs)
+        prompts = prefill_tokens = scored = 0
+        for request in {*self._prefills, *admitted}:
+            if tokens := output.num_scheduled_tokens.get(request.request_id):
+                prompts += 1
+                prefill_tokens += tokens
+                scored += tokens * request.num_computed_tokens
+        return Step(
+            decodes=len(output.num_scheduled_tokens) - prompts,
+            decode_tokens=output.total_num_scheduled_tokens - prefill_tokens,
+            decode_context=self._context,
+            prefill_tokens=prefill_tokens,
+            prefill_context=scored / max(prefill_tokens, 1),
+            drafted_before=self._drafted,
+        )
+
+    def _mean_context(self) -> float:
+        sample = self.running[:: len(self.running) // _CONTEXT_SAMPLE + 1]
+        lengths = [each.num_computed_tokens for each in sample if not each.is_prefill_chunk]
+        return sum(lengths) / max(len(lengths), 1)
+
+    def _describe_waiting(self, request: Request) -> tuple[int, int, float]:
+        done = request.num_computed_tokens or self.kv_cache_manager.get_num_cached_tokens(request)
+        return self._priority(request), request.num_tokens - done, request.arrival_time
+
+    def _priority(self, request: Request) -> int:
+        return request.priority if self.scheduler_config.policy == "priority" else 0
+
+    def _report_unreachable(self, chunks: ChunkPolicy) -> None:
+        self._decisions["target_unreachable"] = int(chunks.unreachable)
+        if chunks.unreachable:
+            _logger.warning_once(
+                "No prefill chunk holds GLMPATCH_ITL_MS=%g under this load. "
+                "Prefill goes on, in the shortest steps that are worth taking.",
+                chunks.target_s * 1e3,
+            )
+
+
+def _work(request: Request) -> int:
+    return request.num_tokens - request.num_computed_tokens
+
+
+def _decline(reason: str) -> None:
+    for patch in SCHEDULER_PATCHES:
+        if is_applied(patch.name):
+            receipts.declined(patch.name, reason)
+
+
+def _target_seconds() -> float:
+    text = os.environ.get("GLMPATCH_ITL_MS", "").strip() or "100"
+    try:
+        if 0 < (milliseconds := float(text)) < math.inf:
+            return milliseconds / 1e3
+    except ValueError:
+        pass
+    raise GlmpatchError(f"GLMPATCH_ITL_MS must be a positive number of milliseconds, not {text!r}.")

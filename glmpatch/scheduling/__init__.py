@@ -1,0 +1,1 @@
+"""What to run in the next step. Plain policies that import nothing from vLLM."""

@@ -1,0 +1,110 @@
+"""The order in which prompts are prefilled: by client priority, then least work first."""
+
+import bisect
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+_Request = TypeVar("_Request", bound=Hashable)
+_PATIENCE = 8192  # tokens of other prompts that may pass the oldest before it takes its share
+
+
+class Prompt(NamedTuple, Generic[_Request]):
+    """Sorts in the order of service."""
+
+    priority: int  # lowest first
+    work: int  # tokens that are neither computed nor cached
+    arrival: float
+    serial: int  # breaks ties, so that requests are never compared
+    request: _Request
+
+
+def _seniority(prompt: Prompt[_Request]) -> tuple[int, float, int]:
+    return prompt.priority, prompt.arrival, prompt.serial
+
+
+class ShortestFirstQueue(Generic[_Request]):
+    """A waiting queue with the methods of vLLM's. Its head is found without a scan."""
+
+    def __init__(self, describe: Callable[[_Request], tuple[int, int, float]]) -> None:
+        """`describe` gives a request's priority, work and arrival when it joins."""
+        self._describe = describe
+        self._serials = itertools.count()
+        self._prompts: dict[_Request, Prompt[_Request]] = {}
+        self._by_work: list[Prompt[_Request]] = []
+        self._by_age: list[Prompt[_Request]] = []
+        self.promoted: _Request | None = None  # goes first while it is in the queue
+
+    def front(self, tokens: int, seats: int) -> list[Prompt[_Request]]:
+        """The prompts that could start in a step: the shortest, up to a budget, and the oldest."""
+        prompts = []
+        for prompt in itertools.islice(self._by_work, max(seats, 0)):
+            prompts.append(prompt)
+            if (tokens := tokens - prompt.work) <= 0:
+                break
+        if prompts and self._by_age[0] not in prompts:
+            prompts.append(self._by_age[0])
+        return prompts
+
+    def add_request(self, request: _Request) -> None:
+        prompt = Prompt(*self._describe(request), next(self._serials), request)
+        self._prompts[request] = prompt
+        bisect.insort(self._by_work, prompt)
+        bisect.insort(self._by_age, prompt, key=_seniority)
+
+    prepend_request = add_request
+
+    def prepend_requests(self, requests: Iterable[_Request]) -> None:
+        for request in requests:
+            self.add_request(request)
+
+    def peek_request(self) -> _Request:
+        if self.promoted is not None and self.promoted in self._prompts:
+            return self.promoted
+        return self._by_work[0].request
+
+    def pop_request(self) -> _Request:
+        self.remove_request(request := self.peek_request())
+        return request
+
+    def remove_request(self, request: _Request) -> None:
+        prompt = self._prompts.pop(request)
+        del self._by_work[bisect.bisect_left(self._by_work, prompt)]
+        del self._by_age[bisect.bisect_left(self._by_age, _seniority(prompt), key=_seniority)]
+
+    def remove_requests(self, requests: Iterable[_Request]) -> None:
+        for request in self._prompts.keys() & requests:
+            self.remove_request(request)
+
+    def __len__(self) -> int:
+        return len(self._prompts)
+
+    def __iter__(self) -> Iterator[_Request]:
+        return (prompt.request for prompt in self._by_work)
+
+
+class AdmissionPolicy(Generic[_Request]):
+    """Shares a chunk out. The oldest prompt is passed only so often, then gets half of each."""
+
+    def __init__(self) -> None:
+        self.aged: _Request | None = None
+        self._oldest: _Request | None = None
+        self._passed = 0
+
+    def share(self, chunk: int, prompts: Sequence[Prompt[_Request]]) -> dict[_Request, int]:
+        """Tokens for each prompt, running or waiting. They sum to at most `chunk`."""
+        oldest = min(prompts, key=_seniority)
+        if oldest.request is not self._oldest:
+            self._oldest, self._passed = oldest.request, 0
+        self.aged = oldest.request if self._passed >= _PATIENCE else None
+        reserved = min(oldest.work, chunk // 2) if self.aged is not None else 0
+        left = chunk - reserved
+        grants = {}
+        for prompt in sorted(prompts):
+            own = reserved if prompt is oldest else 0
+            extra = min(prompt.work - own, left)
+            grants[prompt.request] = own + extra
+            left -= extra
+        if grants[oldest.request] < oldest.work:
+            self._passed += chunk - left - grants[oldest.request]
+        return grants

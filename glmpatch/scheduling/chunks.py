@@ -1,0 +1,100 @@
+"""Sizes a prefill chunk so that the step holds an inter-token target."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+
+from glmpatch.scheduling.cost import CostModel
+from glmpatch.scheduling.step import Step
+
+_SHARDED_PREFILL = 1024  # from here on, vLLM splits a prefill's attention across the ranks
+_SMALLEST = 128
+_EAGER_STRIDE = 128
+# When even the cheapest step is too slow, a little more time buys much more prefill.
+_SLACK = 1.1
+
+
+class ChunkPolicy:
+    """Cost jumps where a chunk loses token sharding, and where it outgrows the CUDA graphs.
+
+    So each range between those cliffs has its own cost model, and a larger chunk may be the
+    cheaper one.
+    """
+
+    def __init__(
+        self, target_s: float, largest: int, graph_sizes: Sequence[int], ranks: int
+    ) -> None:
+        """`largest` and `graph_sizes` count a step's tokens, decodes included."""
+        self.target_s = target_s
+        self.unreachable = False
+        graphs = sorted(size for size in graph_sizes if size <= largest)
+        self._largest_graph = max(graphs, default=0)
+        eager = range(self._largest_graph + _EAGER_STRIDE, largest, _EAGER_STRIDE)
+        # A step is padded to its graph's size, so any other size wastes tokens.
+        self._sizes = sorted({*graphs, *eager, largest})
+        self._models = [CostModel(size=6, memory=64) for _ in range(4)]
+        self._sharded_from = _SHARDED_PREFILL if ranks > 1 else 0
+        self._largest_timed = _SMALLEST
+
+    def observe(self, step: Step, seconds: float) -> None:
+        size = self._sizes[self._index(step.decode_tokens + step.prefill_tokens)]
+        if size > self._largest_graph:
+            size = step.decode_tokens + step.prefill_tokens
+        self._models[self._range(step, size)].observe(_features(step, size), seconds)
+        self._largest_timed = max(self._largest_timed, step.prefill_tokens)
+
+    def choose(self, step: Step) -> int:
+        """How many prefill tokens to add to a step's decodes."""
+        if not step.decodes:
+            return self._sizes[-1]
+        first = self._index(step.decode_tokens + _SMALLEST)
+        # A fit says little about sizes far beyond those that it has seen.
+        end = self._index(step.decode_tokens + max(2 * self._largest_timed, self._sharded_from)) + 1
+        sharded = bisect.bisect_left(self._sizes, step.decode_tokens + self._sharded_from)
+        eager = bisect.bisect_right(self._sizes, self._largest_graph)
+        edges = sorted({first, end, *(edge for edge in (sharded, eager) if first < edge < end)})
+
+        # Within a range, cost is a line: (first index, end index, first cost, cost per token).
+        lines: list[tuple[int, int, float, float]] = []
+        untried = None
+        for start, stop in itertools.pairwise(edges):
+            size = self._sizes[start]
+            model = self._models[self._range(step, size)]
+            if not model.trusted:
+                untried = untried or size
+                continue
+            cost = model.predict(_features(step, size))
+            lines.append((start, stop, cost, model.predict(_features(step, size + 1)) - cost))
+
+        cheapest = min((cost for _, _, cost, _ in lines), default=0.0)
+        limit = max(self.target_s, cheapest * _SLACK)
+        best = 0
+        for start, stop, cost, slope in lines:
+            if cost <= limit:
+                most = self._sizes[start] + (limit - cost) / max(slope, 1e-12)
+                best = self._sizes[bisect.bisect_right(self._sizes, most, start, stop) - 1]
+        # Only measuring a range shows its cost. Leaving the graphs is tried only from near by.
+        holds = bool(best) and cheapest <= self.target_s
+        if untried and (not holds or best < untried <= max(2 * best, self._largest_graph)):
+            best = untried
+        self.unreachable = not holds and untried is None
+        return max(best - step.decode_tokens, 0)
+
+    def _index(self, tokens: int) -> int:
+        """Of the smallest size that holds these tokens, or else of the largest."""
+        return min(bisect.bisect_left(self._sizes, tokens), len(self._sizes) - 1)
+
+    def _range(self, step: Step, size: int) -> int:
+        return 2 * (size > self._largest_graph) + (size - step.decode_tokens >= self._sharded_from)
+
+
+def _features(step: Step, size: int) -> tuple[float, ...]:
+    """The indexer scores every token against its whole context; the rest costs by the token."""
+    return (
+        1.0,
+        size / 1e3,
+        (size - step.decode_tokens) * step.prefill_context / 1e8,
+        step.decode_tokens / 1e2,
+        step.decode_tokens * step.decode_context / 1e7,
+        step.drafted_before / 5,
+    )

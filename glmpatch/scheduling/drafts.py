@@ -1,0 +1,79 @@
+"""Chooses the draft length that yields the most tokens a second."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from glmpatch.scheduling.cost import CostModel
+from glmpatch.scheduling.step import Step
+
+_PROBE_EVERY = 64  # steps
+_FIRST_ROUNDS = 2
+_KEEP = 0.99
+
+
+def candidate_lengths(longest: int, max_requests: int) -> list[int]:
+    """Ascending. Each costs a set of CUDA graphs, and vLLM's table has a row per batch size."""
+    by_worth = dict.fromkeys(length for length in (longest, 1, 3, 0, 2, 5) if length <= longest)
+    return sorted(list(by_worth)[:max_requests])
+
+
+class DraftPolicy:
+    def __init__(self, most_requests: Mapping[int, int]) -> None:
+        """For each candidate length, the largest batch that has a full CUDA graph."""
+        self._most_requests = dict(sorted(most_requests.items()))
+        self._cost = CostModel(size=5, memory=512)
+        # By draft position: how often all earlier drafts were accepted, and then this one too.
+        self._reached = [0.0] * max(most_requests)
+        self._accepted = [0.0] * max(most_requests)
+        self._steps = 0
+
+    def observe_time(self, step: Step, seconds: float) -> None:
+        """For a step with no prefill."""
+        features = _features(step.decode_tokens, step.decode_context, step.drafted_before)
+        self._cost.observe(features, seconds)
+
+    def observe_drafts(self, outcomes: Sequence[tuple[int, int]]) -> None:
+        """One step's (drafted, accepted) for each request."""
+        keep = _KEEP ** math.sqrt(len(outcomes) or 1)  # a larger batch needs fewer steps
+        self._reached = [count * keep for count in self._reached]
+        self._accepted = [count * keep for count in self._accepted]
+        for outcome in set(outcomes):
+            (drafted, accepted), count = outcome, outcomes.count(outcome)
+            for position in range(min(drafted, accepted + 1)):
+                self._reached[position] += count
+                self._accepted[position] += count * (position < accepted)
+
+    def choose(self, requests: int, context: float) -> int:
+        lengths = [length for length, most in self._most_requests.items() if requests <= most]
+        lengths = lengths or list(self._most_requests)
+        self._steps += 1
+        if self._steps <= _FIRST_ROUNDS * len(lengths):
+            return lengths[-1 - self._steps % len(lengths)]
+        # Probes keep the other lengths' costs, and the later positions' acceptance, up to date.
+        probe, phase = divmod(self._steps, _PROBE_EVERY)
+        if phase == 0:
+            return lengths[probe % len(lengths)]
+        if phase == _PROBE_EVERY // 2:
+            return lengths[-1]
+        tokens = self._expected_tokens()
+
+        def seconds_per_token(length: int) -> float:
+            features = _features(requests * (length + 1), context, length)
+            return self._cost.predict(features) / tokens[length]
+
+        return min(reversed(lengths), key=seconds_per_token)
+
+    def _expected_tokens(self) -> list[float]:
+        """Tokens a request gains in a step, by draft length."""
+        tokens, survival, rate = [1.0], 1.0, 0.5
+        for reached, accepted in zip(self._reached, self._accepted, strict=True):
+            # A position that is seldom reached takes after the one before it.
+            rate = (accepted + rate) / (reached + 1)
+            survival *= rate
+            tokens.append(tokens[-1] + survival)
+        return tokens
+
+
+def _features(tokens: int, context: float, drafted: int) -> tuple[float, ...]:
+    """The root stands for the experts that a step reads, which more tokens come to share."""
+    return (1.0, tokens / 1e2, math.sqrt(tokens) / 10, tokens * context / 1e7, drafted / 5)

@@ -1,0 +1,53 @@
+import pytest
+
+from bench.scheduler import report, serving
+from bench.scheduler.workloads import DRAFT_SETTINGS, RIVALS, STEERED, Trace, score
+from glmpatch.errors import GlmpatchError
+from glmpatch.serving.client import Client
+from glmpatch.serving.process import running_server
+from support import gpu_serving, openai_server
+
+
+def test_a_request_must_meet_both_limits():
+    smooth, late, stalled = [0.5, 0.6, 0.7], [1.5, 1.6, 1.7], [0.5, 0.6, 2.0]
+    scores = score([Trace(0, 100, 3, times) for times in (smooth, late, stalled)])
+    assert (scores["within_limits"], scores["output_tokens_per_s"]) == (1, 4.5)
+
+
+def test_the_verdict_is_against_the_best_rival_and_needs_them_all(tmp_path):
+    def loads(within):
+        figures = {"output_tokens_per_s": 50, "itl_p99_ms": 100, "ttft_max_ms": 900}
+        return dict.fromkeys(("mixed", "lone"), figures | {"within_limits": within})
+
+    scores = {STEERED.name: loads(110)} | {rival.name: loads(50) for rival in RIVALS[1:]}
+    assert not list(report.verdicts(scores))
+    scores[RIVALS[0].name] = loads(100)
+    assert [line.split()[0] for line in report.verdicts(scores)] == ["MISSED", *["met"] * 3]
+    report.plot(scores, "A GPU", tmp_path / "plot.svg")
+    assert STEERED.name in (tmp_path / "plot.svg").read_text()
+
+
+def test_streams_are_timed_from_their_arrival_and_a_refusal_is_an_error():
+    traces = [Trace(0, 20, 5), Trace(0.3, 30, 3)]
+    with openai_server.serving() as server:
+        serving.send(server.url, traces)
+        with pytest.raises(GlmpatchError, match="got 0 of 5 tokens"):
+            serving.send(server.url, [Trace(0, 9000, 5)])
+    assert [len(trace.times) for trace in traces] == [5, 3]
+    assert traces[1].times[0] >= 0.3
+
+
+@pytest.mark.gpu
+def test_a_steered_server_has_graphs_for_every_length_and_shows_its_decisions(tmp_path_factory):
+    with running_server(
+        str(gpu_serving.checkpoint(tmp_path_factory, "mini-rank")),
+        args=serving.server_args(DRAFT_SETTINGS[-1]),
+        env={"GLMPATCH_ENABLE": "timed_chunks,short_first,draft_length"},
+        log_path=gpu_serving.output_folder(tmp_path_factory, "scheduler") / "server.log",
+        timeout_s=gpu_serving.START_TIMEOUT_S,
+    ) as server:
+        serving.send(server.url, [Trace(0, 100, 500), Trace(0.1, 20_000, 4), Trace(0.2, 50, 200)])
+        page = Client(server.url).request("/metrics").decode()
+        notes = server.receipts()[-1]["patches"]["draft_length"]["notes"]
+    assert notes["full_graphs_up_to_requests"] == dict.fromkeys("01235", 32)
+    assert all(f"\nglmpatch:{name} " in page for name in ("chunk_tokens", "draft_length"))

@@ -1,0 +1,115 @@
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from glmpatch.scheduling.admission import AdmissionPolicy, Prompt, ShortestFirstQueue
+from glmpatch.scheduling.chunks import ChunkPolicy
+from glmpatch.scheduling.cost import CostModel, StepTimer
+from glmpatch.scheduling.drafts import candidate_lengths
+from glmpatch.scheduling.step import Step
+
+GRAPHS = range(64, 8193, 64)
+
+
+def settle(policy, seconds_for, context=0, steps=150):
+    """Runs four streams beside an endless prefill. Returns the last chunks."""
+    chunks = []
+    for _ in range(steps):
+        step = Step(4, 4, 1000, 0, context, 0)
+        chunks.append(policy.choose(step))
+        policy.observe(step._replace(prefill_tokens=chunks[-1]), seconds_for(chunks[-1]))
+    return set(chunks[-20:])
+
+
+def test_the_policies_import_no_vllm():
+    modules = ", ".join(f"glmpatch.scheduling.{name}" for name in ("admission", "chunks", "drafts"))
+    script = f"import sys, {modules}; assert not {{'vllm', 'torch'}} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_stall_barely_moves_the_fit():
+    model = CostModel(size=2, memory=64)
+    for size in [1.0, 2.0, 4.0] * 10:
+        model.observe((1.0, size), 0.01 + 0.02 * size)
+    model.observe((1.0, 2.0), 30.0)
+    assert model.predict((1.0, 8.0)) == pytest.approx(0.17, rel=0.01)
+
+
+def test_only_a_step_that_was_queued_behind_another_is_timed():
+    timer = StepTimer()
+    timer.submitted("a")
+    timer.submitted("b")
+    assert timer.completed(10) == ("a", None)
+    assert timer.completed(13) == ("b", 3)
+    timer.submitted("after a pause")
+    assert timer.completed(99) == ("after a pause", None)
+
+
+def test_the_chunk_fills_the_largest_graph_that_holds_the_target():
+    policy = ChunkPolicy(0.1, 8192, GRAPHS, ranks=8)
+    assert settle(policy, lambda chunk: 0.02 + chunk * 4e-5) == {1984 - 4}
+    assert settle(policy, lambda chunk: 0.02 + chunk * 6e-5, context=500_000) == {1280 - 4}
+    assert not policy.unreachable
+    assert policy.choose(Step(0, 0, 0, 0, 0, 0)) == 8192
+
+
+def test_a_sharded_chunk_is_found_beyond_smaller_ones_that_are_too_slow():
+    chunks = settle(
+        ChunkPolicy(0.1, 8192, GRAPHS, ranks=8), lambda n: 0.02 + n * (4e-5 if n >= 1024 else 3e-4)
+    )
+    assert chunks == {1984 - 4}
+
+
+@pytest.mark.parametrize(("target", "chunk"), [(0.1, 512 - 4), (0.5, 4736 - 4)])
+def test_a_chunk_with_no_graph_is_used_only_if_the_host_is_quick_enough(target, chunk):
+    policy = ChunkPolicy(target, 8192, range(64, 513, 64), ranks=8)
+    chunks = settle(policy, lambda n: max(0.02 + n * 1e-4, 0.4 * (n > 508)), steps=400)
+    assert chunks == {chunk}
+
+
+def test_small_chunks_are_tried_when_lone_prompts_have_shown_only_large_ones():
+    policy = ChunkPolicy(0.1, 8192, GRAPHS, ranks=8)
+    for size in (8192, 8192, 2048, 4096):
+        policy.observe(Step(0, 0, 0, size, 0, 0), 0.03 + size * 1e-4)
+    assert settle(policy, lambda chunk: 0.031 + chunk * 1e-4) == {640 - 4}
+
+
+def test_prefill_advances_under_an_unreachable_target():
+    policy = ChunkPolicy(0.005, 8192, GRAPHS, ranks=8)
+    assert min(settle(policy, lambda chunk: 0.02 + chunk * 4e-5)) >= 128
+    assert policy.unreachable
+
+
+@pytest.mark.parametrize(
+    ("longest", "requests", "lengths"),
+    [(5, 64, [0, 1, 2, 3, 5]), (1, 64, [0, 1]), (7, 3, [1, 3, 7]), (3, 1, [3])],
+)
+def test_candidate_lengths(longest, requests, lengths):
+    assert candidate_lengths(longest, requests) == lengths
+
+
+def test_the_queue_serves_priority_then_work_and_can_promote_the_oldest():
+    facts = {"old": (0, 900, 0), "short": (0, 10, 1), "mid": (0, 50, 2), "unimportant": (1, 1, 3)}
+    queue = ShortestFirstQueue(facts.get)
+    queue.prepend_requests(facts)
+    assert list(queue) == ["short", "mid", "old", "unimportant"]
+    assert [prompt.request for prompt in queue.front(10, 4)] == ["short", "old"]
+    queue.promoted = "old"
+    queue.remove_requests(["mid", "not there"])
+    assert [queue.pop_request() for _ in range(len(queue))] == ["old", "short", "unimportant"]
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(
+    st.integers(0, 9000), st.lists(st.tuples(st.integers(0, 1), st.integers(1, 9000)), min_size=1)
+)
+def test_a_chunk_is_shared_out_whole(chunk, facts):
+    prompts = [Prompt(*fact, index, index, index) for index, fact in enumerate(facts)]
+    policy = AdmissionPolicy()
+    for _ in range(5):
+        grants = policy.share(chunk, prompts)
+        assert sum(grants.values()) == min(chunk, sum(prompt.work for prompt in prompts))
+        assert all(0 <= grants[prompt.request] <= prompt.work for prompt in prompts)

@@ -1,0 +1,246 @@
+"""vLLM's real scheduler, steered, in front of a modelled GPU."""
+
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from prometheus_client import generate_latest
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.metrics.loggers import StatLoggerManager
+from vllm.v1.metrics.stats import SchedulerStats
+from vllm.v1.request import RequestStatus
+from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
+
+import glmpatch
+from bench.scheduler.simulation import Engine, build_config, only_patches
+from bench.scheduler.workloads import ACCEPTANCE, Setting, Trace, score
+from glmpatch.errors import GlmpatchError
+from glmpatch.patches import scheduler, scheduler_graphs
+
+ALL = ("timed_chunks", "short_first", "draft_length")
+
+
+def engine_with(*patches, drafts=0, chunk=8192, **options):
+    with only_patches(patches):
+        return Engine(Setting(patches, chunk=chunk, drafts=drafts), **options)
+
+
+def steps(engine, count):
+    return [engine.step() for _ in range(count)]
+
+
+def start_streams(engine, count):
+    streams = [engine.add(Trace(index, 100, 20_000)) for index in range(count)]
+    steps(engine, 10)
+    return streams
+
+
+@settings(max_examples=30, derandomize=True, deadline=None, database=None)
+@given(
+    patches=st.sets(st.sampled_from(ALL), min_size=1),
+    drafts=st.sampled_from([0, 1, 5]),
+    chunk=st.sampled_from([64, 512, 2048]),
+    blocks=st.sampled_from([66, 100, 1000]),
+    seats=st.sampled_from([1, 3, 32]),
+    threshold=st.sampled_from([0, 48]),
+    policy=st.sampled_from(["fcfs", "priority"]),
+    seed=st.integers(0, 10**6),
+)
+def test_every_request_ends_within_budget_and_no_block_leaks(
+    patches, drafts, chunk, blocks, seats, threshold, policy, seed
+):
+    engine = engine_with(
+        *patches,
+        drafts=drafts,
+        chunk=chunk,
+        blocks=blocks,
+        max_num_seqs=seats,
+        long_prefill_token_threshold=threshold,
+        policy=policy,
+    )
+    rng, requests, aborted = random.Random(seed), [], set()
+    pool = engine.scheduler.kv_cache_manager.block_pool
+    free = pool.get_num_free_blocks()
+    for _ in range(20_000):
+        while len(requests) < 16 and (not engine.busy or rng.random() < 0.2):
+            length = rng.choice([1, 65, rng.randint(2, 500), rng.randint(1000, 3500)])
+            prompt = [rng.randrange(4)] * length  # four families, so prefixes hit
+            trace = Trace(0, length, rng.choice([1, 2, rng.randint(3, 400)]))
+            requests.append(engine.add(trace, prompt, priority=rng.randrange(3)))
+        if not engine.busy:
+            break
+        if rng.random() < 0.01:
+            name = rng.choice(requests).request_id
+            aborted.update(engine.scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED))
+        if scheduled := engine.step():
+            assert scheduled.total_num_scheduled_tokens <= chunk
+            running = engine.scheduler.running
+            assert len(running) <= seats
+            # The patches read this set instead of scanning.
+            assert engine.scheduler._inflight_prefills == {r for r in running if r.is_prefill_chunk}
+    assert not engine.busy
+    assert all(each.num_output_tokens == each.max_tokens for each in set(requests) - aborted)
+    assert pool.get_num_free_blocks() == free
+
+
+def test_a_full_cache_preempts_and_still_finishes():
+    engine = engine_with(*ALL, drafts=3, blocks=40)
+    requests = [engine.add(Trace(index, 300, 600)) for index in range(8)]
+    engine.run([])
+    assert any(request.num_preemptions for request in requests)
+    assert {request.num_output_tokens for request in requests} == {600}
+
+
+@pytest.mark.parametrize("target_ms", [70, 250])
+def test_streams_hold_the_target_beside_a_long_prefill(monkeypatch, target_ms):
+    monkeypatch.setenv("GLMPATCH_ITL_MS", str(target_ms))
+    traces = [*(Trace(index / 1e3, 100, 700) for index in range(4)), Trace(1, 60_000, 1)]
+    engine_with("timed_chunks", drafts=2).run(traces)
+    assert 0.85 * target_ms < score(traces)["itl_p99_ms"] < 1.15 * target_ms
+
+
+def test_a_lone_prompt_gets_the_largest_chunk():
+    engine = engine_with(*ALL)
+    engine.add(Trace(0, 40_000, 1))
+    assert [each.total_num_scheduled_tokens for each in steps(engine, 4)] == [8192] * 4
+
+
+def test_steps_are_timed_from_completion_to_completion_on_a_delayed_pipeline(monkeypatch):
+    engine, seen = engine_with("timed_chunks", drafts=5), []
+    engine.seconds = lambda tokens, scored: 0.001 if tokens < 100 else 0.05
+    monkeypatch.setattr(engine._rng, "gauss", lambda mean, sigma: mean)
+    monkeypatch.setattr(engine.scheduler._chunks, "observe", lambda *pair: seen.append(pair))
+    engine.run([Trace(0, 100, 30), Trace(0.051, 1000, 1), Trace(60, 20_000, 1)])
+    assert {step.drafted_before for step, _ in seen} == {0, 5}
+    for step, seconds in seen:
+        if step.decode_tokens + step.prefill_tokens >= 100:
+            assert seconds == pytest.approx(0.05 + 0.0004 * step.drafted_before)
+
+
+def test_a_short_prompt_passes_a_long_one_and_then_decodes_in_every_step():
+    engine = engine_with("short_first", chunk=1024)
+    long = engine.add(Trace(0, 60_000, 1))
+    steps(engine, 3)
+    short = engine.add(Trace(0, 200, 100))
+    first, *later = (each.num_scheduled_tokens for each in steps(engine, 20))
+    assert first == {long.request_id: 824, short.request_id: 200}
+    assert later == [{long.request_id: 1023, short.request_id: 1}] * 19
+
+
+def test_a_cached_prefix_counts_as_done():
+    engine = engine_with("short_first", chunk=512)
+    engine.add(Trace(0, 20_000, 1), [5] * 20_000)
+    engine.run([])
+    engine.add(Trace(0, 2000, 1))
+    cached = engine.add(Trace(0, 20_100, 1), [5] * 20_100)
+    assert engine.step().num_scheduled_tokens[cached.request_id] < 200
+
+
+@pytest.mark.parametrize("started", [False, True])
+def test_ageing_bounds_a_long_prompts_delay_under_a_flood(started):
+    engine = engine_with("short_first", chunk=1024)
+    long = engine.add(Trace(0, 30_720, 1))
+    steps(engine, started)
+    engine.now += 0.001
+    for index in range(8192 // 1024 + 2 * 30 + 6):
+        for each in range(4):
+            engine.add(Trace(index + each / 4, 300, 1))
+        engine.step()
+    assert long.is_finished()
+
+
+def test_client_priority_outranks_length_and_age():
+    engine = engine_with("short_first", chunk=1024, policy="priority")
+    engine.add(Trace(0, 100, 1), priority=1)
+    urgent = engine.add(Trace(0, 30_000, 1), priority=0)
+    assert {name for each in steps(engine, 29) for name in each.num_scheduled_tokens} == {
+        urgent.request_id
+    }
+
+
+def test_a_prompt_that_does_not_fit_does_not_stall_the_one_that_runs():
+    engine = engine_with("short_first", chunk=512, blocks=140)
+    long = engine.add(Trace(0, 8000, 1))
+    steps(engine, 4)
+    engine.add(Trace(0, 3000, 1))
+    assert [each.num_scheduled_tokens for each in steps(engine, 10)] == [
+        {long.request_id: 512}
+    ] * 10
+
+
+@pytest.mark.parametrize("streams", [1, 16])
+def test_the_draft_length_follows_acceptance_down_and_back(streams):
+    engine = engine_with("draft_length", drafts=5)
+    start_streams(engine, streams)
+    for acceptance, usual in [("published", {3, 5}), ("collapsed", {0, 1}), ("published", {3, 5})]:
+        engine.acceptance = ACCEPTANCE[acceptance]
+        last = steps(engine, 450)[-200:]
+        assert sum(each.num_spec_tokens_to_schedule in usual for each in last) > 190
+        # A batch of one query length is what replays as a full graph.
+        assert all(len(set(each.num_scheduled_tokens.values())) == 1 for each in last)
+
+
+def test_every_length_gets_graphs_for_every_batch_that_fits():
+    with only_patches(["draft_length"]):
+        config = build_config(Setting(drafts=5), max_num_seqs=32)
+        assert config.get_decode_cudagraph_query_lens(6) == dict.fromkeys([1, 2, 3, 4, 6], 32)
+        config.model_config = config.speculative_config.draft_model_config
+        config._set_cudagraph_sizes()  # vLLM refuses sizes that differ the second time
+        config.compilation_config.max_decode_cudagraph_capture_tokens = 96
+        assert scheduler_graphs.largest_graph_batches(config) == {0: 32, 1: 32, 2: 32, 3: 24, 5: 16}
+
+
+def test_a_users_own_table_of_lengths_wins():
+    with only_patches(["draft_length"]):
+        config = build_config(Setting(drafts=5))
+        config.speculative_config.num_speculative_tokens_per_batch_size = [(1, 4, 5), (5, 32, 2)]
+        assert config.get_decode_cudagraph_query_lens(6) == {6: 4, 3: 32}
+        assert scheduler_graphs.draft_lengths(config) == []
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"scheduler_cls": AsyncScheduler}, "--scheduler-cls"),
+        ({"async_scheduling": False}, "async scheduling is off"),
+    ],
+)
+def test_it_declines_with_the_reason(options, reason):
+    with only_patches(ALL):
+        engine = Engine(Setting(drafts=3), **options)
+        assert all(reason in glmpatch.status()[name]["declined"][0] for name in ALL)
+    assert not isinstance(engine.scheduler, scheduler.SteeredScheduler)
+    assert engine.scheduler.dynamic_sd_lookup is None
+
+
+def test_with_no_patch_the_scheduler_is_stock():
+    assert type(engine_with().scheduler) is AsyncScheduler
+
+
+@pytest.mark.parametrize("text", ["0", "-5", "nan", "inf", "50ms"])
+def test_a_bad_target_is_named_before_the_model_loads(monkeypatch, text):
+    monkeypatch.setenv("GLMPATCH_ITL_MS", text)
+    with pytest.raises(GlmpatchError, match="GLMPATCH_ITL_MS"), only_patches(["timed_chunks"]):
+        build_config(Setting())
+
+
+def test_an_unreachable_target_is_reported_once_and_reaches_the_metrics(monkeypatch, caplog):
+    monkeypatch.setenv("GLMPATCH_ITL_MS", "1.25")
+    monkeypatch.setattr(scheduler._logger, "handlers", [caplog.handler])
+    monkeypatch.setattr(scheduler._logger, "propagate", False)
+    engine = engine_with(*ALL, drafts=3)
+    start_streams(engine, 2)
+    long = engine.add(Trace(0, 60_000, 1))
+    steps(engine, 60)
+    assert long.num_computed_tokens >= 60 * 128
+    assert caplog.text.count("GLMPATCH_ITL_MS=1.25") == 1
+
+    sent = MsgpackEncoder().encode(engine.scheduler.make_stats())
+    stats = MsgpackDecoder(SchedulerStats).decode(sent)
+    with only_patches(ALL):
+        StatLoggerManager(engine.scheduler.vllm_config).record(stats, None)
+    page = generate_latest().decode()
+    assert "glmpatch:target_unreachable 1.0" in page
+    assert all(f"\nglmpatch:{name} " in page for name in ("chunk_tokens", "draft_length"))
+    assert stats.num_kv_fetch_reqs_by_stage.keys().isdisjoint(["glmpatch:chunk_tokens"])
