@@ -1,6 +1,9 @@
 """A small client for OpenAI-compatible servers, whose every failure names its cause."""
 
+import contextlib
 import json
+import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,6 +11,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import requests
+from prometheus_client.parser import text_string_to_metric_families
 
 from glmpatch.errors import GlmpatchError
 
@@ -123,6 +127,16 @@ class Client:
                     return
                 yield self._parse(path, data)
         raise ServerError(f"The stream from {self.url}{path} ended without [DONE].")
+
+    def counters(self) -> Counter[str]:
+        """The counters in /metrics, summed over their labels. Empty if there are none to read."""
+        totals: Counter[str] = Counter()
+        with contextlib.suppress(ServerError, ValueError):
+            for family in text_string_to_metric_families(self.request("/metrics").decode()):
+                for sample in family.samples:
+                    if family.type == "counter" and math.isfinite(sample.value):
+                        totals[sample.name] += int(sample.value)
+        return totals
 
     def _parse(self, path: str, content: bytes) -> dict[str, Any]:
         try:

@@ -1,6 +1,7 @@
 """The server that a script works on: one that it launches, or one that already runs."""
 
 import argparse
+import json
 import os
 import sys
 import time
@@ -12,8 +13,9 @@ from pathlib import Path
 from glmpatch.checkpoint.synth import is_synthetic
 from glmpatch.cli import exit_code_of
 from glmpatch.errors import GlmpatchError
-from glmpatch.patching.settings import patching_is_on
+from glmpatch.patching.settings import patching_is_on, switch
 from glmpatch.serving import flags
+from glmpatch.serving.arguments import build_command
 from glmpatch.serving.client import Client
 from glmpatch.serving.files import make_writable
 from glmpatch.serving.process import running_server
@@ -67,10 +69,14 @@ class Target:
             yield Server(Client(self.url, self.api_key, self.served_name), label)
             return
         assert self.model
+        args = [*self.vllm_args, *args]
+        if switch("DRY_RUN", default=False):
+            # The script has checked all its input by now, and the launcher checks the rest here.
+            variables = {"MODEL_PATH": self.model, "PORT": str(self.port or 8000)}
+            print(json.dumps(build_command(args, variables).argv))
+            sys.exit(0)
         print(f"Starting {label}; its log is {log}", flush=True)
-        with running_server(
-            self.model, port=self.port, args=[*self.vllm_args, *args], env=env, log_path=log
-        ) as server:
+        with running_server(self.model, port=self.port, args=args, env=env, log_path=log) as server:
             yield Server(Client(server.url, self.api_key), label)
 
 

@@ -4,6 +4,7 @@ A token is a byte. Logits depend on the last two tokens and the position, so a c
 changes all that follows, as in a real model.
 """
 
+import itertools
 import json
 import math
 import random
@@ -16,6 +17,12 @@ from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 WORDS = range(97, 109)
+_METRICS = """\
+# TYPE vllm:spec_decode_num_drafts_total counter
+vllm:spec_decode_num_drafts_total{{engine="0"}} {}
+# TYPE vllm:spec_decode_num_accepted_tokens_total counter
+vllm:spec_decode_num_accepted_tokens_total{{engine="0"}} {}
+"""
 
 
 @dataclass
@@ -30,6 +37,9 @@ class Behaviour:
     extensions: bool = True
     understands: bool = True
     token_delay_s: float = 0.0
+    stream_status: int = 200
+    stream_cut: int | None = None  # Streams break off after this many events.
+    drafts: int = 0  # Two for each stream, of which /metrics says that three tokens were accepted.
     # Rewrites each non-streamed completion before it is sent.
     tamper: Callable[[dict], None] = lambda choice: None
     requests: list = field(default_factory=list)
@@ -73,7 +83,7 @@ def _complete(behaviour, body, prompt, batch):
 
 
 def _reply(behaviour, body):
-    question = body["messages"][-1]["content"]
+    question = str(body["messages"][-1]["content"])
     if not behaviour.understands:
         return {"content": "!!!!"}
     if body.get("tools"):
@@ -93,9 +103,11 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write((content if isinstance(content, str) else json.dumps(content)).encode())
 
     def _stream(self, events):
-        self._send(200, "")
-        for event in events:
-            time.sleep(self.server.behaviour.token_delay_s)
+        behaviour = self.server.behaviour
+        behaviour.drafts += 2
+        self._send(behaviour.stream_status, "")
+        for event in itertools.islice(events, behaviour.stream_cut):
+            time.sleep(behaviour.token_delay_s)
             self.wfile.write(f"data: {json.dumps(event)}\n\n".encode())
         self.wfile.write(b"data: [DONE]\n\n")
 
@@ -112,11 +124,14 @@ class _Handler(BaseHTTPRequestHandler):
             self._completions(behaviour, body)
         elif self.path == "/v1/chat/completions" and body.get("stream"):
             deltas = [{"delta": _reply(behaviour, body)}, {"delta": {}, "finish_reason": "stop"}]
-            self._stream({"choices": [delta]} for delta in deltas)
+            usage = {"choices": [], "usage": {"prompt_tokens": 9, "completion_tokens": 2}}
+            self._stream([*({"choices": [delta]} for delta in deltas), usage])
         elif self.path == "/v1/chat/completions":
             self._send(200, {"choices": [{"message": _reply(behaviour, body)}]})
         elif behaviour.extensions and self.path == "/health":
             self._send(200, "")
+        elif behaviour.extensions and self.path == "/metrics":
+            self._send(200, _METRICS.format(behaviour.drafts, behaviour.drafts * 1.5))
         elif behaviour.extensions and self.path == "/tokenize":
             self._send(200, {"tokens": list(body["prompt"].encode())})
         else:

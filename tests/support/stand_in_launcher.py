@@ -4,6 +4,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
+from glmpatch.errors import GlmpatchError
 from support.openai_server import serving
 
 
@@ -15,12 +16,15 @@ class Launches:
     patched: dict = field(default_factory=dict)
     started: list = field(default_factory=list)
     running: int = 0
+    refused: str | None = None  # A server that is given this argument does not start.
 
     @contextmanager
     def running_server(self, model, *, port=None, args=(), env=None, log_path=None):
         assert not self.running, "two servers cannot share the GPUs"
         side = "stock" if (env or {}).get("GLMPATCH") == "off" else "patched"
         self.started.append((side, list(args)))
+        if self.refused in args:
+            raise GlmpatchError("out of memory")
         self.running += 1
         try:
             options = {"seed": len(self.started), "root": model} | getattr(self, side)

@@ -1,0 +1,1 @@
+"""Serving benchmarks: workloads for the engine of `vllm bench serve`, sweeps and reports."""

@@ -1,0 +1,54 @@
+"""Verify glmpatch against tuned stock vLLM, and then measure both, with one start of each."""
+
+import argparse
+from collections.abc import Sequence
+
+from glmpatch.errors import GlmpatchError
+from glmpatch.patching.settings import patching_is_on
+from glmpatch.serving import target as targets
+from glmpatch.serving.benchmark import session as sessions
+from glmpatch.serving.benchmark.results import FILE, Side
+from glmpatch.serving.benchmark.session import TUNED, Session
+from glmpatch.serving.gate.steps import Verification
+from glmpatch.serving.prompt_file import read_prompts
+from glmpatch.serving.target import STOCK
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    targets.add_arguments(parser, running=False)
+    sessions.add_arguments(parser)
+    return targets.run_script(parser, _run, argv)
+
+
+def _run(args: argparse.Namespace) -> int:
+    if not patching_is_on():
+        raise GlmpatchError("With GLMPATCH=off this would compare stock vLLM with itself.")
+    own = read_prompts(args.prompts) if args.prompts else []
+    target = targets.from_arguments(args, "optimize").with_defaults(TUNED)
+    if (target.out / FILE).exists():
+        raise GlmpatchError(
+            f"{target.out} holds the figures of an earlier run: give another --out."
+        )
+    session = Session.open(args, target, own, args.workloads)
+    session.withheld = True
+    steps = Verification(target.out)
+    stock, patched = Side(is_baseline=True), Side(baseline=target.label(STOCK))
+    session.results.sides = {target.label(STOCK): stock, target.label(): patched}
+
+    with target.serve("stock", STOCK) as server:
+        steps.check(server)
+        reference = steps.record(server, own, repeat=True)
+        reference.save(target.out / "reference.json")
+        print("Measuring stock vLLM. Its figures follow once the gate has passed.", flush=True)
+        session.measure(server, stock)
+    with target.serve("patched") as server:
+        steps.check(server)
+        verdict = steps.gate(server, reference, exact=False)
+        steps.finish()
+        session.withheld = False
+        session.results.gate = f"The gate passed. {verdict.summary}."
+        print("Measuring glmpatch", flush=True)
+        session.measure(server, patched)
+    session.publish()
+    return 0

@@ -1,0 +1,196 @@
+"""GLM-5.2 NVFP4 on one Modal node. See docs/modal.md.
+
+modal run serve_modal.py::prepare                 # download on a CPU, tune on one GPU
+modal deploy --strategy recreate serve_modal.py   # the authenticated endpoint
+modal run serve_modal.py::optimize                # or ::verify, or ::benchmark
+"""
+
+import os
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import modal
+
+from glmpatch.errors import GlmpatchError
+from glmpatch.serving.cloud import jobs, resources, weights
+from glmpatch.serving.cloud.resources import CACHE, RUNS, WEIGHTS, commit
+from glmpatch.serving.cloud.settings import NODE_GPUS, Settings, cost_notice
+
+try:
+    SETTINGS = Settings.read(os.environ)
+except GlmpatchError as error:
+    raise SystemExit(f"glmpatch: {error}") from None
+
+PORT = 8000
+MINUTE = 60
+PLAN_LIMIT_S = 15 * MINUTE
+START_LIMIT_S = 40 * MINUTE
+JOB_LIMIT_S = 120 * MINUTE
+SERVER_SCALING: dict[str, Any] = {"max_containers": 1, "scaledown_window": 10 * MINUTE}
+
+# A container reads the volumes as they were at its start, so none is used twice.
+_ONCE: dict[str, Any] = {"max_containers": 1, "single_use_containers": True}
+_NODE: dict[str, Any] = {"gpu": f"{SETTINGS.gpu}:{NODE_GPUS}", "cpu": 32, "memory": 256 * 1024}
+_OFFLINE: dict[str, Any] = {
+    "env": SETTINGS.environment | resources.GPU_ENVIRONMENT,
+    "volumes": {
+        WEIGHTS: resources.weights_volume.with_mount_options(read_only=True),
+        CACHE: resources.cache_volume,
+        RUNS: resources.runs_volume,
+    },
+}
+
+app = modal.App("glmpatch", image=resources.image())
+
+
+def _model() -> Path:
+    return weights.locate(Path(WEIGHTS), SETTINGS.hub_id)
+
+
+def _run_job(job: jobs.Job, *, dry: bool) -> int:
+    try:
+        return jobs.run(
+            job,
+            project=resources.ROOT,
+            runs=Path(RUNS),
+            model=_model(),
+            vllm_args=SETTINGS.vllm_args,
+            limit_s=JOB_LIMIT_S - 3 * MINUTE,  # Time to stop the server and keep the results.
+            dry=dry,
+        )
+    finally:
+        commit(resources.runs_volume)
+        commit(resources.cache_volume)
+
+
+@app.function(
+    volumes={WEIGHTS: resources.weights_volume},
+    env={**SETTINGS.environment, "HF_XET_HIGH_PERFORMANCE": "1", "HF_TOKEN": os.getenv("HF_TOKEN")},
+    cpu=8,
+    memory=64 * 1024,
+    timeout=360 * MINUTE,
+    **_ONCE,
+)
+def download() -> None:
+    """Fetch and audit the checkpoint, with no GPU."""
+    weights.download(Path(WEIGHTS), SETTINGS.hub_id, partial(commit, resources.weights_volume))
+
+
+@app.function(cpu=2, memory=8 * 1024, timeout=10 * MINUTE, **_OFFLINE, **_ONCE)
+def check_job(job: jobs.Job) -> int:
+    """Put the job's files on the volume, and find on a CPU whatever is wrong with its input."""
+    return _run_job(jobs.stage(job, Path(RUNS)), dry=True)
+
+
+@app.function(
+    gpu=SETTINGS.gpu,
+    cpu=8,
+    memory=64 * 1024,
+    timeout=PLAN_LIMIT_S,
+    block_network=True,
+    **_OFFLINE,
+    **_ONCE,
+)
+def plan() -> None:
+    """Make the kernel plan on one GPU, so that eight do not wait for it."""
+    from glmpatch.serving.cloud.node import make_plan
+
+    print(_PLAN_COST, flush=True)
+    try:
+        make_plan(_model(), SETTINGS.vllm_args)
+    finally:
+        commit(resources.cache_volume)
+
+
+@app.function(timeout=JOB_LIMIT_S, block_network=True, **_NODE, **_OFFLINE, **_ONCE)
+def run_job(job: jobs.Job) -> int:
+    """Run a script on the node, against servers on its own loopback."""
+    print(_JOB_COST, flush=True)
+    return _run_job(job, dry=False)
+
+
+@app.server(
+    port=PORT,
+    startup_timeout=START_LIMIT_S + 2 * MINUTE,
+    exit_grace_period=2 * MINUTE,
+    **SERVER_SCALING,
+    **_NODE,
+    **_OFFLINE,
+)
+class Server:
+    """The OpenAI-compatible endpoint. Modal checks the caller's token before it wakes the node."""
+
+    @modal.enter()
+    def start(self) -> None:
+        from glmpatch.serving.cloud.node import Node, start_unless_it_keeps_failing
+
+        print(_SERVER_COST, flush=True)
+        self.node = Node(
+            _model(), PORT, SETTINGS.vllm_args, os._exit, START_LIMIT_S, SETTINGS.lifetime_s
+        )
+        record = Path(CACHE, "failed-starts.v1", SETTINGS.deployment)
+        start_unless_it_keeps_failing(self.node, record, partial(commit, resources.cache_volume))
+
+    @modal.exit()
+    def stop(self) -> None:
+        self.node.stop()
+
+
+_PLAN_COST = cost_notice("The plan", 1, PLAN_LIMIT_S)
+_JOB_COST = cost_notice("The job", NODE_GPUS, JOB_LIMIT_S)
+_SERVER_COST = cost_notice("Each server start", NODE_GPUS, max(SETTINGS.lifetime_s, START_LIMIT_S))
+
+
+@app.local_entrypoint()
+def prepare() -> None:
+    """Download and audit the checkpoint, check the settings, and make the plan."""
+    print(_PLAN_COST)
+    _prepare(jobs.Job("verify_serving.py", "prepare", [], {}))
+    print(f"Ready for: modal deploy --strategy recreate serve_modal.py\n{_SERVER_COST}")
+
+
+@app.local_entrypoint()
+def verify(*words: str) -> None:
+    """Run verify_serving.py on the node."""
+    _on_the_node("verify_serving.py", words)
+
+
+@app.local_entrypoint()
+def benchmark(*words: str) -> None:
+    """Run run_dev_bench.py on the node."""
+    _on_the_node("run_dev_bench.py", words)
+
+
+@app.local_entrypoint()
+def optimize(*words: str) -> None:
+    """Run optimize.py on the node."""
+    _on_the_node("optimize.py", words)
+
+
+def _prepare(job: jobs.Job) -> None:
+    try:
+        download.remote()
+        if check_job.remote(job):
+            raise GlmpatchError("the check failed, so no GPU was started.")
+        plan.remote()
+    except GlmpatchError as error:
+        raise SystemExit(f"glmpatch: {error}") from None
+
+
+def _on_the_node(script: str, words: Sequence[str]) -> None:
+    try:
+        job, home = jobs.describe(script, words)
+    except GlmpatchError as error:
+        raise SystemExit(f"glmpatch: {error}") from None
+    print(_PLAN_COST, _JOB_COST, sep="\n")
+    _prepare(job)
+    print(f"If this is cut off: modal volume get glmpatch-runs {job.name}")
+    try:
+        code = run_job.remote(jobs.Job(job.script, job.name, job.words, {}))
+    finally:
+        paths = [entry.path for entry in resources.runs_volume.listdir(job.name)]
+        jobs.save_files(home, ((path, resources.runs_volume.read_file(path)) for path in paths))
+    if code:
+        raise SystemExit(code)
