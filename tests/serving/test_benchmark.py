@@ -201,6 +201,10 @@ def test_optimize_starts_each_side_once_and_reports(monkeypatch, capsys):
     assert "The gate passed" in Path("out/report.html").read_text()
     assert optimize.main(["--model", "m", *SINGLE]) == 1
     assert stored()["comparisons"]
+    launches.stock = CORRECT | {"error": lambda context, decode, batch: 0.5}
+    again = ["--model", "m", *SINGLE, "--out", "again", "--reference", "out/reference.json"]
+    assert optimize.main(again) == 0
+    assert Path("again/reference.json").read_text() == Path("out/reference.json").read_text()
 
 
 def test_optimize_gives_no_speed_figure_when_the_gate_fails(monkeypatch, capsys):

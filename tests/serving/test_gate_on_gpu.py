@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import pytest
 
+from glmpatch.checkpoint.files import read_marker
 from glmpatch.serving.client import Client, ServerError
 from glmpatch.serving.files import write_json
 from glmpatch.serving.gate import recorder, sanity
@@ -25,7 +26,7 @@ from support.gpu_serving import say
 
 pytestmark = pytest.mark.gpu
 
-FAULTS = ("swapped_scales", "bf16_bias", "shifted_indices")
+FAULTS = {"swapped_scales": "moe", "bf16_bias": "moe", "shifted_indices": "sparse_mla"}
 GRAPHS = {
     "decode_cudagraph_capture_request_sizes": [1, 4, 8, 16, 32],
     "prefill_cudagraph_capture_token_sizes": [32, 160],
@@ -116,7 +117,13 @@ def test_the_patched_server_passes(servers, reference):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_planted_fault_fails(servers, reference, fault):
+def test_a_planted_fault_fails(folder, servers, reference, fault):
+    if fault == "swapped_scales" and not read_marker(folder).get("unequal_scales"):
+        pytest.skip("gate and up have equal scales in this checkpoint")
+    if is_blackwell():
+        entries = gpu_serving.kernel_entries(servers["patched"].result().receipts)
+        if not entries[0, FAULTS[fault]]["launches"]:
+            pytest.skip("the plan keeps stock's kernel, which the fault does not touch")
     error = servers[fault].exception()
     if isinstance(error, ServerError) and " nan" in str(error).lower():
         say(f"{fault} failed the gate outright: {error}")

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from pathlib import Path
 
 from glmpatch.errors import GlmpatchError
 from glmpatch.patching.settings import patching_is_on
@@ -9,6 +10,7 @@ from glmpatch.serving import target as targets
 from glmpatch.serving.benchmark import session as sessions
 from glmpatch.serving.benchmark.results import FILE, Side
 from glmpatch.serving.benchmark.session import TUNED, Session
+from glmpatch.serving.gate.recording import Recording
 from glmpatch.serving.gate.steps import Verification
 from glmpatch.serving.prompt_file import read_prompts
 from glmpatch.serving.target import STOCK
@@ -18,6 +20,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     targets.add_arguments(parser, running=False)
     sessions.add_arguments(parser)
+    parser.add_argument(
+        "--reference", type=Path, metavar="FILE", help="gate on this recording of verify_serving.py"
+    )
     return targets.run_script(parser, _run, argv)
 
 
@@ -25,6 +30,7 @@ def _run(args: argparse.Namespace) -> int:
     if not patching_is_on():
         raise GlmpatchError("With GLMPATCH=off this would compare stock vLLM with itself.")
     own = read_prompts(args.prompts) if args.prompts else []
+    reference = Recording.load(args.reference) if args.reference else None
     target = targets.from_arguments(args, "optimize").with_defaults(TUNED)
     if (target.out / FILE).exists():
         raise GlmpatchError(
@@ -38,7 +44,7 @@ def _run(args: argparse.Namespace) -> int:
 
     with target.serve("stock", STOCK) as server:
         steps.check(server)
-        reference = steps.record(server, own, repeat=True)
+        reference = reference or steps.record(server, own, repeat=True)
         reference.save(target.out / "reference.json")
         print("Measuring stock vLLM. Its figures follow once the gate has passed.", flush=True)
         session.measure(server, stock)

@@ -17,12 +17,13 @@ _PAGE = """\
       content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <title>Serving benchmark</title>
 <style>
-  body { font: 15px/1.5 system-ui, sans-serif; max-width: 72em; margin: 2em auto; padding: 0 1em;
+  body { font: 15px/1.5 system-ui, sans-serif; max-width: 78em; margin: 2em auto; padding: 0 1em;
          color: #1c2330; background: white; overflow-wrap: anywhere }
   h3, figcaption { font-size: 1em; font-weight: 600; margin: 1.5em 0 .3em }
   .scroll { overflow-x: auto }
   table { border-collapse: collapse; font-variant-numeric: tabular-nums; white-space: nowrap }
   th, td { padding: .25em .7em; text-align: right; border-bottom: 1px solid #d8dce3 }
+  th { white-space: normal; overflow-wrap: normal; vertical-align: bottom }
   th:first-child, td:first-child { text-align: left; padding-left: 0 }
   .note { background: #f4f1e6; padding: .4em .8em; white-space: pre-wrap }
   figure { margin: 0 } img { max-width: 100% }

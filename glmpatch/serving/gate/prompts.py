@@ -20,7 +20,7 @@ _SEED = 52
 _NEW_TOKENS = 8
 _LENGTHS = (1, SPARSE_BEYOND - 1, SPARSE_BEYOND, SPARSE_BEYOND + 1, 8192, 33_000)
 _LONGEST_ECHO = SPARSE_BEYOND + 384
-# None is a CUDA graph's size, so each batch has padded rows.
+# Most fall between the sizes of the CUDA graphs, so their batches have padded rows.
 _BATCH_SIZES = (3, 5, 7, 13, 27)
 _MIXED = ("prose", "code", "scripts", "noise")
 # A repeated token repeats any rounding accident too, so these stay short.

@@ -131,7 +131,7 @@ def _tool_call(client: Client) -> None:
 
 
 def _needle(client: Client) -> None:
-    if client.context is not None and client.context < 1.1 * _NEEDLE_DISTANCE + _ANSWER_TOKENS:
+    if client.context is not None and client.context < 1.05 * _NEEDLE_DISTANCE + _ANSWER_TOKENS:
         raise NotApplicableError(f"the context is only {client.context:,} tokens")
     rng = random.Random(0)
     width = texts.characters_per_token(client, texts.sentence)
