@@ -1,5 +1,6 @@
 """What every kernel patch does at load time: find its plan, check itself, agree with all ranks."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -61,39 +62,57 @@ def require_plain_glm(model_config: Any) -> None:
 
 
 class Choices(Generic[KernelConfig]):
-    """An op's entry in the plan, as kernel configs."""
+    """An op's entry in the plan, as kernel configs for 1 to `most_tokens` tokens."""
 
     def __init__(
-        self, op: str, config_type: Callable[..., KernelConfig], cache_format: str | None = None
+        self,
+        op: str,
+        config_type: Callable[..., KernelConfig],
+        cache_format: str | None = None,
+        most_tokens: float = math.inf,
     ) -> None:
         config = get_current_vllm_config()
         shape = plan.Shape.from_config(
             config.model_config.hf_config.to_dict(), config.parallel_config.tensor_parallel_size
         )
         try:
-            rows = plan.lookup(op, torch.cuda.get_device_name(), shape, cache_format).rows
+            self._entry = plan.lookup(op, torch.cuda.get_device_name(), shape, cache_format)
         except plan.NoEntry as error:
             raise Declined(str(error)) from error
+        rows = self._entry.rows
         require(any(row.config for row in rows), f"the plan keeps stock: {rows[0].reason}")
-        self._rows = [(row.tokens, row.config and config_type(**row.config)) for row in rows]
-        self._most_tokens: int = config.scheduler_config.max_num_batched_tokens
+        self._op, self._config_type, self._most_tokens = op, config_type, most_tokens
+        self._found: dict[int, KernelConfig | None] = {}
         self.covers_everything = all(row.config for row in rows)
 
     def __getitem__(self, tokens: int) -> KernelConfig | None:
-        """From the smallest tuned count that is >= tokens, else the largest. None means stock."""
-        return next((row for row in self._rows if row[0] >= tokens), self._rows[-1])[1] or None
-
-    def __str__(self) -> str:
-        return (
-            "tuned for " + ", ".join(str(tokens) for tokens, ours in self._rows if ours) + " tokens"
-        )
+        """None means stock."""
+        if tokens not in self._found:
+            values = self._entry.config_for(tokens) if 0 < tokens <= self._most_tokens else None
+            self._found[tokens] = self._config_type(**values) if values else None
+        return self._found[tokens]
 
     def to_compile(self) -> list[tuple[int, KernelConfig]]:
         """Cases that reach every kernel, since kernels change only at powers of two and at rows."""
-        last = self._rows[-1][0]
-        counts = {tokens for tokens, _ in self._rows} | {2**i for i in range(last.bit_length())}
-        reachable = sorted({min(tokens, self._most_tokens) for tokens in counts})
+        budget = get_current_vllm_config().scheduler_config.max_num_batched_tokens
+        largest = int(min(budget, self._most_tokens))
+        counts = {row.tokens for row in self._entry.rows} | {2**i for i in range(12)}
+        reachable = sorted({min(tokens, largest) for tokens in counts})
         return [(tokens, config) for tokens in reachable if (config := self[tokens])]
+
+    def announce(self, always_warmed_up: bool = False) -> None:
+        """Put the choice in the receipt. The start then fails if warm-up should have run our kernel
+        and did not."""
+        config = get_current_vllm_config()
+        counts = [row.tokens for row in self._entry.rows if row.config]
+        receipts.note(self._op, "token_counts", counts)
+        graphs, each = config.compilation_config, 1 + config.num_speculative_tokens
+        sizes = graphs.decode_cudagraph_capture_request_sizes or []
+        captured = graphs.cudagraph_mode.has_full_cudagraphs() and any(
+            self[n * each] for n in sizes
+        )
+        if captured or always_warmed_up:
+            receipts.chosen(self._op, f"tuned for {', '.join(map(str, counts))} tokens")
 
 
 def on_every_rank(patch: str, attempt: Callable[[], object]) -> bool:

@@ -1,9 +1,20 @@
 """The patches that put our kernels into the model."""
 
+from dataclasses import replace
+
 from glmpatch.patching.record import Patch, Target
 
 _ATTENTION = "vllm.models.deepseek_v32.attention"
 _MODELOPT = "vllm.model_executor.layers.quantization.modelopt"
+_ATTEND = Target(
+    _ATTENTION,
+    "DeepseekV32Attention._sparse_indexer_and_attn",
+    (
+        *("positions", "q_c", "q_nope", "q_pe", "index_q_fp8", "index_k"),
+        *("index_weights_out", "kv_c", "k_pe", "ql_nope", "mqa_q", "output"),
+    ),
+    "glmpatch.patches.sparse_mla:run_attention",
+)
 
 
 def _after_loading(replacement: str) -> Target:
@@ -48,15 +59,7 @@ KERNEL_PATCHES = (
         reason="Attends with 8 heads unpadded, and folds the merge into the value projection.",
         targets=(
             _after_loading("glmpatch.patches.sparse_mla:adopt_layers"),
-            Target(
-                _ATTENTION,
-                "DeepseekV32Attention._sparse_indexer_and_attn",
-                (
-                    *("positions", "q_c", "q_nope", "q_pe", "index_q_fp8", "index_k"),
-                    *("index_weights_out", "kv_c", "k_pe", "ql_nope", "mqa_q", "output"),
-                ),
-                "glmpatch.patches.sparse_mla:run_attention",
-            ),
+            _ATTEND,
             Target(
                 "vllm.model_executor.layers.attention.attention",
                 "get_attention_context",
@@ -64,5 +67,34 @@ KERNEL_PATCHES = (
             ),
         ),
         remove_when="Tuning finds vLLM's sparse attention as fast at every token count.",
+    ),
+    Patch(
+        name="projections",
+        reason="Goes from the hidden state to the queries and cached keys in three launches.",
+        targets=(
+            _after_loading("glmpatch.patches.projections:adopt_layers"),
+            Target(
+                _ATTENTION,
+                "DeepseekV32Attention.forward",
+                ("positions", "hidden_states"),
+                "glmpatch.patches.projections:run_projections",
+            ),
+            replace(_ATTEND, replacement=None),
+        ),
+        remove_when="Tuning finds vLLM's projections as fast at every token count.",
+    ),
+    Patch(
+        name="o_proj",
+        reason="Starts reading o_proj's weights while attention is still running.",
+        targets=(
+            _after_loading("glmpatch.patches.o_proj:adopt_layers"),
+            Target(
+                "vllm.model_executor.layers.linear",
+                "RowParallelLinear.forward",
+                ("input_",),
+                "glmpatch.patches.o_proj:run_linear",
+            ),
+        ),
+        remove_when="Tuning finds vLLM's GEMM as fast at every token count.",
     ),
 )

@@ -1,8 +1,8 @@
 """Runs vLLM's MoE block on our kernels.
 
 Where vLLM keeps the experts in the order of trtllm-gen (sm_100), we read them in place and the plan
-chooses for each token count. Elsewhere (Hopper) we put them in that order instead of vLLM's own, and
-then serve every token count.
+chooses for each token count. Elsewhere (Hopper) we put them in that order instead of vLLM's own,
+and then serve every token count.
 """
 
 from collections.abc import Callable, Sequence
@@ -69,7 +69,7 @@ class _Adoption:
     def commit(self) -> None:
         for loaded, weights in zip(self.blocks, self._weights, strict=True):
             loaded.block._glmpatch_moe = weights, self._choices
-        receipts.chosen(_NAME, str(self._choices))
+        self._choices.announce(always_warmed_up=self._choices.covers_everything)
 
     def reorder(self, reorder: Any) -> None:
         for block in self.blocks:
@@ -124,7 +124,7 @@ def skip_conversion(original: Callable[[Any, Any], None]) -> Callable[[Any, Any]
 def run_block(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     def forward(block: Any, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         weights, choices = block.__dict__.get("_glmpatch_moe", (None, None))
-        if weights is None or (config := choices[len(hidden_states)]) is None:
+        if weights is None or (config := choices[max(1, len(hidden_states))]) is None:
             return original(block, hidden_states, *args, **kwargs)
         receipts.launched(_NAME, "decode" if config.slots == 8 else "grouped")
         return op.moe_block(hidden_states, weights, config)

@@ -8,44 +8,17 @@ from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.models.deepseek_v32 import attention
 
-from glmpatch.patches._adoption import (
-    Choices,
-    on_every_rank,
-    require,
-    require_accuracy,
-    require_plain_glm,
-)
+from glmpatch.patches._adoption import Choices, require_accuracy
+from glmpatch.patches._attention_layers import adopting, cache_format, require_covered, row_bytes
 from glmpatch.patching import receipts
 from glmpatch_kernels.checking import worst_row_error
 from glmpatch_kernels.sparse_mla import cases, layout, op, reference
 from glmpatch_kernels.sparse_mla.config import SparseMlaConfig
 
 _NAME = "sparse_mla"
-# From here vLLM splits attention by token at TP=8, and its kernels get 64 heads.
-STOCK_FROM_TOKENS = 1024
-_CACHE_FORMATS = {"fp8_ds_mla": "fp8_ds_mla", "fp8": "fp8", "fp8_e4m3": "fp8"}
+# Beyond this vLLM splits attention by token at TP=8, and its kernels get 64 heads.
+MOST_TOKENS = 1023
 _CHECKED_ROWS = 4
-
-
-def cache_format(layer: Any) -> str:
-    require(
-        layer.kv_cache_dtype in _CACHE_FORMATS, f"a {layer.kv_cache_dtype} cache is not covered"
-    )
-    return _CACHE_FORMATS[layer.kv_cache_dtype]
-
-
-def row_bytes(layer: Any) -> int:
-    return layout.SCALED_ROW if cache_format(layer) == "fp8_ds_mla" else layout.PLAIN_ROW
-
-
-def require_covered(layer: Any) -> None:
-    shape = (layer.num_local_heads, layer.kv_lora_rank, layer.qk_rope_head_dim)
-    require(
-        shape == (layout.HEADS, layout.LATENT, layout.ROPE) and layer.v_head_dim % 128 == 0,
-        f"(heads, latent, rope) = {shape} with values {layer.v_head_dim} wide is not covered",
-    )
-    require(layer.hisparse_cache is None, "a cache in host memory is not covered")
-    require(layer.W_UV.dtype == torch.bfloat16, "kv_b_proj is not BF16")
 
 
 def kernel_arguments(
@@ -80,28 +53,17 @@ def _check(layer: Any, tokens: int, config: SparseMlaConfig) -> None:
     require_accuracy(error, f"attention with the config for {tokens} tokens")
 
 
-def adopt_layers(original: Callable[..., None]) -> Callable[..., None]:
-    def process_weights_after_loading(model: Any, model_config: Any, target_device: Any) -> None:
-        original(model, model_config, target_device)
-        layers = [m for m in model.modules() if isinstance(m, attention.DeepseekV32Attention)]
-        choices: list[Choices[SparseMlaConfig]] = []
+def _adopt(layers: list[Any]) -> tuple[Choices[SparseMlaConfig], list[object]]:
+    require_covered(layers[0])
+    choices = Choices(_NAME, SparseMlaConfig, cache_format(layers[0]), most_tokens=MOST_TOKENS)
+    every = choices.to_compile()
+    for layer in layers:
+        for tokens, config in every if layer is layers[0] else every[:1]:
+            _check(layer, tokens, config)
+    return choices, [choices] * len(layers)
 
-        def check() -> None:
-            require_plain_glm(model_config)
-            require(layers, "the model has no sparse attention")
-            require_covered(layers[0])
-            choices.append(Choices(_NAME, SparseMlaConfig, cache_format(layers[0])))
-            every = choices[0].to_compile()
-            for layer in layers:
-                for tokens, config in every if layer is layers[0] else every[:1]:
-                    _check(layer, tokens, config)
 
-        if on_every_rank(_NAME, check):
-            for layer in layers:
-                layer._glmpatch_sparse_mla = choices[0]
-            receipts.chosen(_NAME, str(choices[0]))
-
-    return process_weights_after_loading
+adopt_layers = adopting(_NAME, _adopt)
 
 
 def _config_for_step(layer: Any, metadata: Any) -> SparseMlaConfig | None:
@@ -110,7 +72,6 @@ def _config_for_step(layer: Any, metadata: Any) -> SparseMlaConfig | None:
     if (
         choices is None
         or metadata is None
-        or not 0 < metadata.num_actual_tokens < STOCK_FROM_TOKENS
         or metadata.shardq is not None
         or metadata.block_size != layout.PAGE
         or layer._use_sparse_mha(metadata)

@@ -38,5 +38,20 @@ OPS = {
             trial="glmpatch.tuning.trials.sparse_mla:SparseMlaTrial",
             reads_cache=True,
         ),
+        Op(
+            name="projections",
+            shape_fields=("hidden", "heads", "q_lora", "kv_lora", "rope", "nope", "index_heads"),
+            tokens=(1, 4, 8, 16, 32),
+            packages=("glmpatch_kernels.projection",),
+            trial="glmpatch.tuning.trials.projections:ProjectionsTrial",
+            reads_cache=True,
+        ),
+        Op(
+            name="o_proj",
+            shape_fields=("hidden", "heads", "v_head"),
+            tokens=(1, 4, 8, 16, 32),
+            packages=("glmpatch_kernels.projection",),
+            trial="glmpatch.tuning.trials.projections:OutputTrial",
+        ),
     )
 }

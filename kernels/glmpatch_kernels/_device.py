@@ -129,11 +129,33 @@ def mma_order(tile, RUN: gl.constexpr):
 
 @jit
 def multiply(weights, inputs, product, RUN: gl.constexpr):
-    """product [w, rows, n] + weights [w, rows, k] @ inputs [w, n, k]^T, for tiles in runs of RUN."""
+    """product [w, rows, n] + weights [w, rows, k] @ inputs [w, n, k]^T; tiles in runs of RUN."""
     MMA: gl.constexpr = product.type.layout
     a = relabel(mma_order(weights, RUN), gl.DotOperandLayout(0, MMA, 2))
     b = relabel(mma_order(inputs, RUN).permute(0, 2, 1), gl.DotOperandLayout(1, MMA, 2))
     return mma_v2(a, b, product)
+
+
+@triton.constexpr_function
+def _sum_layout(warps, rows):
+    row_lanes = min(rows // 2, 32)
+    return gl.BlockedLayout(
+        [warps, 2, 1], [1, row_lanes, 32 // row_lanes], [1, 1, warps], [1, 2, 0]
+    )
+
+
+@jit
+def sum_over_warps(product):
+    """[warps, rows, n] to [rows, n], in a fixed order. A thread gets two adjacent rows."""
+    ROWS_FIRST: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 2, 0])
+    parts = gl.allocate_shared_memory(gl.float32, product.shape, ROWS_FIRST, product)
+    return gl.sum(parts.load(_sum_layout(product.shape[0], product.shape[1])), 0)
+
+
+@jit
+def split_rows(x):
+    """The even and the odd rows of what `sum_over_warps` returns."""
+    return x.reshape(x.shape[0] // 2, 2, x.shape[1]).permute(0, 2, 1).split()
 
 
 @jit
@@ -141,11 +163,9 @@ def dense_product(
     row_pointers,
     x,
     x_stride,
-    first_token,
     tokens,
     K: gl.constexpr,
     TOKENS: gl.constexpr,
-    CHUNK: gl.constexpr,
     DEPTH: gl.constexpr,
 ):
     """Some BF16 weight rows times TOKENS rows of `x`, with K split among the warps.
@@ -157,13 +177,14 @@ def dense_product(
     WARPS: gl.constexpr = row_pointers.shape[0]
     ROWS: gl.constexpr = row_pointers.shape[1]
     MMA_ROWS: gl.constexpr = 16 if ROWS == 8 else ROWS
+    CHUNK: gl.constexpr = 128
     STRIDE: gl.constexpr = WARPS * CHUNK
     STEPS: gl.constexpr = K // STRIDE
     TILE: gl.constexpr = tile_layout(WARPS, 8)
     gl.static_assert(K % STRIDE == 0)
 
     k = along(0, WARPS, TILE) * CHUNK + along(2, CHUNK, TILE)
-    token = gl.minimum(first_token + along(1, TOKENS, TILE), tokens - 1)
+    token = gl.minimum(along(1, TOKENS, TILE), tokens - 1)
     chunks = ()
     for step in gl.static_range(DEPTH if DEPTH < STEPS else STEPS):
         chunks += (gl.load(row_pointers + k + step * STRIDE, cache_modifier=".cg"),)
@@ -178,4 +199,4 @@ def dense_product(
         product = multiply(weights, inputs, product, 8)
         if step + DEPTH < STEPS:
             chunks += (gl.load(row_pointers + k + (step + DEPTH) * STRIDE, cache_modifier=".cg"),)
-    return gl.sum(product, 0)
+    return sum_over_warps(product)

@@ -8,7 +8,8 @@ import torch
 from vllm.forward_context import set_forward_context
 
 from glmpatch.patches._adoption import arch
-from glmpatch.patches.sparse_mla import STOCK_FROM_TOKENS, kernel_arguments, require_covered, row_bytes
+from glmpatch.patches._attention_layers import require_covered, row_bytes
+from glmpatch.patches.sparse_mla import MOST_TOKENS, kernel_arguments
 from glmpatch.plan import Config, Shape
 from glmpatch.tuning.trials.base import KernelTrial
 from glmpatch.tuning.trials.compiling import Compiler, Rehearsal
@@ -46,7 +47,7 @@ class SparseMlaTrial(KernelTrial):
 
     @staticmethod
     def candidates(tokens: int) -> list[Config]:
-        return [asdict(config) for config in candidates(tokens)] if tokens < STOCK_FROM_TOKENS else []
+        return [asdict(config) for config in candidates(tokens) if tokens <= MOST_TOKENS]
 
     @staticmethod
     def rehearsal(shape: Shape, cache_format: str, tokens: int, config: Config) -> Rehearsal:

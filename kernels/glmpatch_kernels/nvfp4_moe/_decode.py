@@ -1,7 +1,7 @@
 """The experts for small batches, where reading the weights is all the cost.
 
 Weights take the MMA's 16 rows and an item's 8 slots its columns. `hidden` is BF16
-[items, 8, WIDTH] and already carries the routing weight and the down projection's global scale.
+[items, 8, WIDTH] in `pair_order`, and carries the routing weight and down's global scale.
 """
 
 from glmpatch_kernels._device import (
@@ -12,6 +12,8 @@ from glmpatch_kernels._device import (
     prefetch_to_l2,
     product_layout,
     relabel,
+    split_rows,
+    sum_over_warps,
     tile_layout,
     wait_for_inputs,
 )
@@ -23,6 +25,7 @@ from glmpatch_kernels.nvfp4_moe._fp4 import (
     WIDTH,
     expand,
     load_tile,
+    pair_place,
     swiglu,
     tile_pointers,
 )
@@ -58,7 +61,7 @@ def _route_lone_token(
 
 @jit
 def gate_up(
-    x,
+    reordered,
     values,
     scales,
     global_scales,
@@ -69,6 +72,7 @@ def gate_up(
     table,
     hidden,
     routed_scale,
+    depth,
     HIDDEN: gl.constexpr,
     EXPERTS: gl.constexpr,
     ROWS: gl.constexpr,
@@ -101,7 +105,7 @@ def gate_up(
         token = gl.where(pair < 0, gl.load(table.pairs + item * 8), pair) // TOP_K
     if item < size:
         first_row = expert * (2 * WIDTH)
-        x_rows = _words(x, token * (HIDDEN // 2) + warp * (CHUNK // 2), CHUNK)
+        x_rows = _words(reordered, token * (HIDDEN // 2) + warp * (CHUNK // 2), CHUNK)
         packed, inputs = load_tile(pointers, first_row, warp * CHUNK, HIDDEN), gl.load(x_rows)
         if PREFETCH_DOWN:
             # DRAM would idle between the two kernels: queue this block's part of the next one's.
@@ -114,24 +118,32 @@ def gate_up(
         up_scale *= gl.load(global_scales + expert * 3 + 2) * SHORTFALL
 
         product = gl.zeros([WARPS, ROWS, 8], gl.float32, PRODUCT)
-        for ahead in range(STRIDE, HIDDEN + STRIDE, STRIDE):
-            current, current_inputs = packed, inputs
-            # The branch also stops the assembler from sinking these loads to their use.
-            if ahead < HIDDEN:
-                packed = load_tile(pointers, first_row, warp * CHUNK + ahead, HIDDEN)
-                inputs = gl.load(x_rows + ahead // 2)
-            product = multiply(expand(current), halves(current_inputs), product, RUN)
+        # Two sets of registers take turns. `depth` is HIDDEN, unknown to the compiler: without
+        # real branches around the products, the assembler would sink each load to its use.
+        other, other_inputs = packed, inputs
+        for k in range(0, HIDDEN, 2 * STRIDE):
+            if k + STRIDE < HIDDEN:
+                other = load_tile(pointers, first_row, warp * CHUNK + k + STRIDE, HIDDEN)
+                other_inputs = gl.load(x_rows + (k + STRIDE) // 2)
+            if k < depth:
+                product = multiply(expand(packed), halves(inputs), product, RUN)
+            if k + 2 * STRIDE < HIDDEN:
+                packed = load_tile(pointers, first_row, warp * CHUNK + k + 2 * STRIDE, HIDDEN)
+                inputs = gl.load(x_rows + k // 2 + STRIDE)
+            if k + STRIDE < depth:
+                product = multiply(expand(other), halves(other_inputs), product, RUN)
 
         # Of every 16 stored rows, the first 8 are up and the others their gates.
         product *= gl.where(index_of(product, 1) % 16 < 8, up_scale * share, gate_scale)
-        up, gate = gl.sum(product, 0).reshape(ROWS // 16, 2, 8, 8).permute(0, 2, 3, 1).split()
+        paired = product.reshape(WARPS, ROWS // 16, 2, 8, 8).permute(0, 1, 3, 2, 4)
+        up, gate = split_rows(sum_over_warps(paired.reshape(WARPS, ROWS, 8)))
         y = swiglu(gate, up)
         # `down` spreads slots over tokens with an MMA, where one token's NaN would reach all. The
         # shared expert still hands that token its NaN.
         y = gl.where(gl.abs(y) < 1e30, y, 0.0)
-        group = tile * (ROWS // 16) + index_of(y, 0)
-        channel = group // 2 * 16 + index_of(y, 1) * 2 + group % 2
-        gl.store(hidden + (item * 8 + index_of(y, 2)) * WIDTH + channel, y.to(gl.bfloat16))
+        place = tile * (ROWS // 2) + index_of(y, 0)
+        channel = pair_place(place // 16 * 16 + place % 8 * 2 + place % 16 // 8)
+        gl.store(hidden + (item * 8 + index_of(y, 1)) * WIDTH + channel, y.to(gl.bfloat16))
 
 
 @jit
@@ -255,7 +267,7 @@ def down(
         totals = updated
 
     for i in gl.static_range(TILES):
-        total = gl.sum(totals[i], 0)
+        total = sum_over_warps(totals[i])
         place = index_of(total, 1) * HIDDEN + _output_column(
             first_row + i * 16 + index_of(total, 0)
         )

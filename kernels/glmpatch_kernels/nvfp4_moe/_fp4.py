@@ -19,20 +19,22 @@ SHORTFALL = gl.constexpr(256.0)
 def word_ptx(native):
     """PTX from eight FP4 values in $4 and their scale, twice, in $12 to four BF16 pairs in $0-$3.
 
-    Without the native conversion, one multiplication copies each nibble to two places, and a mask
-    keeps its sign at bit 15 and its other bits at 8-6. That BF16 is the FP4 value x 2^-126,
-    subnormals included. The product with the scale is exact.
+    Without the native conversion, a value's sign moves to bit 15 and its other bits to 8-6. That
+    BF16 is the FP4 value x 2^-126, subnormals included. One bit-select places four values at once,
+    and pair i gets values i and i + 4: see `pair_order`. The product with the scale is exact.
     """
     if native:
         lines = [".reg .b8 b<4>;", "mov.b32 {b0, b1, b2, b3}, $4;"]
         lines += [f"cvt.rn.bf16x2.e2m1x2 p{i}, b{i};" for i in range(4)]
     else:
-        lines = [".reg .b32 even, odd;", "and.b32 even, $4, 0x0F0F0F0F;"]
-        lines += ["shr.u32 odd, $4, 4;", "and.b32 odd, odd, 0x0F0F0F0F;"]
-        for i in range(4):
-            # Selector 8 spreads a byte's top bit, which is clear: it supplies the zero bytes.
-            lines += [f"prmt.b32 p{i}, even, odd, 0x8{4 + i}8{i};"]
-            lines += [f"mul.lo.u32 p{i}, p{i}, 0x1040;", f"and.b32 p{i}, p{i}, 0x81C081C0;"]
+        lines = [
+            ".reg .b32 signs, rest;",
+            "shr.u32 rest, $4, 6; lop3.b32 p3, $4, rest, 0x88008800, 0xE4;",
+            "shl.b32 signs, $4, 8; shl.b32 rest, $4, 2;",
+            "lop3.b32 p1, signs, rest, 0x88008800, 0xE4;",
+            "shl.b32 p2, p3, 4; shl.b32 p0, p1, 4;",
+        ]
+        lines += [f"and.b32 p{i}, p{i}, 0x81C081C0;" for i in range(4)]
     lines += [f"mul.rn.bf16x2 ${i}, p{i}, scale;" for i in range(4)]
     return "{ .reg .b32 scale, p<4>; mov.b32 scale, $12; " + " ".join(lines) + " }"
 
@@ -45,6 +47,22 @@ def scale_ptx(native):
     lines = ["cvt.u32.u16 s, $2;", "prmt.b32 s, s, 0, 0x4140;", "shl.b32 s, s, 4;"]
     lines += [f"mov.b32 f, {factor}; mul.rn.bf16x2 s, s, f;" for factor in factors]
     return "{ .reg .b32 s, f; " + " ".join(lines) + " mov.b32 {$0, $1}, s; }"
+
+
+@jit
+def pair_order(values):
+    """Reorder the last axis as `expand` orders weights: 0, 4, 1, 5, 2, 6, 3, 7 before sm_100."""
+    if INTERPRETED or not cuda_capability_geq(10):
+        values = values.reshape(values.numel // 8, 2, 4).permute(0, 2, 1).reshape(values.shape)
+    return values
+
+
+@jit
+def pair_place(k):
+    """Where `pair_order` puts index k."""
+    if INTERPRETED or not cuda_capability_geq(10):
+        k = k // 8 * 8 + k % 4 * 2 + k % 8 // 4
+    return k
 
 
 @jit
@@ -88,7 +106,7 @@ def load_tile(pointers, row, k, K: gl.constexpr):
 
 @jit
 def expand(tile):
-    """A packed tile as BF16 [warps, rows, k] in runs of RUN: each weight / SHORTFALL, exactly."""
+    """A packed tile as BF16 [warps, rows, k] in `pair_order`: each weight / SHORTFALL, exactly."""
     words, pairs = tile
     LAYOUT: gl.constexpr = tile_layout(words.shape[0], RUN)
     words = relabel(_repeat(words, 3), LAYOUT)
@@ -97,7 +115,8 @@ def expand(tile):
         code = words >> k % 8 * 4
         value = ((code & 8) << 12 | (code & 7) << 9).to(gl.int16).to(gl.float16, bitcast=True)
         scale = (_repeat(pairs, 5) >> k // 16 % 2 * 8).to(gl.int8).to(gl.float8e4nv, bitcast=True)
-        weights = (value.to(gl.float32) * scale.to(gl.float32) * (2**14 / 256)).to(gl.bfloat16)
+        exact = value.to(gl.float32) * scale.to(gl.float32) * (2**14 / 256)
+        weights = pair_order(exact.to(gl.bfloat16))
     else:
         NATIVE: gl.constexpr = cuda_capability_geq(10)
         low, high = gl.inline_asm_elementwise(

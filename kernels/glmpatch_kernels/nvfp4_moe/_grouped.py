@@ -2,7 +2,7 @@
 
 A block of 8 warps takes 256 stored rows. Each warp expands its own 32 straight into MMA registers,
 in two halves, so that the tensor cores work on one while it expands the other. Activations arrive
-already in `mma_order`.
+already in `pair_order` and `mma_order`.
 """
 
 import triton
@@ -23,6 +23,7 @@ from glmpatch_kernels.nvfp4_moe._fp4 import (
     TOP_K,
     WIDTH,
     expand,
+    pair_order,
     scale_place,
     swiglu,
 )
@@ -152,7 +153,7 @@ def gate_up(
     SPAN: gl.constexpr,
     WGMMA: gl.constexpr,
 ):
-    """hidden [pairs, WIDTH], in `mma_order`, with the routing weight and down's global scale.
+    """hidden [pairs, WIDTH], reordered, with the routing weight and down's global scale.
 
     A stage of the pipeline holds SPAN chunks.
     """
@@ -192,7 +193,7 @@ def gate_up(
         up *= gl.load(global_scales + expert * 3 + 1) * SHORTFALL
         share = gl.load(table.shares + item * SLOTS + index_of(up, 0))
         share *= gl.load(global_scales + expert * 3 + 2) * SHORTFALL
-        result = mma_order(swiglu(gate, up * share).to(gl.bfloat16), RUN)
+        result = mma_order(pair_order(swiglu(gate, up * share).to(gl.bfloat16)), RUN)
         place = pair * WIDTH + side * 128 + column
         gl.store(hidden + place, gl.convert_layout(result, _ROW_LAYOUT), mask=pair >= 0)
 

@@ -14,11 +14,12 @@ from glmpatch_kernels._device import (
     dense_product,
     index_of,
     mma_order,
+    split_rows,
     tile_layout,
     wait_for_inputs,
 )
 from glmpatch_kernels._dialect import gl, jit
-from glmpatch_kernels.nvfp4_moe._fp4 import RUN, TOP_K, WIDTH, swiglu
+from glmpatch_kernels.nvfp4_moe._fp4 import RUN, TOP_K, WIDTH, pair_order, swiglu
 
 _LOWEST = gl.constexpr(-(2**31))
 
@@ -86,6 +87,15 @@ def _write_table(table, ranks, shares, WARPS: gl.constexpr):
     gl.store(table.experts + first + item, expert, mask=item < items)
 
 
+@jit
+def _reorder(x, reordered, place, mask, FOR_GROUPED: gl.constexpr):
+    """Copy activations into the order along K in which the experts' kernels read them."""
+    values = pair_order(gl.load(x + place, mask))
+    if FOR_GROUPED:
+        values = mma_order(values, RUN)
+    gl.store(reordered + place, gl.convert_layout(values, place.type.layout), mask)
+
+
 @jit(do_not_specialize=["tokens"])
 def route_few(
     x,
@@ -95,6 +105,7 @@ def route_few(
     global_scales,
     logits,
     shared_hidden,
+    reordered,
     arrivals,
     table,
     tokens,
@@ -103,18 +114,27 @@ def route_few(
     EXPERTS: gl.constexpr,
     TOKENS: gl.constexpr,
     WARPS: gl.constexpr,
-    DEPTH: gl.constexpr,
     WRITE_TABLE: gl.constexpr,
 ):
-    """Logits [T, E], the shared expert's activation [T, WIDTH] and the table, for T <= 32.
+    """Logits [T, E], the shared expert's activation [T, WIDTH], x reordered and the table; T <= 32.
 
-    A block takes 8 weight rows. The last of the router's blocks to finish does the routing.
+    A block takes 8 weight rows or, past those, 512 columns of x. The last of the router's blocks to
+    finish does the routing.
     """
     ROUTER_BLOCKS: gl.constexpr = EXPERTS // 8
+    WEIGHT_BLOCKS: gl.constexpr = ROUTER_BLOCKS + 2 * WIDTH // 8
     COLUMNS: gl.constexpr = 8 if TOKENS < 8 else TOKENS
     TILE: gl.constexpr = tile_layout(WARPS, 8)
     SCORES: gl.constexpr = score_layout(EXPERTS, WARPS)
     block = gl.program_id(0)
+    if block >= WEIGHT_BLOCKS:
+        COPY: gl.constexpr = gl.BlockedLayout([1, 8], [1, 32], [WARPS // 2, 2], [1, 0])
+        column = (block - WEIGHT_BLOCKS) * 512 + along(1, 512, COPY, 2)
+        copied = along(0, TOKENS, COPY, 2)
+        wait_for_inputs()
+        _reorder(x, reordered, copied * HIDDEN + column, copied < tokens, False)
+        return
+
     first_channel = (block - ROUTER_BLOCKS) * 4
     row = along(1, 8, TILE) + along(0, WARPS, TILE) * 0
     if block < ROUTER_BLOCKS:
@@ -127,16 +147,16 @@ def route_few(
     biases = gl.load(bias + expert)
     gate_scale = gl.load(global_scales + EXPERTS * 3)
     up_scale = gl.load(global_scales + EXPERTS * 3 + 1) * gl.load(global_scales + EXPERTS * 3 + 2)
-    y = dense_product(weights + row * HIDDEN, x, HIDDEN, 0, tokens, HIDDEN, COLUMNS, 128, DEPTH)
+    DEPTH: gl.constexpr = 48 // WARPS
+    y = dense_product(weights + row * HIDDEN, x, HIDDEN, tokens, HIDDEN, COLUMNS, DEPTH)
 
     if block >= ROUTER_BLOCKS:
-        PAIRED: gl.constexpr = gl.BlockedLayout([1, 1, 2], [4, 8, 1], [WARPS, 1, 1], [2, 1, 0])
-        gate, up = gl.convert_layout(y.permute(1, 0).reshape(COLUMNS, 8, 2), PAIRED).split()
+        gate, up = split_rows(y)
         hidden = swiglu(gate * gate_scale, up * up_scale)
         gl.store(
-            shared_hidden + index_of(hidden, 0) * WIDTH + first_channel + index_of(hidden, 1),
+            shared_hidden + index_of(hidden, 1) * WIDTH + first_channel + index_of(hidden, 0),
             hidden.to(gl.bfloat16),
-            mask=(index_of(hidden, 0) < tokens) & (index_of(hidden, 1) < 4),
+            mask=(index_of(hidden, 1) < tokens) & (index_of(hidden, 0) < 4),
         )
     else:
         gl.store(
@@ -213,11 +233,12 @@ def route_token(
     HIDDEN: gl.constexpr,
     EXPERTS: gl.constexpr,
     SPLITS: gl.constexpr,
+    FOR_GROUPED: gl.constexpr,
 ):
     """One warp to a token and a job, from `project_many`'s sums.
 
     Job 0 writes its choices, bytes [T, TOP_K], and counts them; job 1 the shared expert's
-    activation; the rest, if launched, copy 2,048 values each of x into `mma_order`.
+    activation; the rest reorder 2,048 values of x each.
     """
     STRIDE: gl.constexpr = EXPERTS + 2 * WIDTH
     SCORES: gl.constexpr = score_layout(EXPERTS, 1)
@@ -241,7 +262,7 @@ def route_token(
     else:
         LINE: gl.constexpr = gl.BlockedLayout([8], [32], [1], [0])
         place = token.to(gl.int64) * HIDDEN + (job - 2) * 2048 + gl.arange(0, 2048, LINE)
-        gl.store(reordered + place, gl.convert_layout(mma_order(gl.load(x + place), RUN), LINE))
+        _reorder(x, reordered, place, None, FOR_GROUPED)
 
 
 @triton.jit(do_not_specialize=["tokens"])

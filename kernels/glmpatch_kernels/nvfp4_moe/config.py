@@ -20,6 +20,7 @@ class MoeConfig:
     up_rows: int = 32
     up_warps: int = 8
     up_chunk: int = 128
+    up_registers: int = 128
     prefetch_down: bool = False
     down_tiles: int = 1
     down_warps: int = 8
@@ -45,6 +46,7 @@ def candidates(tokens: int, arch: int) -> list[MoeConfig]:
             (16, 8, 256),
             (32, 4, 128),
             (32, 4, 256),
+            (16, 4, 128),
             (64, 8, 128),
             (64, 4, 128),
             (16, 4, 256),
@@ -59,7 +61,16 @@ def candidates(tokens: int, arch: int) -> list[MoeConfig]:
             (3, 8, 256),
             (3, 16, 128),
         ]
-        configs += [replace(base, up_rows=r, up_warps=w, up_chunk=c) for r, w, c in ups]
+        configs += [
+            replace(
+                base,
+                up_rows=r,
+                up_warps=w,
+                up_chunk=c,
+                up_registers=255 if r * c > 4096 else 168 if c > 128 else 128,
+            )
+            for r, w, c in ups
+        ]
         configs += [
             replace(base, down_tiles=t, down_warps=w, down_chunk=c)
             for t, w, c in downs

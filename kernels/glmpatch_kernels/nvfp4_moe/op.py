@@ -40,6 +40,8 @@ class _Call:
         )
         self.shared_hidden = x.new_empty(self.tokens, WIDTH)
         self.out = torch.empty_like(x)
+        # Gate/up has read this before anything is written to the output.
+        self.reordered = self.out
 
     def decode(self) -> torch.Tensor:
         x, w, config = self.x, self.weights, self.config
@@ -48,13 +50,13 @@ class _Call:
         if self.tokens <= FUSED_ROUTING_TOKENS:
             self._route_few(logits, write_table=not lone_token)
         else:
-            self._route_many(reorder=False)
+            self._route_many()
         hidden = x.new_empty(self.items, 8, WIDTH)
         launch(
             _decode.gate_up,
             (2 * WIDTH // config.up_rows, self.items),
-            *(x, w.gate_up, w.gate_up_scales, w.global_scales, w.down, w.down_scales),
-            *(logits, w.router_bias, self.table, hidden, w.routed_scale),
+            *(self.reordered, w.gate_up, w.gate_up_scales, w.global_scales, w.down, w.down_scales),
+            *(logits, w.router_bias, self.table, hidden, w.routed_scale, self.hidden),
             HIDDEN=self.hidden,
             EXPERTS=self.experts,
             ROWS=config.up_rows,
@@ -62,6 +64,7 @@ class _Call:
             CHUNK=config.up_chunk,
             LONE_TOKEN=lone_token,
             PREFETCH_DOWN=config.prefetch_down,
+            maxnreg=config.up_registers,
             warps=config.up_warps,
         )
         tiles = config.down_tiles if self.hidden % (16 * config.down_tiles) == 0 else 1
@@ -82,14 +85,14 @@ class _Call:
 
     def grouped(self) -> torch.Tensor:
         x, w, config = self.x, self.weights, self.config
-        reordered = self._route_many(reorder=True)
+        self._route_many()
         hidden = x.new_empty(self.tokens * TOP_K, WIDTH)
         products = x.new_empty(self.tokens * TOP_K, self.hidden)
         common = {"HIDDEN": self.hidden, "SLOTS": config.slots, "WGMMA": config.wgmma}
         launch(
             _grouped.gate_up,
             (2, self.items),
-            *(reordered, w.gate_up, w.gate_up_scales, w.global_scales, self.table, hidden),
+            *(self.reordered, w.gate_up, w.gate_up_scales, w.global_scales, self.table, hidden),
             **common,
             STAGES=config.stages,
             SPAN=config.span,
@@ -122,21 +125,26 @@ class _Call:
         w, warps = self.weights, self.config.router_warps
         launch(
             _routing.route_few,
-            ((self.experts + 2 * WIDTH) // 8,),
+            ((self.experts + 2 * WIDTH) // 8 + self.hidden // 512,),
             *(self.x, w.router, w.router_bias, w.shared_gate_up, w.global_scales, logits),
-            *(self.shared_hidden, w._arrivals, self.table, self.tokens, w.routed_scale),
+            *(
+                self.shared_hidden,
+                self.reordered,
+                w._arrivals,
+                self.table,
+                self.tokens,
+                w.routed_scale,
+            ),
             HIDDEN=self.hidden,
             EXPERTS=self.experts,
             TOKENS=triton.next_power_of_2(self.tokens),
             WARPS=warps,
-            DEPTH=48 // warps,
             WRITE_TABLE=write_table,
             maxnreg=min(255, 2048 // warps),  # or the assembler saves registers by loading late
             warps=warps,
         )
 
-    def _route_many(self, reorder: bool) -> torch.Tensor:
-        """Fill the table. Returns x in `mma_order`, if asked to reorder."""
+    def _route_many(self) -> None:
         x, w, tokens = self.x, self.weights, self.tokens
         # Split K until there are enough blocks to fill the chip.
         block, rows, splits = (
@@ -148,8 +156,6 @@ class _Call:
         counts = x.new_empty(self.experts, dtype=torch.int32)
         choices = x.new_empty(tokens, TOP_K, dtype=torch.uint8)
         shares = x.new_empty(tokens, TOP_K, dtype=torch.float32)
-        # Nothing else is written to the output until gate/up has read this.
-        reordered = self.out
         self._routing_buffers = (sums, counts, choices, shares)
         launch(
             _routing.project_many,
@@ -165,12 +171,13 @@ class _Call:
         )
         launch(
             _routing.route_token,
-            (tokens, 2 + (self.hidden // 2048 if reorder else 0)),
+            (tokens, 2 + self.hidden // 2048),
             *(x, sums, w.router_bias, w.global_scales, choices, shares, counts),
-            *(self.shared_hidden, reordered, w.routed_scale),
+            *(self.shared_hidden, self.reordered, w.routed_scale),
             HIDDEN=self.hidden,
             EXPERTS=self.experts,
             SPLITS=splits,
+            FOR_GROUPED=self.config.slots > 8,
             warps=1,
         )
         launch(
@@ -182,4 +189,3 @@ class _Call:
             TOKENS=256 if tokens <= 256 else 1024,
             warps=4,
         )
-        return reordered

@@ -1,0 +1,1 @@
+"""The BF16 projections around attention for small batches, with their norms, RoPE and caching."""

@@ -1,0 +1,71 @@
+"""The choices that tuning makes for the projections."""
+
+from dataclasses import dataclass
+
+MOST_TOKENS = 32
+"""Every block reads all the tokens, so beyond this a tiled GEMM is faster."""
+
+
+@dataclass(frozen=True)
+class GemmConfig:
+    rows: int = 16  # of the weight, for each block
+    warps: int = 8  # they split K
+    depth: int = (
+        2  # chunks of 128 that a warp loads ahead, the first ones before its input is ready
+    )
+    registers: int = 128  # for each thread
+
+
+@dataclass(frozen=True)
+class QueryConfig:
+    """A `GemmConfig` for qkv_a and one for q_b, flat so that JSON holds it as it is."""
+
+    a_rows: int = 8
+    a_warps: int = 8
+    a_depth: int = 3
+    a_registers: int = 80
+    b_rows: int = 16
+    b_warps: int = 8
+    b_depth: int = 2
+    b_registers: int = 128
+
+    @property
+    def a(self) -> GemmConfig:
+        return GemmConfig(self.a_rows, self.a_warps, self.a_depth, self.a_registers)
+
+    @property
+    def b(self) -> GemmConfig:
+        return GemmConfig(self.b_rows, self.b_warps, self.b_depth, self.b_registers)
+
+
+_LONG_K = [
+    (8, 8, 3, 80),
+    (8, 4, 6, 168),
+    (16, 8, 2, 128),
+    (8, 8, 6, 128),
+    (16, 4, 4, 255),
+    (32, 8, 2, 255),
+    (8, 4, 3, 128),
+    (16, 16, 2, 128),
+]
+_SHORT_K = [
+    (16, 8, 2, 128),
+    (8, 8, 2, 80),
+    (16, 4, 4, 168),
+    (16, 16, 1, 64),
+    (8, 4, 4, 80),
+    (16, 8, 2, 80),
+    (32, 8, 2, 255),
+    (16, 4, 2, 168),
+]
+
+
+def gemm_candidates(tokens: int) -> list[GemmConfig]:
+    """The configs worth timing for o_proj, likeliest first."""
+    return [GemmConfig(*values) for values in _SHORT_K if tokens <= MOST_TOKENS]
+
+
+def query_candidates(tokens: int) -> list[QueryConfig]:
+    """The configs worth timing, likeliest first."""
+    pairs = [(a, _SHORT_K[0]) for a in _LONG_K] + [(_LONG_K[0], b) for b in _SHORT_K[1:]]
+    return [QueryConfig(*a, *b) for a, b in pairs if tokens <= MOST_TOKENS]

@@ -1,0 +1,64 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from glmpatch_kernels.checking import TOLERANCE, worst_row_error
+from glmpatch_kernels.projection import cases, op, reference
+from glmpatch_kernels.projection.config import GemmConfig, QueryConfig
+from glmpatch_kernels.sparse_mla.layout import PLAIN_ROW, SCALED_ROW
+from support.devices import DEVICE, MARKS, ON_GPU
+
+pytestmark = MARKS
+HIDDEN = 6144 if ON_GPU else 2048
+CONFIG = QueryConfig() if ON_GPU else QueryConfig(a_rows=32, a_warps=16, b_rows=128, b_warps=16)
+
+
+def step(tokens, row, indexer):
+    torch.manual_seed(tokens)
+    return (
+        torch.randn(tokens, HIDDEN, device=DEVICE).bfloat16(),
+        torch.randint(cases.POSITIONS, (tokens,), device=DEVICE),
+        cases.random_weights(HIDDEN, DEVICE, indexer=indexer, blackwell=row == PLAIN_ROW),
+        cases.empty_slots(tokens, row, DEVICE),
+        cases.empty_slots(tokens, cases.INDEX_ROW, DEVICE) if indexer else None,
+    )
+
+
+@pytest.mark.parametrize(
+    ("tokens", "row", "indexer"),
+    [(1, SCALED_ROW, False), (3, SCALED_ROW, True), (17, PLAIN_ROW, True)],
+)
+def test_queries_and_caches_match_fp32(tokens, row, indexer):
+    arguments = step(tokens, row, indexer)
+    selection = torch.zeros(tokens + 1, 2048, dtype=torch.int32, device=DEVICE)
+    queries = op.prepare_attention(*arguments, selection, CONFIG)
+    assert reference.error(*arguments, queries) < TOLERANCE
+    # A layer without an indexer must leave an earlier layer's selection alone.
+    assert selection[:-1].unique().tolist() == [-1 if indexer else 0]
+    assert not selection[-1].any()
+
+
+def test_padding_writes_nothing_and_spoils_nothing():
+    x, positions, weights, kv, index = step(2, SCALED_ROW, True)
+    x[1], kv.slots[1], index.slots[1] = torch.nan, -1, -1
+    selection = torch.zeros(2, 2048, dtype=torch.int32, device=DEVICE)
+    queries = op.prepare_attention(x, positions, weights, kv, index, selection, CONFIG)
+    real = replace(queries, **{name: tensor[:1] for name, tensor in vars(queries).items()})
+    slots = [replace(each, slots=each.slots[:1]) for each in (kv, index)]
+    assert reference.error(x[:1], positions[:1], weights, *slots, real) < TOLERANCE
+    for each in (kv, index):
+        assert (each.cache._base != 0x7F).sum() <= each.cache.shape[2]
+
+
+@pytest.mark.parametrize(("tokens", "rows"), [(1, 8), (9, 16), (32, 32)])
+def test_linear_matches_fp32(tokens, rows):
+    x, weight = cases.random_matrix(tokens, 2048, DEVICE), cases.random_matrix(96, 2048, DEVICE)
+    out = op.linear(x, weight, GemmConfig(rows=rows, warps=4))
+    assert worst_row_error(out, x.float() @ weight.float().T) < TOLERANCE
+
+
+def test_a_weight_that_does_not_fit_is_named():
+    x, weight = cases.random_matrix(1, 2048, DEVICE), cases.random_matrix(24, 2048, DEVICE)
+    with pytest.raises(ValueError, match="a multiple of 16"):
+        op.linear(x, weight, GemmConfig())
