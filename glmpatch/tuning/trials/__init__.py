@@ -9,23 +9,21 @@ from glmpatch.plan import OPS, Shape
 
 
 @contextmanager
-def open_trials(shape: Shape, cache_format: str, ops: Sequence[str]) -> Iterator[Mapping[str, Any]]:
-    """The `Trial` of each op that covers this shape."""
+def open_trials(
+    shape: Shape, cache_format: str, ops: Sequence[str], compile_ahead: bool = True
+) -> Iterator[Mapping[str, Any]]:
+    """The `Trial` of each op that covers this shape. Candidates compile while vLLM starts."""
     # Imported here because they bring in torch and vLLM, which compiling processes can do without.
+    from glmpatch.patches._adoption import Declined
     from glmpatch.tuning.trials.compiling import Compiler
+    from glmpatch.tuning.trials.engine import stock_layers
 
+    classes = {op: pkgutil.resolve_name(OPS[op].trial) for op in ops}
     with Compiler() as compiler:
-        from glmpatch.patches._adoption import Declined
-        from glmpatch.tuning.trials.engine import stock_layers
-
-        classes = {op: pkgutil.resolve_name(OPS[op].trial) for op in ops}
-        # Compiling overlaps vLLM's start.
         for op, trial in classes.items():
-            for tokens in OPS[op].tokens:
-                compiler.start(
-                    trial.rehearsal(shape, cache_format, tokens, config)
-                    for config in trial.candidates(tokens)
-                )
+            for tokens in OPS[op].tokens if compile_ahead else ():
+                configs = trial.candidates(tokens)
+                compiler.start(trial.rehearsal(shape, cache_format, tokens, c) for c in configs)
         with stock_layers(shape, cache_format) as layers:
             trials = {}
             for op, trial in classes.items():

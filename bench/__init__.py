@@ -1,0 +1,1 @@
+"""Benchmarks against stock vLLM. Start them with `python -m bench.NAME`."""

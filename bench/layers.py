@@ -1,0 +1,74 @@
+"""Each op with the plan's config against stock vLLM's own layer: cold L2, in a CUDA graph."""
+
+import contextlib
+from typing import Any
+
+from bench import recording
+from glmpatch import plan
+from glmpatch.errors import GlmpatchError
+from glmpatch.plan.shape import GLM_5_2_RANK
+from glmpatch.plan.store import plan_paths
+from glmpatch.tuning.case import first_gpu
+from glmpatch.tuning.trials import open_trials
+from glmpatch.tuning.tuner import Job, tune
+
+_MOE_TOKENS = (1, 6, 32, 96, 512, 8192)
+# Case -> (op, tokens).
+CASES = {
+    **{f"moe/t{tokens}": ("moe", tokens) for tokens in _MOE_TOKENS},
+    **{f"moe/t{tokens}_skewed": ("moe", tokens) for tokens in _MOE_TOKENS},
+    **{f"sparse_mla/t{tokens}": ("sparse_mla", tokens) for tokens in (1, 6, 32, 96)},
+    **{
+        f"{op}/t{tokens}": (op, tokens) for op in ("projections", "o_proj") for tokens in (1, 6, 32)
+    },
+}
+_ROUNDS = 5
+
+
+def measure(
+    case: str, trial: Any, config: plan.Config, ceilings: tuple[float, float]
+) -> recording.Row:
+    tokens = CASES[case][1]
+    with trial.skewed_routing() if case.endswith("_skewed") else contextlib.nullcontext():
+        error, stock_error = trial.error(tokens, config), trial.error(tokens, None)
+        if not error <= trial.tolerance:
+            raise GlmpatchError(f"{case} differs from FP32 by {error:.3g}, so it is not timed.")
+        times = [trial.time_us(tokens, side) for side in (None, config) * _ROUNDS]
+        least_bytes = trial.least_bytes(tokens)
+    row = recording.comparison(case, times[::2], times[1::2])
+    return row | {
+        "floor_us": round(
+            max(least_bytes / ceilings[0], trial.least_flops(tokens) / ceilings[1]), 2
+        ),
+        "glmpatch_gb_per_s": round(least_bytes / row["glmpatch_us"] / 1e3),
+        "copy_gb_per_s": round(ceilings[0] / 1e3),
+        "stock_error": round(stock_error, 5),
+        "glmpatch_error": round(error, 5),
+        "config": config,
+    }
+
+
+def main() -> None:
+    args = recording.parser(__doc__).parse_args()
+    if not (cases := recording.matching(CASES, args.cases)):
+        return
+    gpu, ops = first_gpu(), list(dict.fromkeys(CASES[case][0] for case in cases))
+    entries = tune(Job(gpu.name, GLM_5_2_RANK, gpu.default_cache_format, ops, plan_paths()))
+    with open_trials(GLM_5_2_RANK, gpu.default_cache_format, ops, compile_ahead=False) as trials:
+        from bench import ceilings  # imports torch, which a mistyped case need not wait for
+
+        measured = ceilings.bytes_per_us(), ceilings.flops_per_us()
+        for case in cases:
+            op, tokens = CASES[case]
+            if (config := entries[op].config_for(tokens)) is None:
+                print(f"{case:24} the plan keeps stock")
+                continue
+            recording.show(row := measure(case, trials[op], config, measured))
+            recording.save(args.out, "layers", gpu.name, [row])
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except GlmpatchError as problem:
+        raise SystemExit(str(problem)) from None

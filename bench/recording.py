@@ -1,0 +1,67 @@
+"""Choosing cases, and keeping their results: one JSON list of rows for each benchmark and GPU."""
+
+import argparse
+import json
+import os
+import re
+import statistics
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from glmpatch.serving.cloud.kernel_job import commit_of
+from glmpatch.serving.files import make_writable, write_json
+
+Row = dict[str, Any]
+FORMAT = 1
+_ROOT = Path(__file__).parents[1]
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    result = argparse.ArgumentParser(description=description)
+    result.add_argument("--cases", nargs="+", default=["*"], metavar="GLOB")
+    result.add_argument("--out", type=Path, default=_ROOT / "bench" / "results", metavar="DIR")
+    return result
+
+
+def matching(names: Iterable[str], globs: Sequence[str]) -> list[str]:
+    every = list(names)
+    found = [name for name in every if any(fnmatchcase(name, glob) for glob in globs)]
+    if not found:
+        print(f"No case here matches {' '.join(globs)}. There are: {', '.join(every)}.")
+    return found
+
+
+def comparison(case: str, stock_us: Sequence[float], ours_us: Sequence[float]) -> Row:
+    """Medians, and each side's spread as (largest - smallest) / median."""
+    row: Row = {"case": case}
+    for side, samples in (("stock", stock_us), ("glmpatch", ours_us)):
+        middle = statistics.median(samples)
+        row[f"{side}_us"] = round(middle, 2)
+        row[f"{side}_spread"] = round((max(samples) - min(samples)) / middle, 4)
+    return row
+
+
+def show(row: Row) -> None:
+    floor = f"  floor {row['floor_us']:9.1f}" if "floor_us" in row else ""
+    print(
+        f"{row['case']:24} stock {row['stock_us']:9.1f} us  ours {row['glmpatch_us']:9.1f}"
+        f"  {row['stock_us'] / row['glmpatch_us']:5.2f}x{floor}",
+        flush=True,
+    )
+
+
+def save(folder: Path, benchmark: str, gpu: str, rows: Sequence[Row]) -> None:
+    """Replace these cases in the GPU's file, and keep its others."""
+    slug = re.sub(r"[^a-z0-9]+", "-", gpu.lower().removeprefix("nvidia ")).strip("-")
+    path = make_writable(folder) / f"{benchmark}-{slug}.json"
+    stamp = {
+        "format": FORMAT,
+        "gpu": gpu,
+        "commit": os.environ.get("GLMPATCH_COMMIT") or commit_of(_ROOT),
+        "versions": {name: version(name) for name in ("vllm", "torch", "triton")},
+    }
+    kept = {row["case"]: row for row in json.loads(path.read_bytes())} if path.exists() else {}
+    write_json(path, list((kept | {row["case"]: row | stamp for row in rows}).values()))

@@ -1,0 +1,158 @@
+"""The engine's own step on `rank`, one TP=8 rank at 78 layers: patched against stock vLLM.
+
+Each side is a process of its own, one after the other, since each fills most of a GPU.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bench import recording
+from glmpatch.checkpoint import configs, generated
+from glmpatch.errors import GlmpatchError
+from glmpatch.plan import OPS
+from glmpatch.tuning import ensure_plan
+from glmpatch.tuning.case import first_gpu
+
+
+@dataclass(frozen=True)
+class Case:
+    requests: int
+    context: int = 4096
+    drafts: int = 0
+    prefill: bool = False
+
+
+# Larger batches come first: a smaller one keeps some of their requests, and needs no new prefill.
+CASES = {
+    "step/b32": Case(32),
+    "step/b6": Case(6),
+    "step/b1": Case(1),
+    "step/b1_ctx64k": Case(1, 65536),
+    "step/prefill8192": Case(1, 8192, prefill=True),
+    "step/mtp5_b16": Case(16, drafts=5),
+    "step/mtp5_b1": Case(1, drafts=5),
+}
+
+
+def least_bytes(case: Case, config: dict[str, Any], row_bytes: int) -> float:
+    """What a decode step must read: dense weights, distinct experts under even routing, and keys."""
+    c, hidden, heads = config, config["hidden_size"], config["num_attention_heads"]
+    layers, dense = c["num_hidden_layers"], c["first_k_dense_replace"]
+    indexers, experts = c["indexer_types"].count("full"), c["n_routed_experts"]
+    attention = hidden * (c["q_lora_rank"] + c["kv_lora_rank"] + c["qk_rope_head_dim"]) + heads * (
+        c["q_lora_rank"] * (c["qk_nope_head_dim"] + c["qk_rope_head_dim"])
+        + c["kv_lora_rank"] * (c["qk_nope_head_dim"] + c["v_head_dim"])
+        + c["v_head_dim"] * hidden
+    )
+    index_query = c["index_n_heads"] * c["index_head_dim"] * c["q_lora_rank"]
+    indexer = index_query + hidden * (c["index_head_dim"] + c["index_n_heads"])
+    expert = 3 * hidden * c["moe_intermediate_size"]
+    bf16 = layers * attention + indexers * indexer + hidden * c["vocab_size"]
+    bf16 += dense * 3 * hidden * c["intermediate_size"] + (layers - dense) * (
+        expert + experts * hidden
+    )
+    distinct = experts * (1 - (1 - c["num_experts_per_tok"] / experts) ** case.requests)
+    keys = layers * c["index_topk"] * row_bytes + indexers * case.context * (
+        c["index_head_dim"] + 4
+    )
+    return 2 * bf16 + (layers - dense) * distinct * expert * 9 / 16 + case.requests * keys
+
+
+def run_sides(model: Path, sides: Sequence[tuple[dict[str, str], list[str]]]) -> Any:
+    """Yield the report of each (environment, cases). The next process imports during a turn."""
+
+    def start(index: int) -> subprocess.Popen[bytes]:
+        environment, cases = sides[index]
+        command = [
+            sys.executable,
+            "-m",
+            "bench.step_engine",
+            model,
+            model.parent / f"{index}.json",
+            *cases,
+        ]
+        return subprocess.Popen(
+            command, env=os.environ | environment, stdin=subprocess.PIPE, stdout=sys.stderr
+        )
+
+    children = [start(0)]
+    try:
+        for index, child in enumerate(children):
+            if index + 1 < len(sides):
+                children.append(start(index + 1))
+            child.communicate(b"go\n")
+            if child.returncode:
+                raise GlmpatchError(f"The engine with {sides[index][0]} failed; its log is above.")
+            yield json.loads((model.parent / f"{index}.json").read_bytes())
+    finally:
+        for child in children:
+            child.kill()
+            child.wait()
+
+
+def main() -> None:
+    parser = recording.parser(__doc__)
+    parser.add_argument(
+        "--without",
+        nargs="+",
+        default=[],
+        choices=list(OPS),
+        help="also time with each of these off",
+    )
+    args = parser.parse_args()
+    if not (names := recording.matching(CASES, args.cases)):
+        return
+    gpu, config = first_gpu(), configs.model_config("rank")
+    variants = {
+        "stock": {"GLMPATCH": "off"},
+        "glmpatch": {"GLMPATCH": "on", "GLMPATCH_DISABLE": ""},
+    }
+    variants |= {name: {"GLMPATCH": "on", "GLMPATCH_DISABLE": name} for name in args.without}
+    groups = [[name for name in names if CASES[name].drafts == drafts] for drafts in (0, 5)]
+    with tempfile.TemporaryDirectory() as scratch:
+        generated.write_folder(model := Path(scratch, "rank"), config)
+        if (plan := ensure_plan(model, [])) is None:
+            raise GlmpatchError(
+                "There is no plan for this GPU, so the patched side would be stock."
+            )
+        os.environ["GLMPATCH_PLAN"] = str(plan)
+        reports = run_sides(
+            model, [(env, group) for group in groups if group for env in variants.values()]
+        )
+        for group in filter(None, groups):
+            found = {variant: next(reports) for variant in variants}
+            rows = [_row(name, found, config, gpu.default_cache_format) for name in group]
+            for row in rows:
+                recording.show(row)
+            recording.save(args.out, "step", gpu.name, rows)
+        reports.close()
+
+
+def _row(
+    name: str, found: dict[str, Any], config: dict[str, Any], cache_format: str
+) -> recording.Row:
+    case, stock, ours = CASES[name], found["stock"], found["glmpatch"]
+    row = recording.comparison(name, stock["samples_us"][name], ours["samples_us"][name])
+    if not (case.drafts or case.prefill):
+        row_bytes = 656 if cache_format == "fp8_ds_mla" else 576
+        row["floor_us"] = round(least_bytes(case, config, row_bytes) / stock["bytes_per_us"], 1)
+    row |= {"stock_kv_tokens": stock["kv_tokens"], "glmpatch_kv_tokens": ours["kv_tokens"]}
+    row["patches"] = ours["patches"]
+    for patch in sorted(found.keys() & OPS.keys()):
+        without = recording.comparison(name, [1], found[patch]["samples_us"][name])
+        row[f"without_{patch}_us"] = without["glmpatch_us"]
+    return row
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except GlmpatchError as problem:
+        raise SystemExit(str(problem)) from None
