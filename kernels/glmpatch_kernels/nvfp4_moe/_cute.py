@@ -1,0 +1,264 @@
+"""Decode's gate/up in CuTe DSL: what `_decode.gate_up` computes from a table, fed another way.
+
+Loads in flight wait in shared memory and cost no registers. Each warp has its own ring of stages,
+filled by cp.async, so the warps of a block meet only to add their sums. Lane (g, t) =
+(lane // 4, lane % 4) multiplies rows g and g + 8 of each 16-row tile, and slot g, over 32 of a
+stage's 128 values of K.
+"""
+
+from functools import cache
+
+import cutlass
+import torch
+from cutlass import BFloat16, Float32, Int32, Int64, Uint8, cute
+from cutlass.cute.runtime import make_fake_compact_tensor, make_fake_stream
+
+from glmpatch_kernels.nvfp4_moe._cute_ptx import copy_async, expand_scales, expand_word, mma
+from glmpatch_kernels.nvfp4_moe._fp4 import SHORTFALL
+from glmpatch_kernels.nvfp4_moe._routing import Table
+from glmpatch_kernels.nvfp4_moe.layout import TOP_K, WIDTH, MoeWeights
+
+_CHUNK = 128
+_LINE = 32 * 16  # bytes that a warp moves with one instruction
+# Inputs are written along lines and read across them: the padding spreads both over all banks.
+_INPUT_LINE = _LINE + 16
+_SHARED_LIMIT = 227 * 1024
+
+
+def gate_up(
+    reordered: torch.Tensor,
+    weights: MoeWeights,
+    table: Table,
+    hidden: torch.Tensor,
+    *,
+    rows: int,
+    warps: int,
+    stages: int,
+) -> None:
+    """From BF16 `reordered` [T, H], fill BF16 `hidden` [items, 8, WIDTH]; empty slots get zeros.
+
+    Launches on torch's current stream as a programmatic dependent. The first call compiles.
+    """
+    arch = _arch(reordered.device)
+    kernel = compile_gate_up(arch, reordered.shape[1], rows=rows, warps=warps, stages=stages)
+    kernel(
+        reordered, weights.gate_up, weights.gate_up_scales, weights.global_scales, *table, hidden
+    )
+
+
+@cache
+def _arch(device: torch.device) -> int:
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
+@cache
+def compile_gate_up(
+    arch: int, hidden: int, *, rows: int, warps: int, stages: int, options: str = ""
+):
+    """The kernel for a chip (90, 100) that need not be present, and any count of tokens or items.
+
+    `options` are further flags for `cute.compile`.
+    """
+    kernel = _GateUp(arch >= 100, hidden, rows, warps, stages)
+    experts, items = cute.sym_int(), cute.sym_int()
+
+    def tensor(dtype, *shape, align=16):
+        order = tuple(reversed(range(len(shape))))
+        return make_fake_compact_tensor(dtype, shape, stride_order=order, assumed_align=align)
+
+    return cute.compile(
+        kernel.launch,
+        tensor(BFloat16, cute.sym_int(), hidden),
+        tensor(Uint8, experts, 2 * WIDTH, hidden // 2),
+        tensor(Uint8, experts, 2 * WIDTH, hidden // 16),
+        tensor(Float32, cute.sym_int(), 3, align=4),
+        tensor(Int32, 1, align=4),
+        tensor(Int32, items, align=4),
+        tensor(Int32, items, 8, align=4),
+        tensor(Float32, items, 8, align=4),
+        tensor(BFloat16, items, 8, WIDTH),
+        make_fake_stream(use_tvm_ffi_env_stream=True),
+        options=f"--enable-tvm-ffi --gpu-arch sm_{arch}a {options}",
+    )
+
+
+def _shared(address, dtype, count):
+    """`count` 32-bit values at a shared address that is a multiple of their size."""
+    pointer = cute.make_ptr(dtype, address, cute.AddressSpace.smem, assumed_align=4 * count)
+    return cute.make_tensor(pointer, count)
+
+
+def _first_row(tile):
+    """Of a 16-row tile. Four in turn lie 32 rows apart, which makes their scales adjacent."""
+    return tile // 8 * 128 + tile % 4 * 32 + tile % 8 // 4 * 16
+
+
+class _GateUp:
+    """A block takes `rows` stored rows of one item and splits K among its warps.
+
+    A stage holds two lines of values for each tile, then the scales, then four lines of inputs.
+    """
+
+    def __init__(self, native, hidden, rows, warps, stages):
+        if rows not in (16, 32, 64):
+            raise ValueError(f"rows must be 16, 32 or 64, not {rows}")
+        if not 1 <= warps <= 16 or hidden % (warps * _CHUNK):
+            raise ValueError(f"{warps} warps cannot split {hidden} columns in chunks of {_CHUNK}")
+        if stages < 1:
+            raise ValueError(f"stages must be positive, not {stages}")
+        self.native, self.hidden, self.warps, self.tiles = native, hidden, warps, rows // 16
+        self.steps = hidden // (warps * _CHUNK)
+        self.stages = min(stages, self.steps)
+        self.scale_bytes = 4 * self.tiles  # of one row of each tile, over 64 values of K
+        self.scales_at = 2 * self.tiles * _LINE
+        self.inputs_at = self.scales_at + 32 * self.scale_bytes
+        self.stage_bytes = self.inputs_at + 4 * _LINE + 128
+        self.ring_bytes = self.stages * self.stage_bytes
+        if warps * self.ring_bytes > _SHARED_LIMIT:
+            raise ValueError(
+                f"{warps} warps with {stages} stages of {rows} rows need "
+                f"{warps * self.ring_bytes} bytes of shared memory; a block has {_SHARED_LIMIT}"
+            )
+
+    @cute.jit
+    def launch(self, x, values, scales, global_scales, size, experts, pairs, shares, out, stream):
+        self.kernel(x, values, scales, global_scales, size, experts, pairs, shares, out).launch(
+            grid=(2 * WIDTH // (16 * self.tiles), experts.shape[0], 1),
+            block=(32 * self.warps, 1, 1),
+            smem=self.warps * self.ring_bytes,
+            stream=stream,
+            use_pdl=True,
+        )
+
+    @cute.kernel
+    def kernel(self, x, values, scales, global_scales, size, experts, pairs, shares, out):
+        thread, _, _ = cute.arch.thread_idx()
+        block, item, _ = cute.arch.block_idx()
+        warp, lane = cute.arch.make_warp_uniform(thread // 32), thread % 32
+        g, t = lane // 4, lane % 4
+        rings = Int32(cute.arch.get_dyn_smem(Uint8, alignment=128).toint())
+        ring = rings + warp * self.ring_bytes
+        first_row = _first_row(block * self.tiles)
+
+        # Where this lane's copies start, within an expert and a token.
+        value_place = (first_row + g) * (self.hidden // 2) + warp * (_CHUNK // 2) + t * 16
+        scale_tile = first_row // 128 * (self.hidden // 64) + warp * 2 + lane % 2
+        scale_place = (
+            scale_tile * 512 + (first_row % 32 + lane // 2) * 16 + first_row % 128 // 32 * 4
+        )
+        input_place = warp * (2 * _CHUNK) + t * 16
+
+        cute.arch.griddepcontrol_wait()
+        cute.arch.griddepcontrol_launch_dependents()
+        # All in one round trip; past the table's end they are junk and go unused.
+        items, expert, pair = size[0], experts[item], pairs[item, g]
+        if item < items:
+            live = pair >= 0
+            matrix = Int64(expert) * (2 * WIDTH * self.hidden // 16)
+            sources = (
+                values.iterator.toint() + matrix * 8 + value_place,
+                scales.iterator.toint() + matrix + scale_place,
+                x.iterator.toint() + (pair // TOP_K * (2 * self.hidden) + input_place),
+            )
+            for step in cutlass.range_constexpr(self.stages):
+                self.fill(ring + step * self.stage_bytes, sources, step, lane, live)
+                cute.arch.cp_async_commit_group()
+            factors = [global_scales[expert, i] * SHORTFALL.value for i in range(3)]
+            slot_shares = [shares[item, 2 * t + i] for i in range(2)]
+
+            sums = self.multiply(ring, sources, lane, live)
+            for tile in cutlass.range_constexpr(self.tiles):
+                _shared(ring + tile * _LINE + lane * 16, Float32, 4).store(sums[None, tile].load())
+            cute.arch.sync_threads()
+            for mine in cutlass.range(warp, self.tiles, self.warps, unroll=1):
+                total = self.sum_over_warps(rings + mine * _LINE + lane * 16)
+                channel = self.channel(first_row + 32 * mine, g)
+                for i in cutlass.range_constexpr(2):
+                    # Of a tile's rows, the first 8 are up and the others their gates.
+                    up = total[i] * (factors[1] * factors[2] * slot_shares[i])
+                    gate = total[2 + i] * factors[0]
+                    y = gate * cute.arch.rcp_approx(1.0 + cute.exp(-gate, fastmath=True)) * up
+                    # As in `_decode.gate_up`: in `down`, one token's NaN would reach all.
+                    y = cutlass.select_((y < 1e30) & (y > -1e30), y, Float32(0))
+                    out[item, 2 * t + i, channel] = BFloat16(y)
+
+    @cute.jit
+    def fill(self, stage, sources, step, lane, live):
+        """Start the copies of this warp's `step`-th chunk. Empty slots copy no inputs."""
+        values, scales, inputs = sources
+        k = step * (self.warps * _CHUNK)
+        for line in cutlass.range_constexpr(2 * self.tiles):
+            row = line // 2 * 32 + line % 2 * 8
+            source = values + k // 2 + row * (self.hidden // 2)
+            copy_async(stage + lane * 16 + line * _LINE, source, 16, streaming=True)
+        size = self.scale_bytes
+        copy_async(stage + self.scales_at + lane * size, scales + k * 8, size)
+        if live:
+            for line in cutlass.range_constexpr(4):
+                place = self.inputs_at + line * _INPUT_LINE
+                copy_async(stage + lane * 16 + place, inputs + k * 2 + line * 64, 16)
+
+    @cute.jit
+    def multiply(self, ring, sources, lane, live):
+        """This warp's part of the product, FP32 [4, tiles] a lane. Leaves the ring idle."""
+        sums = cute.make_rmem_tensor((4, self.tiles), Float32)
+        inputs = cute.make_rmem_tensor((4, 4), Int32)
+        sums.fill(0.0)
+        inputs.fill(0)
+        stage = ring
+        for step in cutlass.range(self.steps, unroll=1):
+            cute.arch.cp_async_wait_group(self.stages - 1)
+            cute.arch.sync_warp()  # scales and inputs were copied by other lanes
+            words, scales = self.read_weights(stage, lane)
+            if live:
+                mine = stage + self.inputs_at + lane % 4 * _INPUT_LINE + lane // 4 * 64
+                for i in cutlass.range_constexpr(4):
+                    inputs[None, i].store(_shared(mine + i * 16, Int32, 4).load())
+            # Refill before the arithmetic, so that every stage is in flight during it.
+            cute.arch.sync_warp()
+            if step + self.stages < self.steps:
+                self.fill(stage, sources, step + self.stages, lane, live)
+            cute.arch.cp_async_commit_group()
+            stage += self.stage_bytes
+            if stage == ring + self.ring_bytes:
+                stage = ring
+            self.accumulate(sums, words, scales, inputs, lane)
+        return sums
+
+    def read_weights(self, stage, lane):
+        """Four words for each line, and a word of scales for each tile of rows g and g + 8."""
+        lines = [stage + lane * 16 + line * _LINE for line in range(2 * self.tiles)]
+        first = stage + self.scales_at + lane // 2 * self.scale_bytes
+        halves = [first, first + 16 * self.scale_bytes]
+        return (
+            [_shared(line, Int32, 4).load() for line in lines],
+            [_shared(half, Int32, self.tiles).load() for half in halves],
+        )
+
+    def accumulate(self, sums, words, scales, inputs, lane):
+        for tile in range(self.tiles):
+            factors = [expand_scales(half[tile] >> lane % 2 * 16, self.native) for half in scales]
+            total = [sums[i, tile] for i in range(4)]
+            for word in range(4):
+                up, gate = (
+                    expand_word(words[2 * tile + half][word], factors[half][word // 2], self.native)
+                    for half in range(2)
+                )
+                # A dot product is the same in any order of K that both sides share.
+                for i in (0, 2):
+                    a = up[i], gate[i], up[i + 1], gate[i + 1]
+                    total = mma(a, (inputs[i, word], inputs[i + 1, word]), total)
+            for i in range(4):
+                sums[i, tile] = total[i]
+
+    def sum_over_warps(self, address):
+        total = _shared(address, Float32, 4).load()
+        for warp in range(1, self.warps):
+            total += _shared(address + warp * self.ring_bytes, Float32, 4).load()
+        return total
+
+    def channel(self, first_row, g):
+        """Where, in `pair_order`, rows g and g + 8 of the tile at `first_row` leave their result."""
+        k = first_row // 32 * 16 + g * 2 + first_row % 32 // 16
+        return k if self.native else k // 8 * 8 + k % 4 * 2 + k % 8 // 4
