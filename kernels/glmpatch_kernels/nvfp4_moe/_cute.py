@@ -10,10 +10,16 @@ from functools import cache
 
 import cutlass
 import torch
-from cutlass import BFloat16, Float32, Int32, Int64, Uint8, cute
+from cutlass import BFloat16, Float32, Int32, Int64, Uint8, Uint32, cute
 from cutlass.cute.runtime import make_fake_compact_tensor, make_fake_stream
 
-from glmpatch_kernels.nvfp4_moe._cute_ptx import copy_async, expand_scales, expand_word, mma
+from glmpatch_kernels.nvfp4_moe._cute_ptx import (
+    copy_async,
+    expand_scales,
+    expand_word,
+    load_now,
+    mma,
+)
 from glmpatch_kernels.nvfp4_moe._fp4 import SHORTFALL
 from glmpatch_kernels.nvfp4_moe._routing import Table
 from glmpatch_kernels.nvfp4_moe.layout import TOP_K, WIDTH, MoeWeights
@@ -91,7 +97,7 @@ def _shared(address, dtype, count):
 
 def _first_row(tile):
     """Of a 16-row tile. Four in turn lie 32 rows apart, which makes their scales adjacent."""
-    return tile // 8 * 128 + tile % 4 * 32 + tile % 8 // 4 * 16
+    return (tile >> 3) * 128 + (tile & 3) * 32 + (tile & 4) * 4
 
 
 class _GateUp:
@@ -105,8 +111,8 @@ class _GateUp:
             raise ValueError(f"rows must be 16, 32 or 64, not {rows}")
         if not 1 <= warps <= 16 or hidden % (warps * _CHUNK):
             raise ValueError(f"{warps} warps cannot split {hidden} columns in chunks of {_CHUNK}")
-        if stages < 1:
-            raise ValueError(f"stages must be positive, not {stages}")
+        if stages < 2:
+            raise ValueError(f"stages must be at least 2, not {stages}")
         self.native, self.hidden, self.warps, self.tiles = native, hidden, warps, rows // 16
         self.steps = hidden // (warps * _CHUNK)
         self.stages = min(stages, self.steps)
@@ -120,6 +126,8 @@ class _GateUp:
                 f"{warps} warps with {stages} stages of {rows} rows need "
                 f"{warps * self.ring_bytes} bytes of shared memory; a block has {_SHARED_LIMIT}"
             )
+        # Blocks on an SM: past 24 warps, the assembler would spill registers to make room.
+        self.resident = min(_SHARED_LIMIT // (warps * self.ring_bytes), 24 // warps)
 
     @cute.jit
     def launch(self, x, values, scales, global_scales, size, experts, pairs, shares, out, stream):
@@ -127,6 +135,7 @@ class _GateUp:
             grid=(2 * WIDTH // (16 * self.tiles), experts.shape[0], 1),
             block=(32 * self.warps, 1, 1),
             smem=self.warps * self.ring_bytes,
+            min_blocks_per_mp=self.resident,
             stream=stream,
             use_pdl=True,
         )
@@ -141,25 +150,29 @@ class _GateUp:
         ring = rings + warp * self.ring_bytes
         first_row = _first_row(block * self.tiles)
 
-        # Where this lane's copies start, within an expert and a token.
+        # The bytes at which this lane's copies start, within an expert and a token. Shifts stand
+        # for divisions where the compiler would allow for negative numbers.
         value_place = (first_row + g) * (self.hidden // 2) + warp * (_CHUNK // 2) + t * 16
-        scale_tile = first_row // 128 * (self.hidden // 64) + warp * 2 + lane % 2
+        scale_tile = (first_row >> 7) * (self.hidden // 64) + warp * 2 + lane % 2
         scale_place = (
-            scale_tile * 512 + (first_row % 32 + lane // 2) * 16 + first_row % 128 // 32 * 4
+            scale_tile * 512 + ((first_row & 16) + lane // 2) * 16 + (first_row >> 5 & 3) * 4
         )
         input_place = warp * (2 * _CHUNK) + t * 16
 
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
         # All in one round trip; past the table's end they are junk and go unused.
-        items, expert, pair = size[0], experts[item], pairs[item, g]
+        items = load_now(size.iterator)
+        expert = load_now(experts.iterator + item)
+        pair = load_now(pairs.iterator + item * 8 + g)
         if item < items:
             live = pair >= 0
+            token = Int32(Uint32(pair) // TOP_K)
             matrix = Int64(expert) * (2 * WIDTH * self.hidden // 16)
             sources = (
                 values.iterator.toint() + matrix * 8 + value_place,
                 scales.iterator.toint() + matrix + scale_place,
-                x.iterator.toint() + (pair // TOP_K * (2 * self.hidden) + input_place),
+                x.iterator.toint() + (token * (2 * self.hidden) + input_place),
             )
             for step in cutlass.range_constexpr(self.stages):
                 self.fill(ring + step * self.stage_bytes, sources, step, lane, live)
@@ -259,6 +272,6 @@ class _GateUp:
         return total
 
     def channel(self, first_row, g):
-        """Where, in `pair_order`, rows g and g + 8 of the tile at `first_row` leave their result."""
-        k = first_row // 32 * 16 + g * 2 + first_row % 32 // 16
-        return k if self.native else k // 8 * 8 + k % 4 * 2 + k % 8 // 4
+        """The place, in `pair_order`, of what rows g and g + 8 of a tile give."""
+        k = (first_row >> 5) * 16 + g * 2 + (first_row >> 4 & 1)
+        return k if self.native else (k & ~7) + (k & 3) * 2 + (k >> 2 & 1)

@@ -9,18 +9,25 @@ _CONSTRAINTS = {Int16: "h", Int32: "r", Int64: "l", Float32: "f"}
 
 
 def _ptx(text, results, operands, *, pure):
-    """Inline PTX whose $0, $1, ... are the results (none, or several types), then the operands."""
+    """Inline PTX whose $0, $1, ... are the results (a list of types), then the operands."""
     constraints = [f"={_CONSTRAINTS[kind]}" for kind in results]
     constraints += [_CONSTRAINTS[type(operand)] for operand in operands]
     types = [kind.mlir_type for kind in results]
     out = llvm.inline_asm(
-        llvm.StructType.get_literal(types) if types else None,
+        llvm.StructType.get_literal(types) if len(types) > 1 else next(iter(types), None),
         [operand.ir_value() for operand in operands],
         text,
         ",".join(constraints if pure else [*constraints, "~{memory}"]),
         has_side_effects=not pure,
     )
+    if len(results) == 1:
+        return [results[0](out)]
     return [kind(llvm.extractvalue(types[i], out, [i])) for i, kind in enumerate(results)]
+
+
+def load_now(pointer):
+    """The Int32 at a global pointer. The compiler may not sink this load past a branch."""
+    return _ptx("ld.relaxed.gpu.global.b32 $0, [$1];", [Int32], [pointer.toint()], pure=False)[0]
 
 
 def copy_async(shared, source, size, *, streaming=False):
