@@ -46,6 +46,12 @@ KERNEL_PATCHES = (
             _after_loading("glmpatch.patches.moe:adopt_blocks"),
             _expert_conversion("glmpatch.patches.moe:skip_conversion"),
             Target(
+                _MODELOPT,
+                "ModelOptNvFp4FusedMoE.get_fused_moe_quant_config",
+                ("layer",),
+                "glmpatch.patches.moe:hide_quant_config",
+            ),
+            Target(
                 "vllm.model_executor.models.deepseek_v2",
                 "DeepseekV2MoE.forward",
                 ("hidden_states", "already_sequence_parallel"),

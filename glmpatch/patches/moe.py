@@ -121,6 +121,14 @@ def skip_conversion(original: Callable[[Any, Any], None]) -> Callable[[Any, Any]
     return process_weights_after_loading
 
 
+def hide_quant_config(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    # DeepGEMM's warm-up asks every block for this, and Humming's comes from the skipped conversion.
+    def get_fused_moe_quant_config(method: Any, layer: Any) -> Any:
+        return None if hasattr(layer, "_glmpatch_conversions") else original(method, layer)
+
+    return get_fused_moe_quant_config
+
+
 def run_block(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     def forward(block: Any, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         weights, choices = block.__dict__.get("_glmpatch_moe", (None, None))

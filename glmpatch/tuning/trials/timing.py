@@ -19,6 +19,8 @@ def _capture_context() -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
     return stream, keeper
 
 
+# vLLM captures in this mode, and torch then refuses to update the generator's state outside it.
+@torch.inference_mode()
 def graph_time_us(calls: Sequence[Callable[[], object]], warm_up: int = 1) -> float:
     """The median time of one of `calls`, which should together read several times L2's size.
 
