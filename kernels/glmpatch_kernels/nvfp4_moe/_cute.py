@@ -136,6 +136,7 @@ class _GateUp:
             block=(32 * self.warps, 1, 1),
             smem=self.warps * self.ring_bytes,
             min_blocks_per_mp=self.resident,
+            preferred_smem_carveout=100,  # left out, it would be asked of the driver
             stream=stream,
             use_pdl=True,
         )
