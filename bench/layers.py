@@ -22,6 +22,11 @@ CASES = {
         f"{op}/t{tokens}": (op, tokens) for op in ("projections", "o_proj") for tokens in (1, 6, 32)
     },
 }
+_INDEXER_CONTEXTS = {
+    f"indexer/t{tokens}_ctx{k}k": (tokens, k * 1024)
+    for tokens, k in ((1, 4), (6, 4), (6, 128), (32, 32))
+}
+CASES |= {case: ("indexer", tokens) for case, (tokens, _) in _INDEXER_CONTEXTS.items()}
 _ROUNDS = 5
 
 
@@ -29,6 +34,8 @@ def measure(
     case: str, trial: Any, config: plan.Config, ceilings: tuple[float, float]
 ) -> recording.Row:
     tokens = CASES[case][1]
+    if case in _INDEXER_CONTEXTS:
+        trial.contexts = _INDEXER_CONTEXTS[case][1:]
     with trial.skewed_routing() if case.endswith("_skewed") else contextlib.nullcontext():
         error, stock_error = trial.error(tokens, config), trial.error(tokens, None)
         if not error <= trial.tolerance:

@@ -6,6 +6,15 @@ from glmpatch.patching.record import Patch, Target
 
 _ATTENTION = "vllm.models.deepseek_v32.attention"
 _MODELOPT = "vllm.model_executor.layers.quantization.modelopt"
+INDEXER_PARAMETERS = (
+    *("hidden_states", "k_cache_prefix", "kv_cache", "q_quant", "q_scale", "k", "weights"),
+    *("quant_block_size", "scale_fmt", "topk_tokens", "head_dim", "max_model_len"),
+    *("total_seq_lens", "topk_indices_buffer", "skip_k_cache_insert", "use_pcp"),
+    *("pcp_shard_decode_requests", "dense_mha_metadata_layer_name", "use_fp4_cache", "dcp_rank"),
+    *("dcp_world_size", "cp_kv_cache_interleave_size", "skip_topk_buffer_clear"),
+    *("candidate_blocks", "candidate_block_size", "candidate_write", "topk_backend"),
+    *("logits_dtype", "dcp_direct_topk_max_rows"),
+)
 _ATTEND = Target(
     _ATTENTION,
     "DeepseekV32Attention._sparse_indexer_and_attn",
@@ -73,6 +82,20 @@ KERNEL_PATCHES = (
             ),
         ),
         remove_when="Tuning finds vLLM's sparse attention as fast at every token count.",
+    ),
+    Patch(
+        name="indexer",
+        reason="Selects a decode step's keys exactly, in bounded time whatever their scores.",
+        targets=(
+            _after_loading("glmpatch.patches.indexer:adopt_layers"),
+            Target(
+                "vllm.model_executor.layers.sparse_attn_indexer",
+                "sparse_attn_indexer",
+                INDEXER_PARAMETERS,
+                "glmpatch.patches.indexer:run_indexer",
+            ),
+        ),
+        remove_when="Tuning finds vLLM's indexer as fast at every token count.",
     ),
     Patch(
         name="projections",

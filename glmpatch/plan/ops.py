@@ -39,6 +39,13 @@ OPS = {
             reads_cache=True,
         ),
         Op(
+            name="indexer",
+            shape_fields=("index_heads", "index_topk"),
+            tokens=(1, 8, 32, 96, 256),
+            packages=("glmpatch_kernels.indexer",),
+            trial="glmpatch.tuning.trials.indexer:IndexerTrial",
+        ),
+        Op(
             name="projections",
             shape_fields=("hidden", "heads", "q_lora", "kv_lora", "rope", "nope", "index_heads"),
             tokens=(1, 4, 8, 16, 32),

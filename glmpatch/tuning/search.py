@@ -11,6 +11,7 @@ from typing import Any
 
 from glmpatch.plan import Config, Entry, Row
 from glmpatch.plan.entry import Key
+from glmpatch.tuning.combining import combined
 from glmpatch.tuning.journal import Journal, Result
 from glmpatch.tuning.supervisor import Supervisor, TrialError, UnfinishedError
 from glmpatch.tuning.verdict import decide
@@ -66,6 +67,8 @@ class Search:
             if config is not None
         ]
         self._search(cases, search_until)
+        for tokens in counts:
+            self._combine(tokens)
         rows = [self._best_row(tokens) for tokens in counts]
         return Entry(self._key, decide(rows, owns_layout=trial["owns_layout"]))
 
@@ -93,6 +96,15 @@ class Search:
                 say(f"{self._key.op}: case {resumed + index + 1} of {len(cases)}")
         if skipped := len(cases) - sum(map(len, self._results.values())):
             say(f"{self._key.op}: skipped {skipped} cases, for lack of time or after crashes")
+
+    def _combine(self, tokens: int) -> None:
+        timed = [(result.config, result.time_us or math.inf) for result in self._right(tokens)]
+        if not timed or self._given_up(tokens):
+            return
+        config = combined(timed)
+        if all(result.config != config for result in self._results[tokens]):
+            known = self._journal.get(self._key, "search", tokens, config)
+            self._results[tokens].append(known or self._measure("search", tokens, config))
 
     def _prepare(self, cases: list[tuple[int, Config]]) -> None:
         say(f"{self._key.op}: compiling {len(cases)} cases")

@@ -43,6 +43,16 @@ def prefetch_to_l2(pointer, BYTES: tl.constexpr):
         )
 
 
+@triton.jit
+def _add(a, b):
+    return a + b
+
+
+@jit
+def cumsum(x, AXIS: gl.constexpr):
+    return tl.cumsum(x, AXIS) if INTERPRETED else gl.associative_scan(x, AXIS, _add)
+
+
 @triton.constexpr_function
 def tile_layout(warps, run):
     return gl.BlockedLayout([1, 1, run], [1, 8, 4], [warps, 1, 1], [2, 1, 0])

@@ -86,8 +86,14 @@ class _SharedMemory:
         return self._tensor(self.data)
 
     def gather(self, indices, axis):
-        indices = tl.core._unwrap_if_constexpr(indices)  # a loop index times a constant is one
         return self._tensor(np.take_along_axis(self.data, indices.handle.data, axis))
+
+    def scatter(self, values, indices, axis):
+        np.put_along_axis(self.data, indices.handle.data, values.handle.data, axis)
+
+    def atomic_scatter_add(self, values, indices, _axis, mask):
+        wanted = mask.handle.data
+        np.add.at(self.data, indices.handle.data[wanted], values.handle.data[wanted])
 
     def store(self, value):
         self.data[...] = value.handle.data

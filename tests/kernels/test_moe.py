@@ -14,7 +14,7 @@ pytestmark = MARKS
 EXPERTS, HIDDEN = (256, 6144) if ON_GPU else (32, 2048)
 # The interpreter's time goes with the number of blocks.
 DECODE = MoeConfig() if ON_GPU else MoeConfig(up_rows=512, up_chunk=256, down_tiles=4)
-GROUPED = MoeConfig(slots=16, rounds=8, combine_columns=256)
+GROUPED = MoeConfig(slots=16, turns_per_block=8, combine_columns=256)
 both_paths = pytest.mark.parametrize("config", [DECODE, GROUPED], ids=["decode", "grouped"])
 
 
@@ -51,6 +51,7 @@ def assert_matches(x, weights, config, rows=None):
         pytest.param(1, DECODE, marks=gpu_only),
         pytest.param(32, replace(DECODE, down_tiles=3, router_warps=8), marks=gpu_only),
         pytest.param(128, DECODE, marks=gpu_only),
+        pytest.param(19, replace(DECODE, up_stages=3), marks=gpu_only),  # CuTe DSL
         pytest.param(1000, replace(GROUPED, slots=64), marks=gpu_only),
     ],
 )

@@ -26,6 +26,7 @@ from glmpatch_kernels.sparse_mla.layout import PAGE
 # Three dense layers and eight with experts: even one token's weights then overflow L2.
 _LAYERS = 11
 MOST_REQUESTS = 256
+_LONGEST_CONTEXT = 131072
 _CONFIG_KEYS = {
     "hidden": "hidden_size",
     "experts": "n_routed_experts",
@@ -61,6 +62,9 @@ class Layers:
         positions = torch.arange(context - each, context, device="cuda").repeat(requests)
         owners = torch.arange(tokens, device="cuda") // each
         slots = page_table[owners, positions // PAGE] * PAGE + positions % PAGE
+        page_table = torch.nn.functional.pad(
+            page_table, (0, _LONGEST_CONTEXT // PAGE - page_table.shape[1])
+        )
         groups = len(self.runner.kv_cache_config.kv_cache_groups)
         return build_attn_metadata(
             attn_groups=self.runner.attn_groups,
@@ -108,9 +112,9 @@ def stock_layers(shape: Shape, cache_format: str) -> Iterator[Layers]:
             skip_tokenizer_init=True,
             kv_cache_dtype=cache_format,
             attention_config={"backend": "FLASHINFER_MLA_SPARSE_SM90"} if hopper_plain else {},
-            kv_cache_memory_bytes=2**29,
+            kv_cache_memory_bytes=5 * 2**28,
             gpu_memory_utilization=0.1,
-            max_model_len=4096,
+            max_model_len=_LONGEST_CONTEXT,
             max_num_seqs=MOST_REQUESTS,
             max_num_batched_tokens=8192,
             enable_prefix_caching=False,

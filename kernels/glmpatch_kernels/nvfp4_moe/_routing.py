@@ -11,6 +11,7 @@ import triton.language as tl
 
 from glmpatch_kernels._device import (
     along,
+    cumsum,
     dense_product,
     index_of,
     mma_order,
@@ -59,11 +60,6 @@ def choose(logits, bias, routed_scale):
     return gl.where(taken, keys & (TOP_K - 1), -1), shares
 
 
-@triton.jit
-def _add(a, b):
-    return a + b
-
-
 @jit
 def _write_table(table, ranks, shares, WARPS: gl.constexpr):
     """Write items of 8 slots from all tokens' ranks and weights [T, E], a thread to an expert."""
@@ -73,12 +69,12 @@ def _write_table(table, ranks, shares, WARPS: gl.constexpr):
     taken = (ranks >= 0).to(gl.int32)
     count = gl.sum(taken, 0)[None, :]
     items = (count + 7) // 8
-    end = gl.associative_scan(items, 1, _add)
+    end = cumsum(items, 1)
     first = end - items
     expert = index_of(ranks, 1)
     gl.store(table.size + expert * 0, end, mask=expert == ranks.shape[1] - 1)
 
-    slot = first * 8 + gl.associative_scan(taken, 0, _add) - 1
+    slot = first * 8 + cumsum(taken, 0) - 1
     gl.store(table.pairs + slot, index_of(ranks, 0) * TOP_K + ranks, mask=ranks >= 0)
     gl.store(table.shares + slot, shares, mask=ranks >= 0)
     spare = count + along(0, 8, LAYOUT, 2)

@@ -1,5 +1,6 @@
 """The choices that tuning makes for the MoE block."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 FUSED_ROUTING_TOKENS = 32
@@ -21,6 +22,7 @@ class MoeConfig:
     up_warps: int = 8
     up_chunk: int = 128
     up_registers: int = 128
+    up_stages: int = 0  # of the CuTe DSL kernel's ring; 0 picks the Gluon kernel
     prefetch_down: bool = False
     down_tiles: int = 1
     down_warps: int = 8
@@ -29,87 +31,54 @@ class MoeConfig:
     wgmma: bool = False  # Hopper only
     stages: int = 4
     span: int = 1
-    rounds: int = 4
+    turns_per_block: int = 4  # of the down projection, 256 rows each
     combine_tokens: int = 16
     combine_columns: int = 128
 
 
 def candidates(tokens: int, arch: int) -> list[MoeConfig]:
-    """The configs worth timing on a chip (90, 100), likeliest first."""
-    configs = []
-    if tokens <= DECODE_TOKENS:
-        base = MoeConfig(lone_token=tokens == 1, router_warps=16 if tokens <= 16 else 8)
-        ups = [
-            (32, 8, 128),
-            (32, 16, 128),
-            (16, 8, 128),
-            (16, 8, 256),
-            (32, 4, 128),
-            (32, 4, 256),
-            (16, 4, 128),
-            (64, 8, 128),
-            (64, 4, 128),
-            (16, 4, 256),
-        ]
-        downs = [
-            (1, 4, 256),
-            (1, 4, 128),
-            (1, 8, 256),
-            (1, 16, 128),
-            (2, 8, 128),
-            (3, 8, 128),
-            (3, 8, 256),
-            (3, 16, 128),
-        ]
-        configs += [
-            replace(
-                base,
-                up_rows=r,
-                up_warps=w,
-                up_chunk=c,
-                up_registers=255 if r * c > 4096 else 168 if c > 128 else 128,
-            )
-            for r, w, c in ups
-        ]
-        configs += [
-            replace(base, down_tiles=t, down_warps=w, down_chunk=c)
-            for t, w, c in downs
-            if t == 1 or tokens <= 32
-        ]
-        if tokens <= 8:
-            configs += [replace(base, prefetch_down=True), replace(base, router_warps=8)]
-        if tokens == 1:
-            configs += [replace(base, lone_token=False)]
-    if tokens >= 32:
-        for slots in (16, 32, 64, 128):
-            if not (tokens / 64 <= slots <= max(16, tokens / 8)):
-                continue
-            for wgmma, stages, span, rounds in [
-                (True, 4, 1, 4),
-                (True, 3, 1, 8),
-                (True, 4, 2, 2),
-                (False, 2, 2, 4),
-                (False, 4, 1, 2),
-                (False, 3, 1, 8),
-                (False, 3, 2, 8),
-            ]:
-                if (slots > 32 and (span > 1 or (slots > 64 and not wgmma))) or (
-                    wgmma and arch != 90
-                ):
-                    continue
-                configs.append(
-                    MoeConfig(
-                        slots=slots,
-                        wgmma=wgmma,
-                        stages=stages,
-                        span=span,
-                        rounds=rounds,
-                        combine_tokens=16 if tokens <= 512 else 64,
-                    )
-                )
-        if tokens >= 512:
-            configs += [
-                replace(configs[-1], combine_tokens=t, combine_columns=c)
-                for t, c in [(32, 128), (32, 256), (64, 64), (128, 64)]
-            ]
-    return configs
+    """The configs worth timing on a chip (90, 100): a base, and changes to one kernel at a time."""
+    decode = _decode_candidates(tokens) if tokens <= DECODE_TOKENS else ()
+    grouped = _grouped_candidates(tokens, arch) if tokens >= FUSED_ROUTING_TOKENS else ()
+    return list(dict.fromkeys([*decode, *grouped]))
+
+
+def _decode_candidates(tokens: int) -> Iterator[MoeConfig]:
+    base = MoeConfig(lone_token=tokens == 1, router_warps=16 if tokens <= 16 else 8)
+    for rows, warps, chunk, registers, stages in (
+        *((32, 8, 128, 128, 0), (32, 16, 128, 128, 0), (16, 8, 128, 128, 0), (16, 8, 256, 255, 0)),
+        *((32, 4, 128, 168, 0), (32, 4, 256, 255, 0), (64, 8, 128, 255, 0), (64, 4, 128, 255, 0)),
+        *((16, 4, 256, 168, 0), (32, 8, 128, 128, 3), (64, 4, 128, 128, 4), (32, 4, 128, 128, 4)),
+    ):
+        up = replace(base, up_rows=rows, up_warps=warps, up_chunk=chunk)
+        yield replace(up, up_registers=registers, up_stages=stages)
+    for tiles, warps, chunk in (
+        *((1, 4, 256), (1, 4, 128), (1, 8, 256), (2, 8, 128)),
+        *((2, 4, 256), (3, 8, 128), (3, 8, 256), (3, 16, 128)),
+    ):
+        if tiles == 1 or tokens <= 32:
+            yield replace(base, down_tiles=tiles, down_warps=warps, down_chunk=chunk)
+    if tokens <= 8:
+        yield replace(base, prefetch_down=True)
+    if tokens <= FUSED_ROUTING_TOKENS:
+        yield replace(base, router_warps=24 - base.router_warps)
+    yield replace(base, lone_token=False)
+
+
+def _grouped_candidates(tokens: int, arch: int) -> Iterator[MoeConfig]:
+    # Under even routing an expert gets a 32nd of the tokens.
+    fitting = [n for n in (16, 32, 64, 128) if min(tokens / 64, 128) <= n <= max(16, tokens / 8)]
+    pipelines = [(True, 4, 1), (True, 3, 1), (True, 3, 2)] if arch == 90 else []
+    pipelines += [(False, 2, 2), (False, 4, 1), (False, 3, 2)]
+    configs = [
+        MoeConfig(slots, wgmma=wgmma, stages=stages, span=span)
+        for slots in reversed(fitting)
+        for wgmma, stages, span in pipelines
+        if span == 1 or slots <= 32
+    ]
+    configs = [replace(each, combine_tokens=16 if tokens <= 512 else 64) for each in configs]
+    yield from configs
+    yield from (replace(configs[0], turns_per_block=turns) for turns in (2, 8))
+    if tokens > DECODE_TOKENS:
+        for rows, columns in ((32, 128), (32, 256), (64, 64), (128, 64)):
+            yield replace(configs[0], combine_tokens=rows, combine_columns=columns)

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 
 import torch
 
+from glmpatch_kernels.checking import require_tensor
+
 WIDTH = 256
 """Channels of one expert on one rank: GLM-5.2 at TP=8."""
 TOP_K = 8
@@ -45,12 +47,7 @@ class MoeWeights:
             ("shared_down", torch.bfloat16, (hidden, WIDTH)),
             ("global_scales", torch.float32, (experts + 1, 3)),
         ):
-            tensor = getattr(self, name)
-            if (tensor.dtype, tensor.shape, tensor.is_contiguous()) != (dtype, shape, True):
-                raise ValueError(
-                    f"{name} must be contiguous {dtype} {list(shape)}, "
-                    f"not {tensor.dtype} {list(tensor.shape)} with strides {tensor.stride()}"
-                )
+            require_tensor(name, getattr(self, name), dtype, shape)
         object.__setattr__(self, "_arrivals", self.router.new_zeros(1, dtype=torch.int32))
 
 

@@ -45,28 +45,17 @@ class _Call:
 
     def decode(self) -> torch.Tensor:
         x, w, config = self.x, self.weights, self.config
-        lone_token = config.lone_token and self.tokens == 1
+        lone_token = config.lone_token and self.tokens == 1 and not config.up_stages
         logits = x.new_empty(self.tokens, self.experts, dtype=torch.float32)
         if self.tokens <= FUSED_ROUTING_TOKENS:
             self._route_few(logits, write_table=not lone_token)
         else:
             self._route_many()
         hidden = x.new_empty(self.items, 8, WIDTH)
-        launch(
-            _decode.gate_up,
-            (2 * WIDTH // config.up_rows, self.items),
-            *(self.reordered, w.gate_up, w.gate_up_scales, w.global_scales, w.down, w.down_scales),
-            *(logits, w.router_bias, self.table, hidden, w.routed_scale, self.hidden),
-            HIDDEN=self.hidden,
-            EXPERTS=self.experts,
-            ROWS=config.up_rows,
-            WARPS=config.up_warps,
-            CHUNK=config.up_chunk,
-            LONE_TOKEN=lone_token,
-            PREFETCH_DOWN=config.prefetch_down,
-            maxnreg=config.up_registers,
-            warps=config.up_warps,
-        )
+        if config.up_stages:
+            self._gate_up_in_cute(hidden)
+        else:
+            self._gate_up(logits, hidden, lone_token)
         tiles = config.down_tiles if self.hidden % (16 * config.down_tiles) == 0 else 1
         launch(
             _decode.down,
@@ -100,10 +89,10 @@ class _Call:
         )
         launch(
             _grouped.down,
-            (self.hidden // (256 * config.rounds), self.items),
+            (self.hidden // (256 * config.turns_per_block), self.items),
             *(hidden, w.down, w.down_scales, self.table, products),
             **common,
-            ROUNDS=config.rounds,
+            ROUNDS=config.turns_per_block,
             warps=8,
         )
         launch(
@@ -120,6 +109,33 @@ class _Call:
             num_stages=2,
         )
         return self.out
+
+    def _gate_up(self, logits: torch.Tensor, hidden: torch.Tensor, lone_token: bool) -> None:
+        w, config = self.weights, self.config
+        launch(
+            _decode.gate_up,
+            (2 * WIDTH // config.up_rows, self.items),
+            *(self.reordered, w.gate_up, w.gate_up_scales, w.global_scales, w.down, w.down_scales),
+            *(logits, w.router_bias, self.table, hidden, w.routed_scale, self.hidden),
+            HIDDEN=self.hidden,
+            EXPERTS=self.experts,
+            ROWS=config.up_rows,
+            WARPS=config.up_warps,
+            CHUNK=config.up_chunk,
+            LONE_TOKEN=lone_token,
+            PREFETCH_DOWN=config.prefetch_down,
+            maxnreg=config.up_registers,
+            warps=config.up_warps,
+        )
+
+    def _gate_up_in_cute(self, hidden: torch.Tensor) -> None:
+        if hidden.is_meta:
+            return  # a rehearsal fills Triton's disk cache, and CuTe DSL has no part in that
+        from glmpatch_kernels.nvfp4_moe import _cute  # takes seconds
+
+        config = self.config
+        shape = {"rows": config.up_rows, "warps": config.up_warps, "stages": config.up_stages}
+        _cute.gate_up(self.reordered, self.weights, self.table, hidden, **shape)
 
     def _route_few(self, logits: torch.Tensor, write_table: bool) -> None:
         w, warps = self.weights, self.config.router_warps

@@ -85,7 +85,7 @@ def _score(pairs, q_even, q_odd):
 
 @jit
 def _rows_of_tile(rows, tile, LAYOUT: gl.constexpr):
-    return rows.gather(tile * KEYS + gl.arange(0, KEYS, gl.SliceLayout(1, LAYOUT)), 0)[:, None]
+    return rows.gather(gl.arange(0, KEYS, gl.SliceLayout(1, LAYOUT)) + tile * KEYS, 0)[:, None]
 
 
 @jit

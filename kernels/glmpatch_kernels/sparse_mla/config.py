@@ -1,6 +1,6 @@
 """The choices that tuning makes for sparse MLA."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -13,15 +13,20 @@ class SparseMlaConfig:
 
 
 def candidates(tokens: int) -> list[SparseMlaConfig]:
-    """The configs worth timing, likeliest first."""
-    configs = []
-    for tiles in (1, 2, 3, 4, 7, 8, 11, 16, 32):
-        blocks = tokens * -(-32 // tiles)
-        if not (min(96, 16 * tokens) <= blocks <= max(1100, tokens)):
-            continue
-        merge = (32, 32) if tokens <= 2 else (64, 32) if tokens <= 16 else (64, 64)
-        for stages, registers in [(1, 168), (2, 255), (1, 255)][:: 2 if tiles == 1 else 1]:
-            configs.append(SparseMlaConfig(tiles, stages, registers, *merge))
-    for merge in [(16, 32), (32, 32), (32, 64), (64, 16), (64, 32), (128, 32), (128, 64)]:
-        configs.append(SparseMlaConfig(configs[0].tiles, 1, 168, *merge))
+    """The configs worth timing: a base, and changes to one kernel at a time."""
+    merge = (32, 32) if tokens <= 2 else (64, 32) if tokens <= 16 else (64, 64)
+    # Enough blocks to fill a chip, and not so many that merging them costs more.
+    sizes = [
+        n
+        for n in (1, 2, 3, 4, 7, 8, 11, 16, 32)
+        if min(96, 16 * tokens) <= tokens * -(-32 // n) <= max(1100, tokens)
+    ]
+    sizes.sort(key=lambda tiles: abs(tokens * -(-32 // tiles) - 390))
+    configs = [
+        SparseMlaConfig(tiles, min(stages, tiles), registers, *merge)
+        for tiles in sizes
+        for stages, registers in ((1, 168), (2, 255))
+    ]
+    for rows, parts in ((16, 32), (32, 32), (32, 64), (64, 16), (64, 32), (128, 32), (128, 64)):
+        configs.append(replace(configs[0], merge_rows=rows, merge_parts=parts))
     return list(dict.fromkeys(configs))

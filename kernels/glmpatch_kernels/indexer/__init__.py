@@ -1,0 +1,1 @@
+"""The DSA indexer for decode: scores every cached key, and selects the best exactly."""

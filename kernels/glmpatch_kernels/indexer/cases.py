@@ -1,0 +1,43 @@
+"""Seeded caches and queries for checks and benchmarks. They draw from torch's global generator."""
+
+import torch
+
+from glmpatch_kernels.indexer.config import IndexerConfig
+from glmpatch_kernels.indexer.layout import DIM, HEADS, PAGE, ROW, IndexKeys
+from glmpatch_kernels.indexer.op import select
+
+
+def pages_of(keys: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """Keys [n x PAGE, DIM] and their four-byte scales [n x PAGE] as bytes [n, PAGE, ROW]."""
+    fields = (keys.to(torch.float8_e4m3fn), scales)
+    pages = [field.view(torch.uint8).view(len(keys) // PAGE, -1) for field in fields]
+    return torch.cat(pages, dim=1).view(-1, PAGE, ROW)
+
+
+def random_pages(count: int, packed_scales: bool, device: str) -> torch.Tensor:
+    exponents = torch.randint(120, 122, (count * PAGE,), dtype=torch.int32, device=device)
+    keys = (torch.randn(count * PAGE, DIM, device=device) * 64).clamp(-448, 448)
+    return pages_of(keys, exponents * (0x01010101 if packed_scales else 2**23))
+
+
+def random_keys(lengths: list[int], packed_scales: bool, device: str) -> IndexKeys:
+    """Each token is its own request, on shuffled pages."""
+    pages = -(-max(lengths) // PAGE)
+    return IndexKeys(
+        cache=random_pages(len(lengths) * pages, packed_scales, device),
+        page_table=torch.randperm(len(lengths) * pages, device=device).int().view(-1, pages),
+        lengths=torch.tensor(lengths, dtype=torch.int32, device=device),
+        longest=max(lengths),
+        packed_scales=packed_scales,
+    )
+
+
+def random_query(tokens: int, device: str) -> tuple[torch.Tensor, torch.Tensor]:
+    query = (torch.randn(tokens, HEADS, DIM, device=device) * 64).clamp(-448, 448)
+    return query.to(torch.float8_e4m3fn), torch.randn(tokens, HEADS, device=device) * 1e-4
+
+
+def rehearse(config: IndexerConfig, selected: int, packed_scales: bool) -> None:
+    """Call the op on meta tensors, which inside `compile_only` compiles its kernels."""
+    out = torch.empty(1, selected, dtype=torch.int32, device="meta")
+    select(*random_query(1, "meta"), random_keys([4096], packed_scales, "meta"), out, config)
