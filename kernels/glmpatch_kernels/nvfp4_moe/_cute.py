@@ -126,8 +126,8 @@ class _GateUp:
                 f"{warps} warps with {stages} stages of {rows} rows need "
                 f"{warps * self.ring_bytes} bytes of shared memory; a block has {_SHARED_LIMIT}"
             )
-        # Blocks on an SM: past 24 warps, the assembler would spill registers to make room.
-        self.resident = min(_SHARED_LIMIT // (warps * self.ring_bytes), 24 // warps)
+        # Blocks that an SM's registers should hold: 128 or 80 a thread, the least with no spills.
+        self.resident = (16 if rows == 64 else 24) // warps
 
     @cute.jit
     def launch(self, x, values, scales, global_scales, size, experts, pairs, shares, out, stream):

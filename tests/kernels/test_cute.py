@@ -1,0 +1,91 @@
+import re
+import subprocess
+
+import pytest
+import torch
+import triton
+
+from glmpatch_kernels.checking import TOLERANCE, worst_row_error
+from glmpatch_kernels.nvfp4_moe._cute import compile_gate_up, gate_up
+from glmpatch_kernels.nvfp4_moe._routing import Table
+from glmpatch_kernels.nvfp4_moe.cases import random_weights
+from glmpatch_kernels.nvfp4_moe.layout import TOP_K, WIDTH, to_checkpoint_order
+from glmpatch_kernels.nvfp4_moe.reference import dequantize
+from support.devices import captured, gpu_only, is_hopper
+
+HIDDEN = 6144
+shapes = pytest.mark.parametrize(
+    ("rows", "warps", "stages"), [(32, 4, 2), (32, 8, 3), (64, 4, 2), (16, 16, 3)]
+)
+
+
+@shapes
+@pytest.mark.parametrize("arch", [90, 100])
+def test_compiles_with_no_spills(tmp_path, arch, rows, warps, stages):
+    options = f"--keep-cubin --dump-dir {tmp_path}"
+    compile_gate_up(arch, HIDDEN, rows=rows, warps=warps, stages=stages, options=options)
+    (cubin,) = tmp_path.glob("*.cubin")
+    dump = subprocess.check_output(
+        [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin], text=True
+    )
+    assert re.search(r"STACK:0 SHARED:\d+ LOCAL:0 ", dump)
+    assert ("BF16.E2M1" in dump) == (arch == 100)
+    # After the wait, the table's three loads leave together, before the first exit.
+    assert re.findall(r"ACQBULK|LDG|\bEXIT", dump)[:5] == ["ACQBULK", "LDG", "LDG", "LDG", "EXIT"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "warps", "stages", "reason"),
+    [
+        (48, 4, 2, "rows must be"),
+        (32, 5, 2, "5 warps cannot split"),
+        (32, 0, 2, "0 warps cannot split"),
+        (32, 4, 1, "stages must be"),
+        (64, 16, 3, "bytes of shared memory"),
+    ],
+)
+def test_refuses_shapes_that_cannot_run(rows, warps, stages, reason):
+    with pytest.raises(ValueError, match=reason):
+        compile_gate_up(90, HIDDEN, rows=rows, warps=warps, stages=stages)
+
+
+def pair_order(x):
+    return x.reshape(-1, 2, 4).transpose(1, 2).reshape(x.shape) if is_hopper() else x
+
+
+def expected_slots(x, weights, expert, pairs, shares):
+    one = slice(expert, expert + 1)
+    stored = weights.gate_up[one], weights.gate_up_scales[one]
+    matrix = dequantize(*to_checkpoint_order(*stored, gated=True))[0]
+    gate, up = (x[pairs // TOP_K].float() @ matrix.T).chunk(2, dim=1)
+    scales = weights.global_scales[expert]
+    # The last factor makes up for `down`'s weights, which are expanded 256 times too small.
+    y = torch.nn.functional.silu(gate * scales[0]) * up * scales[1] * scales[2] * 256
+    return pair_order(torch.where(pairs[:, None] >= 0, y * shares[:, None], 0).nan_to_num(0))
+
+
+@shapes
+@gpu_only
+@pytest.mark.gpu
+def test_a_graph_matches_fp32(rows, warps, stages):
+    """A full item with a token of NaN, a part-empty item, and junk past the table's end."""
+    weights = random_weights(32, HIDDEN, "cuda")
+    pairs = [[9, 2, 85, 31, 39, 47, 56, 77], [23, 44, 64, *[-1] * 5], [2**30] * 8]
+    integers = ([2], [31, 7, 2**30], pairs)
+    table = Table(
+        *(torch.tensor(part, dtype=torch.int32, device="cuda") for part in integers),
+        shares=torch.rand(3, 8, device="cuda"),
+    )
+    reordered = torch.zeros(11, HIDDEN, dtype=torch.bfloat16, device="cuda")
+    hidden = reordered.new_ones(3, 8, WIDTH)
+    graph, _ = captured(
+        lambda: gate_up(reordered, weights, table, hidden, rows=rows, warps=warps, stages=stages)
+    )
+    x = torch.randn_like(reordered)
+    x[10] = torch.nan
+    reordered.copy_(pair_order(x))
+    graph.replay()
+    for item, expert in enumerate([31, 7]):
+        expected = expected_slots(x, weights, expert, table.pairs[item], table.shares[item])
+        assert worst_row_error(hidden[item], expected) < TOLERANCE
+    assert (hidden[2] == 1).all()
