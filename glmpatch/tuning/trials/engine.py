@@ -112,7 +112,7 @@ def stock_layers(shape: Shape, cache_format: str) -> Iterator[Layers]:
             skip_tokenizer_init=True,
             kv_cache_dtype=cache_format,
             attention_config={"backend": "FLASHINFER_MLA_SPARSE_SM90"} if hopper_plain else {},
-            kv_cache_memory_bytes=5 * 2**28,
+            kv_cache_memory_bytes=2**31,
             gpu_memory_utilization=0.1,
             max_model_len=_LONGEST_CONTEXT,
             max_num_seqs=MOST_REQUESTS,
