@@ -13,9 +13,15 @@ from support.devices import DEVICE, MARKS, ON_GPU, captured, gpu_only, is_hopper
 pytestmark = MARKS
 EXPERTS, HIDDEN = (256, 6144) if ON_GPU else (32, 2048)
 # The interpreter's time goes with the number of blocks.
-DECODE = MoeConfig() if ON_GPU else MoeConfig(up_rows=512, up_chunk=256, down_tiles=4)
+DECODE = (
+    MoeConfig() if ON_GPU else MoeConfig(up_rows=512, up_chunk=256, down_tiles=4, down_chunk=256)
+)
 GROUPED = MoeConfig(slots=16, turns_per_block=8, combine_columns=256)
-both_paths = pytest.mark.parametrize("config", [DECODE, GROUPED], ids=["decode", "grouped"])
+# The grouped kernels take the interpreter most of a minute a call.
+both_paths = pytest.mark.parametrize(
+    "config",
+    [pytest.param(DECODE, id="decode"), pytest.param(GROUPED, id="grouped", marks=gpu_only)],
+)
 
 
 @pytest.fixture(scope="module")
@@ -45,9 +51,12 @@ def assert_matches(x, weights, config, rows=None):
     ("tokens", "config"),
     [
         (1, replace(DECODE, lone_token=True, prefetch_down=True)),
-        (3, replace(DECODE, down_warps=16, router_warps=8)),
-        (33, replace(DECODE, down_chunk=256, down_tiles=2)),  # routed in three launches
-        (5, replace(GROUPED, stages=2, span=2)),
+        (3, replace(DECODE, down_warps=16, down_chunk=128, router_warps=8)),
+        (
+            33,
+            replace(DECODE, down_chunk=256, down_tiles=1 if ON_GPU else 4),
+        ),  # routed in three launches
+        (1, replace(GROUPED, stages=2, span=2)),
         pytest.param(1, DECODE, marks=gpu_only),
         pytest.param(32, replace(DECODE, down_tiles=3, router_warps=8), marks=gpu_only),
         pytest.param(128, DECODE, marks=gpu_only),
@@ -59,7 +68,7 @@ def test_matches_fp32(weights, tokens, config):
     assert_matches(inputs(tokens), weights, config)
 
 
-@both_paths
+@pytest.mark.parametrize("config", [DECODE, GROUPED], ids=["decode", "grouped"])
 def test_all_tokens_on_the_same_experts(weights, config):
     """Each expert then needs several items, the last one part empty."""
     config = replace(config, wgmma=is_hopper())

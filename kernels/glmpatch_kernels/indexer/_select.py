@@ -41,7 +41,7 @@ def score(
     PACKED_SCALES: tl.constexpr,
     STAGES: tl.constexpr,
 ):
-    """A token's row of `ranks` has, for `pages` pages, their keys', then their eights', then theirs."""
+    """A token's row of `ranks` has 80 for each page: all the keys', all the eights', the pages'."""
     token = tl.program_id(1)
     wait_for_inputs()
     length = tl.minimum(tl.load(lengths + token), pages * _PAGE)
@@ -89,7 +89,7 @@ def _sum_before(x, WARPS: gl.constexpr):
 
 @jit
 def _threshold(ranks, SELECTED: gl.constexpr, WARPS: gl.constexpr):
-    """The SELECTED-th smallest rank, and how many of its equals are selected. 11, 11 and 10 bits."""
+    """The SELECTED-th smallest rank, found 11 bits at a time, and how many such are selected."""
     BINS: gl.constexpr = _runs(_BINS, WARPS)
     every = gl.arange(0, _BINS, BINS)
     ones = gl.full(ranks.shape, 1, gl.int32, ranks.type.layout)
@@ -109,7 +109,7 @@ def _threshold(ranks, SELECTED: gl.constexpr, WARPS: gl.constexpr):
 
 @jit
 def _keep_best(chosen, ranks, names, SELECTED: gl.constexpr, WARPS: gl.constexpr):
-    """Write the names of the SELECTED best ranks to `chosen`, in order. Its other half takes junk."""
+    """Put the names of the SELECTED best ranks in `chosen`, in order. The rest go past them."""
     threshold, ties = _threshold(ranks, SELECTED, WARPS)
     flags = gl.where(ranks < threshold, 1, gl.where(ranks == threshold, 1 << 16, 0))
     before = _sum_before(flags, WARPS)

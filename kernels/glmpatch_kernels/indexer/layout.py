@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-from glmpatch_kernels.sparse_mla.layout import PAGE
+from glmpatch_kernels.sparse_mla import layout as mla
 
+PAGE = mla.PAGE
 HEADS = 32
 DIM = 128
 ROW = DIM + 4

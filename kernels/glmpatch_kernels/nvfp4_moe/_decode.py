@@ -97,12 +97,12 @@ def gate_up(
         size = TOP_K
     else:
         wait_for_inputs()
-        # All in one round trip; past the table's end they are junk and go unused.
+        # Volatile keeps them ahead of the branch, in one round trip. Past the end they are junk.
         size = gl.load(table.size)
-        expert = gl.load(table.experts + item)
-        pair = gl.load(table.pairs + item * 8 + along(1, 8, TILE))
+        expert = gl.load(table.experts + item, volatile=True)
+        pair = gl.load(table.pairs + item * 8 + along(1, 8, TILE), volatile=True)
         share = gl.load(table.shares + item * 8 + along(2, 8, PRODUCT))
-        token = gl.where(pair < 0, gl.load(table.pairs + item * 8), pair) // TOP_K
+        token = gl.where(pair < 0, gl.load(table.pairs + item * 8, volatile=True), pair) // TOP_K
     if item < size:
         first_row = expert * (2 * WIDTH)
         x_rows = _words(reordered, token * (HIDDEN // 2) + warp * (CHUNK // 2), CHUNK)

@@ -163,8 +163,8 @@ def gate_up(
     side, item = gl.program_id(0), gl.program_id(1)
     wait_for_inputs()
     size = gl.load(table.size)
-    expert = gl.load(table.experts + item)
-    pair = gl.load(table.pairs + item * SLOTS + along(0, SLOTS, _ROW_LAYOUT, 2))
+    expert = gl.load(table.experts + item, volatile=True)
+    pair = gl.load(table.pairs + item * SLOTS + along(0, SLOTS, _ROW_LAYOUT, 2), volatile=True)
     if item < size:
         row = expert * (2 * WIDTH) + side * 256
         column = along(1, _CHUNK, _ROW_LAYOUT, 2)

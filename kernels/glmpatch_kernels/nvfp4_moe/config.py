@@ -48,7 +48,7 @@ def _decode_candidates(tokens: int) -> Iterator[MoeConfig]:
     for rows, warps, chunk, registers, stages in (
         *((32, 8, 128, 128, 0), (32, 16, 128, 128, 0), (16, 8, 128, 128, 0), (16, 8, 256, 255, 0)),
         *((32, 4, 128, 168, 0), (32, 4, 256, 255, 0), (64, 8, 128, 255, 0), (64, 4, 128, 255, 0)),
-        *((16, 4, 256, 168, 0), (32, 8, 128, 128, 3), (64, 4, 128, 128, 4), (32, 4, 128, 128, 4)),
+        *((16, 4, 256, 168, 0), (32, 8, 128, 128, 3), (64, 4, 128, 128, 2), (32, 4, 128, 128, 2)),
     ):
         up = replace(base, up_rows=rows, up_warps=warps, up_chunk=chunk)
         yield replace(up, up_registers=registers, up_stages=stages)

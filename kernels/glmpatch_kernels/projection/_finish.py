@@ -38,7 +38,7 @@ def _rotated(values, cos_sin):
 
 @triton.jit
 def _to_fp8(values, LEAST_PEAK: tl.constexpr):
-    """FP32 [rows, n] as E4M3, and for each row the least power of two [rows, 1] that makes it fit."""
+    """FP32 [rows, n] as E4M3, and the least powers of two [rows, 1] that make the rows fit."""
     scale = tl.maximum(tl.max(tl.abs(values), 1), LEAST_PEAK)[:, None] * (1 / _FP8_MAX)
     bits = (scale.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
     inverse = (0x7F000000 - bits).to(tl.float32, bitcast=True)

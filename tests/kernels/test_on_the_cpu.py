@@ -1,0 +1,82 @@
+"""What CI can show of the kernels: they compile for both chips, and their logic is right."""
+
+import os
+import re
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+
+from glmpatch_kernels.indexer import cases as indexer
+from glmpatch_kernels.indexer.config import IndexerConfig
+from glmpatch_kernels.launching import compile_only
+from glmpatch_kernels.nvfp4_moe import cases as moe
+from glmpatch_kernels.nvfp4_moe.config import MoeConfig
+from glmpatch_kernels.projection import cases as projection
+from glmpatch_kernels.projection.config import GemmConfig, QueryConfig
+from glmpatch_kernels.sparse_mla import cases as mla
+from glmpatch_kernels.sparse_mla.config import SparseMlaConfig
+
+HERE = Path(__file__).parent
+SOURCE = HERE.parents[1] / "kernels"
+MOST_SHARED_BYTES = 227 * 1024
+
+
+def rehearsals(arch):
+    blackwell = arch == 100
+    row, query = (576, torch.float8_e4m3fn) if blackwell else (656, torch.bfloat16)
+    return [
+        partial(moe.rehearse, 1, MoeConfig(lone_token=True, prefetch_down=True, down_tiles=3)),
+        partial(moe.rehearse, 6, MoeConfig()),
+        partial(moe.rehearse, 8192, MoeConfig(128 if arch == 90 else 64, wgmma=arch == 90)),
+        partial(mla.rehearse, 6, SparseMlaConfig(), row, query),
+        partial(indexer.rehearse, IndexerConfig(), 2048, blackwell),
+        partial(projection.rehearse_queries, 6, QueryConfig(), 6144, row, blackwell),
+        partial(projection.rehearse_linear, 6, GemmConfig(), 6144, 2048),
+    ]
+
+
+def stack_bytes(kernel, folder):
+    (path := folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path])
+    return int(re.search(rb"STACK:(\d+)", usage)[1])
+
+
+@pytest.mark.parametrize("arch", [90, 100])
+def test_every_kernel_compiles(arch, tmp_path):
+    with compile_only(arch) as kernels:
+        for rehearse in rehearsals(arch):
+            rehearse()
+    launched = {
+        name
+        for op in SOURCE.rglob("op.py")
+        for name in re.findall(r"launch\(\s+_\w+\.(\w+),", op.read_text())
+    }
+    assert {kernel.name for kernel in kernels} == launched
+    for kernel in kernels:
+        assert kernel.metadata.shared <= MOST_SHARED_BYTES, kernel.name
+        assert stack_bytes(kernel, tmp_path) <= 64, f"{kernel.name} spills registers"
+        # Without the wait, a dependent launch would race with the kernel before it.
+        assert "griddepcontrol.wait" in kernel.asm["ptx"], kernel.name
+        if kernel.name in ("gate_up", "down"):
+            assert ("cvt.rn.bf16x2.e2m1x2" in kernel.asm["ptx"]) == (arch == 100)
+
+
+@pytest.mark.parametrize("op", ["moe", "sparse_mla", "indexer", "projection"])
+def test_the_gpu_tests_pass_in_the_interpreter(op):
+    # In a process of its own, since Triton chooses the interpreter when a kernel is defined.
+    command = [sys.executable, "-m", "pytest", "-q", "-W", "ignore", HERE / f"test_{op}.py"]
+    environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-4000:]
+    assert re.search(r"\d+ passed", result.stdout)
+
+
+def test_the_kernels_stand_alone():
+    assert not (SOURCE / "__init__.py").exists()  # it would shadow Hugging Face's `kernels`
+    for path in SOURCE.rglob("*.py"):
+        assert not re.search(r"^\s*(from|import) (vllm|glmpatch)\b", path.read_text(), re.M), path
