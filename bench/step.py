@@ -42,7 +42,7 @@ CASES = {
 
 
 def least_bytes(case: Case, config: dict[str, Any], row_bytes: int) -> float:
-    """What a decode step must read: dense weights, distinct experts under even routing, and keys."""
+    """What a decode step must read: dense weights, distinct experts (routed evenly), and keys."""
     c, hidden, heads = config, config["hidden_size"], config["num_attention_heads"]
     layers, dense = c["num_hidden_layers"], c["first_k_dense_replace"]
     indexers, experts = c["indexer_types"].count("full"), c["n_routed_experts"]
