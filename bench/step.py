@@ -70,14 +70,8 @@ def run_sides(model: Path, sides: Sequence[tuple[dict[str, str], list[str]]]) ->
 
     def start(index: int) -> subprocess.Popen[bytes]:
         environment, cases = sides[index]
-        command = [
-            sys.executable,
-            "-m",
-            "bench.step_engine",
-            model,
-            model.parent / f"{index}.json",
-            *cases,
-        ]
+        report = model.parent / f"{index}.json"
+        command = [sys.executable, "-m", "bench.step_engine", str(model), str(report), *cases]
         return subprocess.Popen(
             command, env=os.environ | environment, stdin=subprocess.PIPE, stdout=sys.stderr
         )
