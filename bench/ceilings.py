@@ -7,9 +7,10 @@ from glmpatch.tuning.trials.timing import graph_time_us
 
 def bytes_per_us() -> float:
     """Of a copy of 1 GiB, counting what it reads and what it writes."""
-    source = torch.randint(256, (2**30,), dtype=torch.uint8, device="cuda")
+    source = torch.rand(2**28, device="cuda")
     target = torch.empty_like(source)
-    return 2 * source.nbytes / graph_time_us([lambda: target.copy_(source)])
+    # By a kernel: in a graph, a plain copy goes to the slower copy engine.
+    return 2 * source.nbytes / graph_time_us([lambda: torch.neg(source, out=target)] * 4)
 
 
 def flops_per_us() -> float:
