@@ -41,7 +41,11 @@ def test_streams_are_timed_from_their_arrival_and_a_refusal_is_an_error():
 def test_a_steered_server_has_graphs_for_every_length_and_shows_its_decisions(tmp_path_factory):
     with running_server(
         str(gpu_serving.checkpoint(tmp_path_factory, "mini-rank")),
-        args=serving.server_args(DRAFT_SETTINGS[-1]),
+        args=[
+            *serving.server_args(DRAFT_SETTINGS[-1]),
+            "--gpu-memory-utilization=0.15",
+            "--kv-cache-memory-bytes=2000000000",
+        ],
         env={"GLMPATCH_ENABLE": "timed_chunks,short_first,draft_length"},
         log_path=gpu_serving.output_folder(tmp_path_factory, "scheduler") / "server.log",
         timeout_s=gpu_serving.START_TIMEOUT_S,
