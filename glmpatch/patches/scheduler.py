@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 import os
 import time
 from collections.abc import Callable
@@ -29,6 +30,7 @@ _logger = init_logger("vllm.glmpatch")
 # How many requests stand for a larger batch.
 _CONTEXT_SAMPLE = 16
 _ACCEPTANCE_SAMPLE = 32
+_computed = operator.attrgetter("num_computed_tokens")
 
 
 def use_steered_scheduler(original: Callable[[Any], type]) -> Callable[[Any], type]:
@@ -71,6 +73,8 @@ class SteeredScheduler(AsyncScheduler):
         self._context = 0.0
         self._placeholders = 0  # drafts that each decode brings to the next step
         self._drafted = 0
+        self._warned = False
+        self._by_priority = self.scheduler_config.policy == "priority"
         self._decisions: dict[str, int] = {}
         if obstacle := steering_obstacle(self.vllm_config):
             _decline(obstacle)
@@ -109,7 +113,7 @@ class SteeredScheduler(AsyncScheduler):
         decode_tokens = decodes * (1 + self._placeholders)
         chunk = max(self._largest - decode_tokens, 0)
         if self._chunks is not None:
-            context = max((request.num_computed_tokens for request in self._prefills), default=0)
+            context = max([0, *map(_computed, self._prefills)])
             step = Step(decodes, decode_tokens, self._context, 0, context, self._drafted)
             chunk = self._chunks.choose(step)
             self._report_unreachable(self._chunks)
@@ -123,18 +127,24 @@ class SteeredScheduler(AsyncScheduler):
             for request in self._prefills:
                 self._caps[request] = min(_work(request), left)
                 left -= self._caps[request]
-        if sum(self._caps[request] for request in self._prefills) == chunk:
+        if sum(map(self._caps.__getitem__, self._prefills)) == chunk:
             # Else the few tokens of a decode that has ended would start one more long prompt.
             self.max_num_active_reqs = 0
         return expected
 
     def _share_by_work(self, chunk: int, queue: ShortestFirstQueue[Request]) -> Request | None:
+        seats = self._seats - len(self.running) - self.num_waiting_for_streaming_input
+        waiting = queue.front(chunk, seats) if seats > 0 else []
+        if len(self._prefills) == 1 and not waiting:  # the usual step of a long prompt
+            request = self._prefills[0]
+            self._caps[request] = self._admission.give_all(request, min(_work(request), chunk))
+            queue.promoted = self._admission.aged
+            self._decisions["passed_prompts"] = 0
+            return None
         running = [
             Prompt(self._priority(request), _work(request), request.arrival_time, -1 - i, request)
             for i, request in enumerate(self._prefills)
         ]
-        seats = self._seats - len(self.running) - self.num_waiting_for_streaming_input
-        waiting = queue.front(chunk, seats)
         if not (running or waiting):
             return None
         grants = self._admission.share(chunk, running + waiting)
@@ -212,21 +222,18 @@ class SteeredScheduler(AsyncScheduler):
 
     def _describe_step(self, output: SchedulerOutput) -> Step:
         """Called before vLLM counts the step's tokens as computed."""
-        admitted = (self.requests[new.req_id] for new in output.scheduled_new_reqs)
-        prompts = prefill_tokens = scored = 0
-        for request in {*self._prefills, *admitted}:
-            if tokens := output.num_scheduled_tokens.get(request.request_id):
-                prompts += 1
+        prefills, scheduled = self._prefills, output.num_scheduled_tokens
+        if admitted := output.scheduled_new_reqs:
+            prefills = list({*prefills, *(self.requests[new.req_id] for new in admitted)})
+        decodes, prefill_tokens, scored = len(scheduled), 0, 0
+        for request in prefills:
+            if tokens := scheduled.get(request.request_id):
+                decodes -= 1
                 prefill_tokens += tokens
                 scored += tokens * request.num_computed_tokens
-        return Step(
-            decodes=len(output.num_scheduled_tokens) - prompts,
-            decode_tokens=output.total_num_scheduled_tokens - prefill_tokens,
-            decode_context=self._context,
-            prefill_tokens=prefill_tokens,
-            prefill_context=scored / max(prefill_tokens, 1),
-            drafted_before=self._drafted,
-        )
+        decode_tokens = output.total_num_scheduled_tokens - prefill_tokens
+        context = scored / (prefill_tokens or 1)
+        return Step(decodes, decode_tokens, self._context, prefill_tokens, context, self._drafted)
 
     def _mean_context(self) -> float:
         sample = self.running[:: len(self.running) // _CONTEXT_SAMPLE + 1]
@@ -238,12 +245,13 @@ class SteeredScheduler(AsyncScheduler):
         return self._priority(request), request.num_tokens - done, request.arrival_time
 
     def _priority(self, request: Request) -> int:
-        return request.priority if self.scheduler_config.policy == "priority" else 0
+        return request.priority if self._by_priority else 0
 
     def _report_unreachable(self, chunks: ChunkPolicy) -> None:
         self._decisions["target_unreachable"] = int(chunks.unreachable)
-        if chunks.unreachable:
-            _logger.warning_once(
+        if chunks.unreachable and not self._warned:
+            self._warned = True
+            _logger.warning(
                 "No prefill chunk holds GLMPATCH_ITL_MS=%g under this load. "
                 "Prefill goes on, in the shortest steps that are worth taking.",
                 chunks.target_s * 1e3,

@@ -94,9 +94,7 @@ class AdmissionPolicy(Generic[_Request]):
     def share(self, chunk: int, prompts: Sequence[Prompt[_Request]]) -> dict[_Request, int]:
         """Tokens for each prompt, running or waiting. They sum to at most `chunk`."""
         oldest = min(prompts, key=_seniority)
-        if oldest.request is not self._oldest:
-            self._oldest, self._passed = oldest.request, 0
-        self.aged = oldest.request if self._passed >= _PATIENCE else None
+        self._follow(oldest.request)
         reserved = min(oldest.work, chunk // 2) if self.aged is not None else 0
         left = chunk - reserved
         grants = {}
@@ -108,3 +106,13 @@ class AdmissionPolicy(Generic[_Request]):
         if grants[oldest.request] < oldest.work:
             self._passed += chunk - left - grants[oldest.request]
         return grants
+
+    def give_all(self, request: _Request, tokens: int) -> int:
+        """What `share` does with one prompt, in less time."""
+        self._follow(request)
+        return tokens
+
+    def _follow(self, oldest: _Request) -> None:
+        if oldest is not self._oldest:
+            self._oldest, self._passed = oldest, 0
+        self.aged = oldest if self._passed >= _PATIENCE else None

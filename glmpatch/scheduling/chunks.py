@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 from collections.abc import Sequence
 
 from glmpatch.scheduling.cost import CostModel
@@ -35,38 +36,34 @@ class ChunkPolicy:
         self._models = [CostModel(size=6, memory=64) for _ in range(4)]
         self._sharded_from = _SHARDED_PREFILL if ranks > 1 else 0
         self._largest_timed = _SMALLEST
+        self._spans: dict[int, list[tuple[int, int, CostModel]]] = {}  # by decode tokens
 
     def observe(self, step: Step, seconds: float) -> None:
         size = self._sizes[self._index(step.decode_tokens + step.prefill_tokens)]
         if size > self._largest_graph:
             size = step.decode_tokens + step.prefill_tokens
-        self._models[self._range(step, size)].observe(_features(step, size), seconds)
-        self._largest_timed = max(self._largest_timed, step.prefill_tokens)
+        self._models[self._range(step.decode_tokens, size)].observe(_features(step, size), seconds)
+        if step.prefill_tokens > self._largest_timed:
+            self._largest_timed = step.prefill_tokens
+            self._spans.clear()
 
     def choose(self, step: Step) -> int:
         """How many prefill tokens to add to a step's decodes."""
         if not step.decodes:
             return self._sizes[-1]
-        first = self._index(step.decode_tokens + _SMALLEST)
-        # A fit says little about sizes far beyond those that it has seen.
-        end = self._index(step.decode_tokens + max(2 * self._largest_timed, self._sharded_from)) + 1
-        sharded = bisect.bisect_left(self._sizes, step.decode_tokens + self._sharded_from)
-        eager = bisect.bisect_right(self._sizes, self._largest_graph)
-        edges = sorted({first, end, *(edge for edge in (sharded, eager) if first < edge < end)})
-
         # Within a range, cost is a line: (first index, end index, first cost, cost per token).
         lines: list[tuple[int, int, float, float]] = []
-        untried = None
-        for start, stop in itertools.pairwise(edges):
+        untried, cheapest = None, math.inf
+        for start, stop, model in self._spans.get(step.decode_tokens) or self._split(step):
             size = self._sizes[start]
-            model = self._models[self._range(step, size)]
             if not model.trusted:
                 untried = untried or size
                 continue
             cost = model.predict(_features(step, size))
-            lines.append((start, stop, cost, model.predict(_features(step, size + 1)) - cost))
+            slope = model.weights[1] / 1e3 + model.weights[2] * step.prefill_context / 1e8
+            lines.append((start, stop, cost, slope))
+            cheapest = min(cheapest, cost)
 
-        cheapest = min((cost for _, _, cost, _ in lines), default=0.0)
         limit = max(self.target_s, cheapest * _SLACK)
         best = 0
         for start, stop, cost, slope in lines:
@@ -80,12 +77,27 @@ class ChunkPolicy:
         self.unreachable = not holds and untried is None
         return max(best - step.decode_tokens, 0)
 
+    def _split(self, step: Step) -> list[tuple[int, int, CostModel]]:
+        """The sizes worth weighing beside these decodes, by range: (first index, end, model)."""
+        decoding = step.decode_tokens
+        first = self._index(decoding + _SMALLEST)
+        # A fit says little about sizes far beyond those that it has seen.
+        end = self._index(decoding + max(2 * self._largest_timed, self._sharded_from)) + 1
+        sharded = bisect.bisect_left(self._sizes, decoding + self._sharded_from)
+        eager = bisect.bisect_right(self._sizes, self._largest_graph)
+        edges = sorted({first, end, *(edge for edge in (sharded, eager) if first < edge < end)})
+        self._spans[decoding] = [
+            (start, stop, self._models[self._range(decoding, self._sizes[start])])
+            for start, stop in itertools.pairwise(edges)
+        ]
+        return self._spans[decoding]
+
     def _index(self, tokens: int) -> int:
         """Of the smallest size that holds these tokens, or else of the largest."""
         return min(bisect.bisect_left(self._sizes, tokens), len(self._sizes) - 1)
 
-    def _range(self, step: Step, size: int) -> int:
-        return 2 * (size > self._largest_graph) + (size - step.decode_tokens >= self._sharded_from)
+    def _range(self, decode_tokens: int, size: int) -> int:
+        return 2 * (size > self._largest_graph) + (size - decode_tokens >= self._sharded_from)
 
 
 def _features(step: Step, size: int) -> tuple[float, ...]:

@@ -1,5 +1,6 @@
 """Step cost, learned from the steps that have run."""
 
+import operator
 from collections import deque
 from collections.abc import Sequence
 from typing import Generic, TypeVar
@@ -9,7 +10,7 @@ import numpy as np
 _Step = TypeVar("_Step")
 _TRUSTED_AFTER = 3
 _RIDGE = 1e-5
-# Solving is the dear part, so it waits while the predictions hold.
+# NumPy is the dear part, so it waits while the predictions hold.
 _REFIT_EVERY = 8
 _SURPRISE = 0.05
 
@@ -25,28 +26,29 @@ class CostModel:
         self._keep = 1 - 1 / memory
         # Sums of outer products of (features..., seconds).
         self._moments = np.zeros((size + 1, size + 1))
-        self._weights = [0.0] * size
+        self._pending: list[tuple[float, ...]] = []  # (features..., seconds, scale)
         self._seen = 0
-
-    @property
-    def trusted(self) -> bool:
-        return self._seen >= _TRUSTED_AFTER
+        self.weights = [0.0] * size
+        self.trusted = False
 
     def predict(self, features: Sequence[float]) -> float:
-        return sum(map(float.__mul__, self._weights, features))
+        return sum(map(operator.mul, self.weights, features))
 
     def observe(self, features: Sequence[float], seconds: float) -> None:
         # Scaled by the time alone, one step that was seen too early would outweigh many.
         expected = self.predict(features)
         scale = max(seconds, min(expected, 2 * seconds), 1e-4)
-        row = np.array((*features, seconds)) / scale
-        self._moments *= self._keep
-        self._moments += row[:, None] * row
+        self._pending.append((*features, seconds, scale))
         self._seen += 1
+        self.trusted = self._seen >= _TRUSTED_AFTER
         if self._seen % _REFIT_EVERY == 0 or abs(expected - seconds) > _SURPRISE * seconds:
             self._fit()
 
     def _fit(self) -> None:
+        pending, self._pending = np.array(self._pending), []
+        rows = pending[:, :-1] / pending[:, -1:]
+        fading = self._keep ** np.arange(len(rows))[::-1]
+        self._moments = self._moments * self._keep ** len(rows) + (rows.T * fading) @ rows
         gram, target = self._moments[:-1, :-1].copy(), self._moments[:-1, -1].copy()
         # The ridge shares cost evenly among features that have only ever moved together.
         gram.flat[:: len(gram) + 1] = gram.diagonal() * (1 + _RIDGE) + 1e-9
@@ -54,7 +56,7 @@ class CostModel:
             dropped = int(np.argmin(weights * np.sqrt(gram.diagonal())))
             gram[dropped, :] = gram[:, dropped] = target[dropped] = 0
             gram[dropped, dropped] = 1
-        self._weights = weights
+        self.weights = weights
 
 
 class StepTimer(Generic[_Step]):

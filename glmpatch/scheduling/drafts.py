@@ -1,6 +1,7 @@
 """Chooses the draft length that yields the most tokens a second."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from glmpatch.scheduling.cost import CostModel
@@ -21,6 +22,7 @@ class DraftPolicy:
     def __init__(self, most_requests: Mapping[int, int]) -> None:
         """For each candidate length, the largest batch that has a full CUDA graph."""
         self._most_requests = dict(sorted(most_requests.items()))
+        self._lengths: dict[int, list[int]] = {}  # by batch size
         self._cost = CostModel(size=5, memory=512)
         # By draft position: how often all earlier drafts were accepted, and then this one too.
         self._reached = [0.0] * max(most_requests)
@@ -35,17 +37,18 @@ class DraftPolicy:
     def observe_drafts(self, outcomes: Sequence[tuple[int, int]]) -> None:
         """One step's (drafted, accepted) for each request."""
         keep = _KEEP ** math.sqrt(len(outcomes) or 1)  # a larger batch needs fewer steps
-        self._reached = [count * keep for count in self._reached]
-        self._accepted = [count * keep for count in self._accepted]
-        for outcome in set(outcomes):
-            (drafted, accepted), count = outcome, outcomes.count(outcome)
+        for position in range(len(self._reached)):
+            self._reached[position] *= keep
+            self._accepted[position] *= keep
+        for (drafted, accepted), count in Counter(outcomes).items():
             for position in range(min(drafted, accepted + 1)):
                 self._reached[position] += count
                 self._accepted[position] += count * (position < accepted)
 
     def choose(self, requests: int, context: float) -> int:
-        lengths = [length for length, most in self._most_requests.items() if requests <= most]
-        lengths = lengths or list(self._most_requests)
+        if (lengths := self._lengths.get(requests)) is None:
+            lengths = [length for length, most in self._most_requests.items() if requests <= most]
+            lengths = self._lengths[requests] = lengths or list(self._most_requests)
         self._steps += 1
         if self._steps <= _FIRST_ROUNDS * len(lengths):
             return lengths[-1 - self._steps % len(lengths)]
@@ -55,23 +58,29 @@ class DraftPolicy:
             return lengths[probe % len(lengths)]
         if phase == _PROBE_EVERY // 2:
             return lengths[-1]
-        tokens = self._expected_tokens()
+        return self._fastest(lengths, requests, context)
 
-        def seconds_per_token(length: int) -> float:
-            features = _features(requests * (length + 1), context, length)
-            return self._cost.predict(features) / tokens[length]
+    def _fastest(self, lengths: list[int], requests: int, context: float) -> int:
+        """The longest of those with the least seconds a token.
 
-        return min(reversed(lengths), key=seconds_per_token)
-
-    def _expected_tokens(self) -> list[float]:
-        """Tokens a request gains in a step, by draft length."""
-        tokens, survival, rate = [1.0], 1.0, 0.5
-        for reached, accepted in zip(self._reached, self._accepted, strict=True):
-            # A position that is seldom reached takes after the one before it.
-            rate = (accepted + rate) / (reached + 1)
-            survival *= rate
-            tokens.append(tokens[-1] + survival)
-        return tokens
+        It runs in every step, with cold caches, so `_features` is written out in one loop.
+        """
+        fixed, by_token, by_root, by_key, by_draft = self._cost.weights
+        by_token = by_token / 1e2 + by_key * context / 1e7
+        best, least = 0, math.inf
+        gained, survival, rate, position = 1.0, 1.0, 0.5, 0
+        for length in lengths:
+            while position < length:
+                # A position that is seldom reached takes after the one before it.
+                rate = (self._accepted[position] + rate) / (self._reached[position] + 1)
+                survival *= rate
+                gained += survival
+                position += 1
+            tokens = requests * (length + 1)
+            seconds = fixed + by_token * tokens + by_root * tokens**0.5 / 10 + by_draft * length / 5
+            if seconds / gained <= least:
+                best, least = length, seconds / gained
+        return best
 
 
 def _features(tokens: int, context: float, drafted: int) -> tuple[float, ...]:
