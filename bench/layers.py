@@ -67,11 +67,15 @@ def main() -> None:
         measured = ceilings.bytes_per_us(), ceilings.flops_per_us()
         for case in cases:
             op, tokens = CASES[case]
-            if (config := entries[op].config_for(tokens)) is None:
+            # Where the plan keeps stock, the likeliest candidate shows how far behind we are.
+            planned = entries[op].config_for(tokens)
+            configs = [planned] if planned else trials[op].candidates(tokens)
+            if not planned:
                 print(f"{case:24} the plan keeps stock")
-                continue
-            recording.show(row := measure(case, trials[op], config, measured))
-            recording.save(args.out, "layers", gpu.name, [row])
+            if configs:
+                row = measure(case, trials[op], configs[0], measured) | {"planned": bool(planned)}
+                recording.show(row)
+                recording.save(args.out, "layers", gpu.name, [row])
 
 
 if __name__ == "__main__":

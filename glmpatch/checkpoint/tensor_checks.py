@@ -32,7 +32,7 @@ _WARNINGS = (
     ),
     _UNEQUAL_LINEAR := (
         "dense or shared MLPs have unequal global scales for gate and up. "
-        "vLLM uses the larger for both, with or without glmpatch"
+        "Stock vLLM uses the larger for both; glmpatch keeps them apart"
     ),
 )
 

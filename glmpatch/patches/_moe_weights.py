@@ -11,11 +11,46 @@ from glmpatch.patches._adoption import require
 from glmpatch_kernels.nvfp4_moe import layout
 from glmpatch_kernels.nvfp4_moe.reference import dequantize
 
-Reorder = Callable[..., tuple[torch.Tensor, torch.Tensor]]
+Matrix = tuple[torch.Tensor, torch.Tensor]  # values and block scales
+Reorder = Callable[..., Matrix]
 
 
 def has_nvfp4_experts(block: Any) -> bool:
     return isinstance(block.experts.routed_experts.quant_method, ModelOptNvFp4FusedMoE)
+
+
+class Surround:
+    """All of a `DeepseekV2MoE` but its routed experts, before vLLM's post-load step."""
+
+    def __init__(self, block: Any, config: Any) -> None:
+        self._block = block
+        width = block.experts.routed_experts.w13_weight.shape[1] // 2
+        problem = layout.unsupported_shape(
+            *block.gate.weight.shape, width, config.num_experts_per_tok
+        )
+        require(problem is None, str(problem))
+        routing = (config.scoring_func, config.topk_method, config.n_group, config.norm_topk_prob)
+        require(routing == ("sigmoid", "noaux_tc", 1, True), f"routing {routing} is not covered")
+        require(config.n_shared_experts == 1, "only one shared expert is covered")
+        require(block.gate.weight.dtype == torch.bfloat16, "the router is not BF16")
+        self._shared_gate_up, gate_up_scales = _as_bf16(block.shared_experts.gate_up_proj, 2)
+        self._shared_down, down_scale = _as_bf16(block.shared_experts.down_proj, 1)
+        self._shared_scales = torch.cat((gate_up_scales, down_scale))
+
+    def with_experts(
+        self, gate_up: Matrix, down: Matrix, global_scales: torch.Tensor
+    ) -> layout.MoeWeights:
+        """For experts in the stored order, and their FP32 [E, 3] scales: gate, up, down."""
+        return layout.MoeWeights(
+            self._block.gate.weight.data,
+            self._block.gate.e_score_correction_bias.data,
+            float(self._block.routed_scaling_factor),
+            *gate_up,
+            *down,
+            self._shared_gate_up,
+            self._shared_down,
+            torch.cat((global_scales, self._shared_scales[None])),
+        )
 
 
 class LoadedBlock:
@@ -24,21 +59,10 @@ class LoadedBlock:
     def __init__(self, block: Any, config: Any) -> None:
         self.block = block
         self.experts = experts = block.experts.routed_experts
-        count, double_width, half_hidden = experts.w13_weight.shape
-        shape = (count, 2 * half_hidden, double_width // 2, config.num_experts_per_tok)
-        problem = layout.unsupported_shape(*shape)
-        require(problem is None, str(problem))
-        routing = (config.scoring_func, config.topk_method, config.n_group, config.norm_topk_prob)
-        require(routing == ("sigmoid", "noaux_tc", 1, True), f"routing {routing} is not covered")
-        require(config.n_shared_experts == 1, "only one shared expert is covered")
+        self._surround = Surround(block, config)
         require(not experts.quant_method.csf_scales, "compressed scales are not covered")
-        require(block.gate.weight.dtype == torch.bfloat16, "the router is not BF16")
-
-        self._shared_gate_up, gate_up_scales = _as_bf16(block.shared_experts.gate_up_proj, 2)
-        self._shared_down, down_scale = _as_bf16(block.shared_experts.down_proj, 1)
-        routed = (experts.w13_weight_scale_2.data, experts.w2_weight_scale_2.data[:, None])
-        shared = torch.cat((gate_up_scales, down_scale))
-        self._global_scales = torch.cat((torch.cat(routed, dim=1), shared[None]))
+        scales = (experts.w13_weight_scale_2.data, experts.w2_weight_scale_2.data[:, None])
+        self._global_scales = torch.cat(scales, dim=1)
         self._last_expert = [
             layout.to_stored_order(values[-1:], scales[-1:], gated=gated)
             for values, scales, gated in self._matrices()
@@ -62,26 +86,12 @@ class LoadedBlock:
         for found, expected in zip((gate_up, down), self._last_expert, strict=True):
             same = all(torch.equal(a[-1:], b) for a, b in zip(found, expected, strict=True))
             require(same, "vLLM did not leave the experts in the order of trtllm-gen")
-        return self._assemble(gate_up, down)
+        return self._surround.with_experts(gate_up, down, self._global_scales)
 
     def copied_weights(self) -> layout.MoeWeights:
         """A copy in our order, for timing against a stock kernel with an order of its own."""
         gate_up, down = (layout.to_stored_order(v, s, gated=g) for v, s, g in self._matrices())
-        return self._assemble(gate_up, down)
-
-    def _assemble(
-        self, gate_up: tuple[torch.Tensor, torch.Tensor], down: tuple[torch.Tensor, torch.Tensor]
-    ) -> layout.MoeWeights:
-        return layout.MoeWeights(
-            self.block.gate.weight.data,
-            self.block.gate.e_score_correction_bias.data,
-            float(self.block.routed_scaling_factor),
-            *gate_up,
-            *down,
-            self._shared_gate_up,
-            self._shared_down,
-            self._global_scales,
-        )
+        return self._surround.with_experts(gate_up, down, self._global_scales)
 
     def _matrices(self) -> Iterator[tuple[torch.Tensor, torch.Tensor, bool]]:
         for name, gated in (("w13_weight", True), ("w2_weight", False)):

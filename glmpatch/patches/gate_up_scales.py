@@ -1,7 +1,8 @@
-"""Serves experts right whose gate and up projections have different global scales.
+"""Serves NVFP4 layers right whose gate and up projections have different global scales.
 
-vLLM keeps only gate's scale, except under Humming. The up branch is linear, so the ratio of the
-two can be put back anywhere after it.
+For routed experts vLLM keeps only gate's scale, except under Humming. The up branch is linear, so
+the ratio of the two can be put back anywhere after it. For a dense MLP or a shared expert vLLM
+keeps the larger scale, so there each half of the output is corrected.
 """
 
 from collections.abc import Callable
@@ -35,5 +36,30 @@ def keep_up_scale(original: Callable[[Any, Any], None]) -> Callable[[Any, Any], 
             layer.w2_weight_scale_2.data.mul_(ratio)
             original(method, layer)
         receipts.note("gate_up_scales", "corrected", True)
+
+    return process_weights_after_loading
+
+
+def keep_linear_scales(original: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+    def process_weights_after_loading(method: Any, layer: Any) -> None:
+        if earlier := getattr(layer, "_glmpatch_correction", None):
+            earlier.remove()  # it was for the weights that these replace
+        scales = getattr(layer, "weight_scale_2", None)
+        if (
+            not is_weights_pre_processed()
+            and scales is not None
+            and layer.prefix.endswith(".gate_up_proj")
+            and len(scales.data.unique()) > 1
+        ):
+            widths = torch.tensor(layer.logical_widths, device=scales.device)
+            factors = (scales.data / scales.data.max()).repeat_interleave(widths)
+
+            def correct(_layer: Any, _inputs: Any, result: tuple[torch.Tensor, Any]) -> None:
+                result[0].mul_(factors)
+
+            layer._glmpatch_correction = layer.register_forward_hook(correct)
+            scales.data.fill_(scales.data.max())
+            receipts.note("gate_up_scales", "corrected", True)
+        original(method, layer)
 
     return process_weights_after_loading

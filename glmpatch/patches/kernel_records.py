@@ -15,6 +15,12 @@ INDEXER_PARAMETERS = (
     *("candidate_blocks", "candidate_block_size", "candidate_write", "topk_backend"),
     *("logits_dtype", "dcp_direct_topk_max_rows"),
 )
+_RUN_BLOCK = Target(
+    "vllm.model_executor.models.deepseek_v2",
+    "DeepseekV2MoE.forward",
+    ("hidden_states", "already_sequence_parallel"),
+    "glmpatch.patches.moe:run_block",
+)
 _ATTEND = Target(
     _ATTENTION,
     "DeepseekV32Attention._sparse_indexer_and_attn",
@@ -44,8 +50,16 @@ def _expert_conversion(replacement: str) -> Target:
 KERNEL_PATCHES = (
     Patch(
         name="gate_up_scales",
-        reason="Keeps an expert's up scale where vLLM would use its gate scale for both.",
-        targets=(_expert_conversion("glmpatch.patches.gate_up_scales:keep_up_scale"),),
+        reason="Keeps the global scales of gate and up apart where vLLM would use one for both.",
+        targets=(
+            _expert_conversion("glmpatch.patches.gate_up_scales:keep_up_scale"),
+            Target(
+                _MODELOPT,
+                "ModelOptLinearMethod.process_weights_after_loading",
+                ("layer",),
+                "glmpatch.patches.gate_up_scales:keep_linear_scales",
+            ),
+        ),
         remove_when="vLLM keeps both global scales on every NVFP4 backend.",
     ),
     Patch(
@@ -60,14 +74,16 @@ KERNEL_PATCHES = (
                 ("layer",),
                 "glmpatch.patches.moe:hide_quant_config",
             ),
-            Target(
-                "vllm.model_executor.models.deepseek_v2",
-                "DeepseekV2MoE.forward",
-                ("hidden_states", "already_sequence_parallel"),
-                "glmpatch.patches.moe:run_block",
-            ),
+            _RUN_BLOCK,
         ),
         remove_when="Tuning finds vLLM's MoE block as fast at every token count.",
+    ),
+    Patch(
+        name="draft_nvfp4",
+        reason="Quantises the MTP draft's BF16 experts to NVFP4. It may lower acceptance.",
+        targets=(_after_loading("glmpatch.patches.draft_nvfp4:quantise_draft"), _RUN_BLOCK),
+        remove_when="Checkpoints store the draft's experts in NVFP4.",
+        default_on=False,
     ),
     Patch(
         name="sparse_mla",
@@ -125,5 +141,7 @@ KERNEL_PATCHES = (
             ),
         ),
         remove_when="Tuning finds vLLM's GEMM as fast at every token count.",
+        # It wins its trial, where it follows itself, but costs time in a whole step.
+        default_on=False,
     ),
 )

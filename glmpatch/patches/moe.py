@@ -5,6 +5,7 @@ chooses for each token count. Elsewhere (Hopper) we put them in that order inste
 and then serve every token count.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,7 +21,7 @@ from glmpatch.patches._adoption import (
     require_accuracy,
     require_plain_glm,
 )
-from glmpatch.patches._moe_weights import LoadedBlock, has_nvfp4_experts
+from glmpatch.patches._moe_weights import LoadedBlock, Reorder, has_nvfp4_experts
 from glmpatch.patching import receipts
 from glmpatch_kernels.checking import worst_row_error
 from glmpatch_kernels.nvfp4_moe import layout, op, reference
@@ -28,6 +29,8 @@ from glmpatch_kernels.nvfp4_moe.config import MoeConfig
 
 _NAME = "moe"
 _CHECKED_ROWS = 8
+# Larger batches belong on FP4 tensor cores, and vLLM must profile and autotune its kernel on them.
+MOST_TOKENS_BESIDE_STOCK = 256
 
 
 class _Adoption:
@@ -52,10 +55,12 @@ class _Adoption:
                 _NAME, f"bf16_blocks_in_{type(self._model).__name__}", len(found) - len(covered)
             )
         if covered:
-            self._choices = Choices(_NAME, MoeConfig)
             self.blocks = [LoadedBlock(block, config.model_config.hf_config) for block in covered]
+            shared = self.blocks[0].stock_shares_layout
+            most_tokens = MOST_TOKENS_BESIDE_STOCK if shared else math.inf
+            self._choices = Choices(_NAME, MoeConfig, most_tokens=most_tokens)
             require(
-                self.blocks[0].stock_shares_layout or self._choices.covers_everything,
+                shared or self._choices.covers_everything,
                 "the plan leaves some sizes to stock, whose kernel here needs another layout",
             )
 
@@ -64,19 +69,19 @@ class _Adoption:
         self._weights = [block.weights() for block in self.blocks]
         cases = self._choices.to_compile()
         for index, weights in enumerate(self._weights):
-            _check(weights, cases if index == 0 else cases[:1])
+            check_block(weights, cases if index == 0 else cases[:1])
 
     def commit(self) -> None:
         for loaded, weights in zip(self.blocks, self._weights, strict=True):
             loaded.block._glmpatch_moe = weights, self._choices
-        self._choices.announce(always_warmed_up=self._choices.covers_everything)
+        self._choices.announce(always_warmed_up=not self.blocks[0].stock_shares_layout)
 
-    def reorder(self, reorder: Any) -> None:
+    def reorder(self, reorder: Reorder) -> None:
         for block in self.blocks:
             block.reorder(reorder)
 
 
-def _check(weights: layout.MoeWeights, cases: Sequence[tuple[int, MoeConfig]]) -> None:
+def check_block(weights: layout.MoeWeights, cases: Sequence[tuple[int, MoeConfig]]) -> None:
     for tokens, config in cases:
         x = torch.randn(tokens, weights.router.shape[1], device=weights.router.device).bfloat16()
         out = op.moe_block(x, weights, config)

@@ -17,6 +17,7 @@ CASES = sorted(Path(__file__).with_name("on_cpu").glob("*_cases.py"))
 @pytest.mark.timeout(900)
 def test_adapters_on_vllms_layers():
     variables = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    variables["GLMPATCH_ENABLE"] = "o_proj,draft_nvfp4"
     others = {name: value for name, value in os.environ.items() if not name.startswith("GLMPATCH")}
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--show-capture=no", *CASES]
     result = subprocess.run(command, env=others | variables, capture_output=True, text=True)

@@ -10,6 +10,7 @@ import torch
 from vllm.forward_context import set_forward_context
 
 from glmpatch.patches._adoption import arch, require
+from glmpatch.patches.moe import MOST_TOKENS_BESIDE_STOCK
 from glmpatch.plan import Config, Shape
 from glmpatch.tuning.trials.base import KernelTrial
 from glmpatch.tuning.trials.compiling import Compiler, Rehearsal
@@ -32,6 +33,8 @@ class MoeTrial(KernelTrial):
 
     @staticmethod
     def candidates(tokens: int) -> list[Config]:
+        if arch() >= 100 and tokens > MOST_TOKENS_BESIDE_STOCK:
+            return []
         return [asdict(config) for config in candidates(tokens, arch())]
 
     @staticmethod
@@ -66,7 +69,7 @@ class MoeTrial(KernelTrial):
 
     @contextmanager
     def skewed_routing(self) -> Iterator[None]:
-        """Both sides favour some experts: the busiest tenth gets about half of the tokens."""
+        """Both sides favour some experts: the busiest tenth gets about 38% of the choices."""
         generator = torch.Generator("cuda").manual_seed(1)
         saved = [weights.router_bias.clone() for weights in self._ours]
         for bias in (weights.router_bias for weights in self._ours):

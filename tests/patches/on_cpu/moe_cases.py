@@ -237,10 +237,54 @@ def test_what_is_not_covered_stays_stock(tmp_path, settings, expected):
 
 
 def test_bf16_experts_stay_stock_and_are_counted(tmp_path):
-    with rank(tmp_path, moe_backend="triton") as r:
+    with rank(tmp_path, layout="lorbus", moe_backend="triton") as r:
         r.plan("moe", {1: QUICK})
-        block = Block(r, DRAFT_LAYER)
+        block = Block(r, DRAFT_LAYER - 1)  # of the target model, so it is never quantised
         r.finish_loading(block.model)
         assert not block.adopted and not receipt("moe")["chosen"]
         assert receipt("moe")["notes"] == {"bf16_blocks_in_ModuleDict": 1}
         assert torch.equal(block.experts.w13_weight, block.stored["w13_weight"])
+
+
+def test_the_drafts_bf16_experts_are_quantised_for_small_batches(tmp_path):
+    with rank(tmp_path, moe_backend="triton") as r:
+        r.plan("moe", {1: QUICK})
+        block = Block(r, DRAFT_LAYER)
+        r.finish_loading(block.model)
+        assert receipt("draft_nvfp4")["notes"] == {"quantised_blocks": 1}
+        # Three NVFP4 matrices in a row, each about 0.1 from BF16, beside an exact shared expert.
+        assert 0.02 < block.error() < 0.17
+        assert block.mlp._glmpatch_moe[1][257] is None
+        assert torch.equal(block.experts.w13_weight, block.stored["w13_weight"])
+
+
+def test_sm_100_leaves_large_batches_to_stock_whatever_the_plan(tmp_path, monkeypatch):
+    monkeypatch.setattr(op, "moe_block", fp32_kernel)
+    interleave_scales_on_cpu()
+    with rank(tmp_path, major=10) as r:
+        r.plan("moe", {1: QUICK})
+        block = Block(r)
+        r.finish_loading(block.model)
+        choices = block.mlp._glmpatch_moe[1]
+        assert (choices[256], choices[257]) == (QUICK, None)
+
+
+def test_stocks_nvfp4_shared_expert_keeps_both_scales(tmp_path):
+    with rank(tmp_path, layout="mapika", **OWN_ORDER) as r:
+        block = Block(r)
+        linear = block.mlp.shared_experts.gate_up_proj
+        scales = linear.weight_scale_2.data.clone()
+        values, blocks = (
+            part.data.unflatten(0, (2, -1)) for part in (linear.weight, linear.weight_scale)
+        )
+        weight = dequantise(values, blocks, scales).flatten(0, 1)
+        r.finish_loading(block.model)
+        # FP4 holds these inputs, so quantising them changes only their common size.
+        x = torch.randn(1, HIDDEN).sign()
+        found, expected = linear(x)[0].float(), x.float() @ weight.T
+        gate, up = (
+            float(f.norm() / e.norm())
+            for f, e in zip(found.chunk(2, 1), expected.chunk(2, 1), strict=True)
+        )
+        assert scales.max() > 3 * scales.min()
+        assert gate == pytest.approx(1, abs=0.07) and up == pytest.approx(gate, rel=0.01)
