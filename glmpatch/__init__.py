@@ -10,6 +10,7 @@ TYPE_CHECKING = False  # Here and in patching/, importing typing would slow ever
 if TYPE_CHECKING:
     from typing import Any
 
+__version__ = "0.1.0"  # Also known in a bundle, which has no package metadata.
 __all__ = ["GlmpatchError", "activate", "deactivate", "status"]
 
 

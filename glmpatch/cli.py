@@ -2,10 +2,14 @@
 
 import argparse
 import importlib
+import io
+import os
+import signal
 import sys
 from collections.abc import Callable, Sequence
 
-from glmpatch.errors import GlmpatchError
+from glmpatch import __version__
+from glmpatch.errors import GlmpatchError, printable
 
 # Each module has add_arguments(parser) and run(args) -> exit code.
 _COMMANDS = {
@@ -21,13 +25,23 @@ _COMMANDS = {
 
 def exit_code_of(action: Callable[[], int]) -> int:
     """Run an entry point. A user's error or Ctrl-C becomes an exit code, with no traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A path or an answer may not fit the locale.
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
         return action()
     except GlmpatchError as error:
-        print(f"glmpatch: {error}", file=sys.stderr)
-        return 1
+        problem = str(error)
+    except BrokenPipeError:  # As after `| head`. Python would flush into the pipe again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except OSError as error:
+        if error.filename is None:
+            raise
+        problem = f"cannot use {printable(error.filename)}: {error.strerror}"
     except KeyboardInterrupt:
-        return 130
+        return 128 + signal.SIGINT
+    print(f"glmpatch: {problem}", file=sys.stderr)
+    return 1
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -35,6 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="glmpatch", description="Serve GLM-5.2 NVFP4 faster with vLLM."
     )
+    parser.add_argument("--version", action="version", version=f"glmpatch {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, (module_name, summary) in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)

@@ -1,5 +1,6 @@
 """Decides from headers and small tensors whether a checkpoint is fit to serve."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -34,6 +35,8 @@ def audit_checkpoint(folder: Path | str) -> Audit:
     """Audit a folder. Whatever is wrong with it becomes a finding, not an exception."""
     folder, audit = Path(folder), Audit()
     try:
+        if not os.path.isdir(folder):
+            raise GlmpatchError(f"{folder} is not a folder. Name the one that holds config.json.")
         audit.config = config = read_config(folder)
         audit.has_mtp = bool(config["num_nextn_predict_layers"])
         audit.findings += _check_tokenizer(folder)

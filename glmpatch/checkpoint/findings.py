@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
+from glmpatch.errors import printable
+
 _NAMES_SHOWN = 5
 _MAX_LINE = 600
 
@@ -30,10 +32,5 @@ class Finding:
         lines += [f"    {name}" for name in self.tensors[:_NAMES_SHOWN]]
         if (more := len(self.tensors) - _NAMES_SHOWN) > 0:
             lines.append(f"    and {more:,} more")
-        return "\n".join(map(_printable, lines))
-
-
-def _printable(line: str) -> str:
-    """Names come from the checkpoint, and must not steer or flood the terminal."""
-    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line[:_MAX_LINE])
-    return text + "..." * (len(line) > _MAX_LINE)
+        # Names come from the checkpoint, and must not steer or flood the terminal.
+        return "\n".join(printable(line, _MAX_LINE) for line in lines)

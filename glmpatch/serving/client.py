@@ -14,6 +14,7 @@ import requests
 from prometheus_client.parser import text_string_to_metric_families
 
 from glmpatch.errors import GlmpatchError
+from glmpatch.errors import printable as printable
 
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 _CONNECT_TIMEOUT_S = 10
@@ -30,12 +31,6 @@ class ServerError(GlmpatchError):
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
-
-
-def printable(text: object, limit: int = 300) -> str:
-    """Shorten foreign text and escape what a terminal would act on."""
-    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text)[: limit + 1])
-    return shown if len(shown) <= limit else shown[:limit] + "..."
 
 
 def base_url(url: str) -> str:

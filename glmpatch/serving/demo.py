@@ -19,9 +19,9 @@ from typing import Any
 from glmpatch import cli
 from glmpatch.checkpoint import files
 from glmpatch.checkpoint.synth import is_synthetic, write_checkpoint
-from glmpatch.errors import GlmpatchError
+from glmpatch.errors import GlmpatchError, printable
 from glmpatch.serving.arguments import build_command
-from glmpatch.serving.client import Client, printable
+from glmpatch.serving.client import Client
 from glmpatch.serving.gpus import gpu_count
 from glmpatch.serving.process import (
     RunningServer,

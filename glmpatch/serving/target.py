@@ -1,7 +1,6 @@
 """The server that a script works on: one that it launches, or one that already runs."""
 
 import argparse
-import io
 import json
 import os
 import sys
@@ -126,8 +125,6 @@ def run_script(
     split = words.index("--") if "--" in words else len(words)
     args = parser.parse_args(words[:split], argparse.Namespace(vllm_args=words[split + 1 :]))
     exit_on_signals()
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A server's text may not fit the locale.
-        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     return exit_code_of(lambda: run(args))
 
 

@@ -17,9 +17,9 @@ from typing import Any
 
 import numpy as np
 
-from glmpatch.errors import GlmpatchError
+from glmpatch.errors import GlmpatchError, printable
 from glmpatch.serving.benchmark.workloads import Request, Workload
-from glmpatch.serving.client import Client, ServerError, printable
+from glmpatch.serving.client import Client, ServerError
 
 PERCENTILES = (50, 90, 99)
 _RUN_TIMEOUT_S = 1800

@@ -7,8 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, PositiveFloat, ValidationError
 
-from glmpatch.errors import GlmpatchError
-from glmpatch.serving.client import printable
+from glmpatch.errors import GlmpatchError, printable
 
 FILE = "results.json"
 _FORMAT = "glmpatch-benchmark/1"

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from glmpatch.errors import printable
 from glmpatch.serving.benchmark.load import PERCENTILES
 from glmpatch.serving.benchmark.results import COMPARED, Ratio, Results, Side
-from glmpatch.serving.client import printable
 
 TITLES = {
     "output_tokens_per_s": "Throughput",

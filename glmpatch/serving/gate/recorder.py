@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from glmpatch.errors import GlmpatchError
-from glmpatch.serving.client import Client, ServerError, printable
+from glmpatch.errors import GlmpatchError, printable
+from glmpatch.serving.client import Client, ServerError
 from glmpatch.serving.gate.prompts import Batch, PromptSet, build
 from glmpatch.serving.gate.recording import Answer, Calibration, Distribution, Recording
 

@@ -7,8 +7,7 @@ from typing import Annotated, Self
 
 from pydantic import BaseModel, Field, FiniteFloat, ValidationError, model_validator
 
-from glmpatch.errors import GlmpatchError
-from glmpatch.serving.client import printable
+from glmpatch.errors import GlmpatchError, printable
 from glmpatch.serving.files import write_atomically
 from glmpatch.serving.gate.prompts import PromptSet
 

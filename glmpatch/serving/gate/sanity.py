@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
+from glmpatch.errors import printable
 from glmpatch.serving import texts
-from glmpatch.serving.client import Client, ServerError, printable
+from glmpatch.serving.client import Client, ServerError
 
 _NEEDLE_DISTANCE = 36_000  # Tokens after the needle; an estimate, so well beyond 32K.
 _NEEDLE = "731954"

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 
-from glmpatch.serving.client import printable
+from glmpatch.errors import printable
 from glmpatch.serving.gate.measures import PHASES, Distance, Group, distances_by_group, summarise
 from glmpatch.serving.gate.recording import Recording
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from glmpatch.serving.client import printable
+from glmpatch.errors import printable
 from glmpatch.serving.gate.measures import PREFILL, Distance, distances_by_group, summarise
 from glmpatch.serving.gate.recording import Recording
 from glmpatch.serving.gate.tolerance import EXACT, tolerance_for
