@@ -2,12 +2,12 @@
 
 import json
 import os
-import uuid
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from glmpatch.atomic import replace_file
 from glmpatch.errors import GlmpatchError
 from glmpatch.plan.entry import Entry, Key, Row
 from glmpatch.plan.ops import OPS
@@ -78,7 +78,8 @@ def find(key: Key, paths: Sequence[Path]) -> Entry:
 def read_plan(path: Path) -> list[Entry]:
     """A file's entries; none if it does not exist."""
     try:
-        document = json.loads(path.read_bytes())  # given bytes, json detects BOMs and UTF-16
+        # Given bytes, json detects BOMs and UTF-16.
+        document = json.loads(path.read_bytes(), parse_constant=_refuse_constant)
         if document["format"] != _FORMAT:
             raise ValueError(f"its format is {document['format']!r}, not {_FORMAT}")
         return [_parse_entry(entry) for entry in document["entries"]]
@@ -92,17 +93,13 @@ def read_plan(path: Path) -> list[Entry]:
 def write_plan(path: Path, entries: Iterable[Entry]) -> None:
     """Replaces the file in one step, so that readers need no lock."""
     document = {"format": _FORMAT, "entries": [asdict(entry) for entry in entries]}
-    path = path.resolve()  # keeps a symbolic link a link
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(json.dumps(document, indent=1, allow_nan=False) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    path.resolve().parent.mkdir(parents=True, exist_ok=True)
+    replace_file(path, [json.dumps(document, indent=1, allow_nan=False).encode(), b"\n"])
+
+
+def _refuse_constant(word: str) -> None:
+    """Python reads NaN and Infinity, but a plan that held one could not be written again."""
+    raise ValueError(f"it holds {word}")
 
 
 def _parse_entry(raw: Any) -> Entry:

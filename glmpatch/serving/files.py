@@ -1,10 +1,10 @@
 """Writes results so that an interruption leaves either the old file or the new one."""
 
 import json
-import os
 import tempfile
 from pathlib import Path
 
+from glmpatch.atomic import replace_file
 from glmpatch.errors import GlmpatchError
 
 
@@ -19,14 +19,10 @@ def make_writable(folder: Path) -> Path:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
-        draft.replace(path)
+        replace_file(path, [text.encode(errors="backslashreplace")])
     except OSError as error:
         raise GlmpatchError(f"Cannot write {path}: {error.strerror}.") from error
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def write_json(path: Path, value: object) -> None:

@@ -101,3 +101,9 @@ def test_a_failed_write_leaves_the_old_plan(plan):
         store.write_plan(plan, [Entry(entry().key, (Row(1, {"block": object()}),))])
     assert len(store.read_plan(plan)) == 2
     assert os.listdir(plan.parent) == [plan.name]
+
+
+def test_a_figure_that_could_not_be_written_again_is_damage(plan):
+    plan.write_text(plan.read_text().replace('"error": null', '"error": NaN', 1))
+    with pytest.raises(store.DamagedPlanError, match="holds NaN"):
+        store.read_plan(plan)

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from glmpatch.atomic import replace_file
 from glmpatch.errors import GlmpatchError
 from glmpatch.serving.files import make_writable
 
@@ -115,9 +116,5 @@ def run_child(
 def save_files(home: Path, files: Iterable[tuple[str, Iterable[bytes]]]) -> None:
     """Write each (remote path, chunks) into `home`, replacing a file only once it is whole."""
     for remote, chunks in files:
-        path = home / PurePosixPath(remote).name
-        draft = path.with_name(f".{path.name}.part")
-        with draft.open("wb") as file:
-            file.writelines(chunks)
-        draft.replace(path)
+        replace_file(home / PurePosixPath(remote).name, chunks)
     print(f"The results are in {home}")
