@@ -156,10 +156,11 @@ def test_a_server_with_no_vllm_extensions_can_be_the_reference():
 def test_a_recording_survives_its_file_and_damage_is_named(reference, tmp_path):
     path = tmp_path / "reference.json"
     reference.save(path)
-    assert Recording.load(path) == reference
+    assert Recording.load(path) == Recording.load(tmp_path) == reference
     text = path.read_text()
     for damaged, message in [
         (text[:5000], "damaged"),
+        ('{"passed": true}', "is no recording"),
         (text.replace("recording/1", "recording/2"), "has format"),
         (text.replace("-0.", 'NaN,"x":-0.', 1), "finite"),
         (reference.model_copy(update={"answers": []}).model_dump_json(), "answers are missing"),

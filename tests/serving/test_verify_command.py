@@ -104,6 +104,7 @@ def test_with_no_reference_it_runs_stock_twice_and_then_patched(monkeypatch, cap
         (["--model", "m", "--calibration", "notes.txt"], "no recording"),
         (["--model", "m", "--prompts", "missing.txt"], "Cannot read the prompts"),
         (["--model", "m", "--record", "notes.txt"], "replaces only a recording"),
+        (["--model", "m", "--record", "."], "is a folder"),
         (["--model", "m", "--record", "notes.txt/ref.json"], "Cannot write"),
         (["--model", "m", "--reference", "r.json", "--prompts", "notes.txt"], "with --record"),
     ],

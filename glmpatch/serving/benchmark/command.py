@@ -9,7 +9,7 @@ from glmpatch.errors import GlmpatchError
 from glmpatch.serving import target as targets
 from glmpatch.serving.benchmark import session as sessions
 from glmpatch.serving.benchmark import sweep, workloads
-from glmpatch.serving.benchmark.results import FILE, Results, Side
+from glmpatch.serving.benchmark.results import Results, Side
 from glmpatch.serving.benchmark.session import TUNED, Session
 from glmpatch.serving.client import base_url
 from glmpatch.serving.flags import parse_flags
@@ -97,7 +97,7 @@ def _measure(
 
 
 def _load_baseline(path: Path) -> Results:
-    results = Results.load(path / FILE if path.is_dir() else path)
+    results = Results.load(path)
     if sum(not (side.is_baseline or side.error) for side in results.sides.values()) != 1:
         raise GlmpatchError(f"{path} must hold one measured server to serve as a baseline.")
     return results

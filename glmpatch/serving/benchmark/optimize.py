@@ -10,7 +10,7 @@ from glmpatch.serving import target as targets
 from glmpatch.serving.benchmark import session as sessions
 from glmpatch.serving.benchmark.results import FILE, Side
 from glmpatch.serving.benchmark.session import TUNED, Session
-from glmpatch.serving.gate.recording import Recording
+from glmpatch.serving.gate import recording
 from glmpatch.serving.gate.steps import Verification
 from glmpatch.serving.prompt_file import read_prompts
 from glmpatch.serving.target import STOCK
@@ -30,7 +30,7 @@ def _run(args: argparse.Namespace) -> int:
     if not patching_is_on():
         raise GlmpatchError("With GLMPATCH=off this would compare stock vLLM with itself.")
     own = read_prompts(args.prompts) if args.prompts else []
-    reference = Recording.load(args.reference) if args.reference else None
+    reference = recording.Recording.load(args.reference) if args.reference else None
     target = targets.from_arguments(args, "optimize").with_defaults(TUNED)
     if (target.out / FILE).exists():
         raise GlmpatchError(
@@ -45,7 +45,7 @@ def _run(args: argparse.Namespace) -> int:
     with target.serve("stock", STOCK) as server:
         steps.check(server)
         reference = reference or steps.record(server, own, repeat=True)
-        reference.save(target.out / "reference.json")
+        reference.save(target.out / recording.FILE)
         print("Measuring stock vLLM. Its figures follow once the gate has passed.", flush=True)
         session.measure(server, stock)
     with target.serve("patched") as server:

@@ -1,13 +1,12 @@
 """What a benchmark measured, and results.json, which stores it."""
 
-import json
 import statistics
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, PositiveFloat, ValidationError
+from pydantic import BaseModel, FiniteFloat, PositiveFloat
 
-from glmpatch.errors import GlmpatchError, printable
+from glmpatch.serving import stored
 
 FILE = "results.json"
 _FORMAT = "glmpatch-benchmark/1"
@@ -25,7 +24,7 @@ class Run(BaseModel):
     """One run of one workload. A figure that the server gave no means to measure is absent."""
 
     seed: int
-    figures: dict[str, float]
+    figures: dict[str, FiniteFloat]
 
 
 class Side(BaseModel):
@@ -86,18 +85,7 @@ class Results(BaseModel):
 
     @classmethod
     def load(cls, path: Path) -> "Results":
-        try:
-            stored = json.loads(path.read_bytes())
-            if isinstance(stored, dict) and stored.get("format") == _FORMAT:
-                return cls.model_validate(stored)
-            problem = f"its format is not {_FORMAT}"
-        except OSError as error:
-            problem = str(error.strerror)
-        except ValidationError as error:
-            problem = f"{error.errors()[0]['loc']}: {error.errors()[0]['msg']}"
-        except (ValueError, RecursionError) as error:
-            problem = str(error)
-        raise GlmpatchError(f"Cannot read the benchmark results in {path}: {printable(problem)}.")
+        return stored.load(cls, path, "benchmark result", FILE)
 
 
 def _compare(side: Side, baseline: Side) -> Comparison:

@@ -8,7 +8,7 @@ from glmpatch.errors import GlmpatchError
 from glmpatch.serving import target as targets
 from glmpatch.serving.client import Client
 from glmpatch.serving.files import make_writable
-from glmpatch.serving.gate.recording import Recording
+from glmpatch.serving.gate.recording import FILE, Recording
 from glmpatch.serving.gate.steps import Verification, second_configuration
 from glmpatch.serving.prompt_file import read_prompts
 from glmpatch.serving.target import STOCK, Server, Target
@@ -51,7 +51,7 @@ def _run(args: argparse.Namespace) -> int:
         _make_reference(args, target, steps, own, args.record)
         print(f"Wrote {args.record}")
     else:
-        reference = _make_reference(args, target, steps, own, target.out / "reference.json")
+        reference = _make_reference(args, target, steps, own, target.out / FILE)
         with target.serve("patched") as server:
             steps.check(server)
             steps.gate(server, reference, exact=args.exact)
@@ -73,7 +73,9 @@ def _check_options(args: argparse.Namespace) -> None:
         raise GlmpatchError("--bf16 describes a reference: give --reference or --record.")
     if args.record:
         make_writable(args.record.parent)
-        if args.record.is_dir() or (args.record.exists() and args.record.stat().st_size):
+        if args.record.is_dir():
+            raise GlmpatchError(f"--record takes a file's name, and {args.record} is a folder.")
+        if args.record.exists() and args.record.stat().st_size:
             try:
                 Recording.load(args.record)
             except GlmpatchError as error:

@@ -1,16 +1,17 @@
 """What a server answered to the gate's prompts, and the file that stores it."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import BaseModel, Field, FiniteFloat, ValidationError, model_validator
+from pydantic import BaseModel, Field, FiniteFloat, model_validator
 
 from glmpatch.errors import GlmpatchError, printable
+from glmpatch.serving import stored
 from glmpatch.serving.files import write_atomically
 from glmpatch.serving.gate.prompts import PromptSet
 
+FILE = "reference.json"
 _FORMAT = "glmpatch-recording/1"
 
 Distribution = Annotated[dict[str, FiniteFloat], Field(min_length=1)]
@@ -78,20 +79,4 @@ class Recording(BaseModel):
 
     @classmethod
     def load(cls, path: Path) -> "Recording":
-        try:
-            stored = json.loads(path.read_bytes())
-        except OSError as error:
-            raise GlmpatchError(f"Cannot read the recording {path}: {error.strerror}.") from error
-        except (ValueError, RecursionError) as error:
-            raise GlmpatchError(f"{path} is damaged or is no recording: {error}.") from error
-        found = stored.get("format") if isinstance(stored, dict) else None
-        if found != _FORMAT:
-            raise GlmpatchError(
-                f"{path} has format {printable(found)}, not {_FORMAT}. Make one with --record."
-            )
-        try:
-            return cls.model_validate(stored)
-        except ValidationError as error:
-            first = error.errors()[0]
-            where = printable(".".join(map(str, first["loc"])) or "the top level")
-            raise GlmpatchError(f"{path} is damaged at {where}: {first['msg']}.") from error
+        return stored.load(cls, path, "recording", FILE)
