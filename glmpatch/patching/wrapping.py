@@ -32,9 +32,13 @@ class Wrapping:
         self.called = False
 
         self._original, rewrap = _take_apart(self._stored)
+        original, compiler = self._original, sys.modules.get("torch.compiler")
 
-        @functools.wraps(self._original)
+        @functools.wraps(original)
         def stand_in(*args: Any, **kwargs: Any) -> Any:
+            # No patch covers a compiled model, and torch.compile could not trace the import.
+            if compiler is not None and compiler.is_dynamo_compiling():
+                return original(*args, **kwargs)
             return self._call(*args, **kwargs)
 
         self._installed = rewrap(stand_in)
