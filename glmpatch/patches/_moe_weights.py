@@ -25,9 +25,8 @@ class Surround:
     def __init__(self, block: Any, config: Any) -> None:
         self._block = block
         width = block.experts.routed_experts.w13_weight.shape[1] // 2
-        problem = layout.unsupported_shape(
-            *block.gate.weight.shape, width, config.num_experts_per_tok
-        )
+        count, hidden = block.gate.weight.shape
+        problem = layout.unsupported_shape(count, hidden, width, config.num_experts_per_tok)
         require(problem is None, str(problem))
         routing = (config.scoring_func, config.topk_method, config.n_group, config.norm_topk_prob)
         require(routing == ("sigmoid", "noaux_tc", 1, True), f"routing {routing} is not covered")
