@@ -10,8 +10,7 @@ from typing import Any
 
 from glmpatch.checkpoint.generated import LOAD_FORMAT
 from glmpatch.errors import GlmpatchError
-from glmpatch.patching.activation import submission_folder
-from glmpatch.serving.flags import (
+from glmpatch.flags import (
     Flag,
     flag,
     has,
@@ -21,6 +20,7 @@ from glmpatch.serving.flags import (
     read_config,
     value_of,
 )
+from glmpatch.patching.activation import submission_folder
 from glmpatch.serving.model import Model, find_model
 
 _SPECULATIVE = "--speculative-config"

@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from glmpatch import flags
 from glmpatch.checkpoint.synth import is_synthetic
 from glmpatch.cli import exit_code_of
 from glmpatch.errors import GlmpatchError
 from glmpatch.patching.settings import patching_is_on, switch
-from glmpatch.serving import flags
 from glmpatch.serving.arguments import build_command
 from glmpatch.serving.client import Client
 from glmpatch.serving.files import make_writable

@@ -1,14 +1,13 @@
 """Provides the plan for a server that is about to start."""
 
-import argparse
 import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from glmpatch.errors import GlmpatchError
+from glmpatch.flags import Flag, flags_of, integer, value_of
 from glmpatch.patches import PATCHES
 from glmpatch.patching.settings import selected
 from glmpatch.plan import OPS, Shape
@@ -47,11 +46,11 @@ def ensure_plan(model_folder: Path, vllm_argv: Sequence[str]) -> Path | None:
 
 
 def _job(model_folder: Path, vllm_argv: Sequence[str]) -> Job:
-    options = _parse(vllm_argv)
+    flags = flags_of(vllm_argv)
+    ranks = integer(flags, "--tensor-parallel-size", 1)
     gpu = first_gpu()
-    shape = Shape.from_config(read_model_config(model_folder), options.tensor_parallel_size)
-    backend = options.attention_backend or options.attention_config.get("backend") or "auto"
-    cache_format = gpu.cache_format(options.kv_cache_dtype, backend)
+    shape = Shape.from_config(read_model_config(model_folder), ranks)
+    cache_format = gpu.cache_format(value_of(flags, "--kv-cache-dtype") or "auto", _backend(flags))
     disabled = {patch.name for patch in PATCHES if patch not in selected(PATCHES)}
     ops = [
         name
@@ -61,16 +60,11 @@ def _job(model_folder: Path, vllm_argv: Sequence[str]) -> Job:
     return Job(gpu.name, shape, cache_format or gpu.default_cache_format, ops, plan_paths())
 
 
-def _parse(vllm_argv: Sequence[str]) -> argparse.Namespace:
-    """Reads the few options that matter. vLLM's own parser would import torch."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-
-    def add(*flags: str, **settings: Any) -> None:
-        spellings = {f"--{flag[2:].replace('-', '_')}" for flag in flags if flag.startswith("--")}
-        parser.add_argument(*flags, *sorted(spellings), **settings)
-
-    add("--tensor-parallel-size", "-tp", type=int, default=1)
-    add("--kv-cache-dtype", default="auto")
-    add("--attention-backend", "--attention-config.backend", "-ac.backend")
-    add("--attention-config", "-ac", type=json.loads, default={})
-    return parser.parse_known_args(vllm_argv)[0]
+def _backend(flags: Sequence[Flag]) -> str:
+    """vLLM has three ways to name the attention backend."""
+    return (
+        value_of(flags, "--attention-backend")
+        or value_of(flags, "--attention-config.backend")
+        or json.loads(value_of(flags, "--attention-config") or "{}").get("backend")
+        or "auto"
+    )

@@ -50,7 +50,7 @@ def test_a_start_survives_a_bad_kernel_and_does_not_try_it_again(bench, model, m
         ("Old GPU, 8.0", TP8, "Old GPU is 8.0"),
         ("No devices were found", TP8, "needs a GPU"),
         ("Planted GPU, 9.0", ["-tp", "7"], "does not split 7 ways"),
-        ("Planted GPU, 9.0", ["-tp", "x"], "invalid int value"),
+        ("Planted GPU, 9.0", ["-tp", "x"], "must be a whole number"),
     ],
 )
 def test_a_failure_is_reported_and_not_raised(bench, model, capsys, gpu, argv, cause):

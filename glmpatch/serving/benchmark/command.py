@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from glmpatch.errors import GlmpatchError
+from glmpatch.flags import parse_flags
 from glmpatch.serving import target as targets
 from glmpatch.serving.benchmark import session as sessions
 from glmpatch.serving.benchmark import sweep, workloads
 from glmpatch.serving.benchmark.results import Results, Side
 from glmpatch.serving.benchmark.session import TUNED, Session
 from glmpatch.serving.client import base_url
-from glmpatch.serving.flags import parse_flags
 from glmpatch.serving.prompt_file import read_prompts
 from glmpatch.serving.target import STOCK, Target
 

@@ -9,10 +9,10 @@ from glmpatch.checkpoint import generated
 from glmpatch.checkpoint.audit import Audit, audit_checkpoint
 from glmpatch.checkpoint.findings import Finding, Use
 from glmpatch.errors import GlmpatchError
+from glmpatch.flags import Flag, flags_of, has, integer, value_of
 from glmpatch.patching.settings import switch
 from glmpatch.serving.doctor import machine, memory
 from glmpatch.serving.doctor.machine import Gpu
-from glmpatch.serving.flags import Flag, has, integer, parse_flags, value_of
 
 # The load formats that read the folder's safetensors files.
 _FROM_FILES = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer")
@@ -22,8 +22,7 @@ def check_before_launch(model_folder: Path, vllm_argv: Sequence[str]) -> None:
     """Print warnings, and raise GlmpatchError for whatever is sure to ruin this start."""
     if not switch("GLMPATCH_DOCTOR", default=True):
         return
-    first_flag = next((i for i, word in enumerate(vllm_argv) if word.startswith("-")), None)
-    flags = [] if first_flag is None else parse_flags(vllm_argv[first_flag:], refuse_unknown=False)
+    flags = flags_of(vllm_argv)
     gpus = machine.visible_gpus()
     errors = []
     for line in (*examine_machine(gpus), *examine_model(Path(model_folder), gpus, flags)):

@@ -1,6 +1,7 @@
 """Reads `vllm serve` flags without importing vLLM, whose own parser takes many seconds to load."""
 
 import difflib
+import itertools
 import json
 import re
 from collections.abc import Sequence
@@ -54,6 +55,12 @@ def parse_flags(words: Sequence[str], *, refuse_unknown: bool = True) -> list[Fl
         else:
             raise GlmpatchError(f"expected a flag, not {word!r}. The model goes in MODEL_PATH.")
     return flags
+
+
+def flags_of(argv: Sequence[str]) -> list[Flag]:
+    """The flags of a whole command, such as the launcher's, which follow its program and model."""
+    words = itertools.dropwhile(lambda word: not word.startswith("-"), argv)
+    return parse_flags(list(words), refuse_unknown=False)
 
 
 def read_config(path: Path, *, refuse_unknown: bool = True) -> list[Flag]:
