@@ -4,16 +4,17 @@ import sys
 
 import pytest
 
-from glmpatch.patching.record import Patch
+from glmpatch.plan import OPS
 from glmpatch.plan.store import read_plan
-from glmpatch.tuning import ensure_plan, startup, tuner
+from glmpatch.tuning import ensure_plan, tuner
 from support.glm_widths import GLM_WIDTHS
 
 TP8 = ["--tensor-parallel-size", "8", "--kv-cache-dtype", "fp8"]
 
 
 @pytest.fixture
-def model(tmp_path):
+def model(tmp_path, bench, monkeypatch):
+    monkeypatch.setenv("GLMPATCH_DISABLE", ",".join(set(OPS) - {"moe", "sparse_mla"}))
     (tmp_path / "config.json").write_text(json.dumps(GLM_WIDTHS), encoding="utf-8-sig")
     return tmp_path
 
@@ -79,7 +80,7 @@ def test_the_case_follows_the_arguments(bench, model, capability, words, cache_f
 
 def test_ops_that_will_not_run_are_not_tuned(bench, model, monkeypatch):
     ensure_plan(model, ["-tp", "8", "--kv-cache-dtype", "bfloat16"])
-    monkeypatch.setattr(startup, "PATCHES", [Patch("sparse_mla", "", (), "", default_on=False)])
+    monkeypatch.setenv("GLMPATCH_DISABLE", ",".join(set(OPS) - {"moe"}))
     ensure_plan(model, ["-tp", "4"])
     assert [call[-1] for call in bench.calls("boot")] == [["moe"], ["moe"]]
 
