@@ -1,6 +1,7 @@
 """Brings a plan file up to date."""
 
 import contextlib
+import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -55,8 +56,8 @@ def current_entries(job: Job) -> tuple[dict[str, Entry], dict[str, str]]:
 def tune(job: Job) -> dict[str, Entry]:
     """Measures the ops that need it, saving each as it ends, and returns all the job's entries."""
     plan = job.paths[0]
-    if plan.is_dir():
-        raise GlmpatchError(f"The plan {plan} is a folder; give a file's path.")
+    if os.path.exists(plan) and not plan.is_file():  # It would be moved aside as damaged.
+        raise GlmpatchError(f"The plan {plan} is a folder or a device; give a file's path.")
     try:
         with _locked(plan):
             # Only now, because whoever held the lock may have done the work.

@@ -194,3 +194,11 @@ def test_bad_paths_fail_before_any_trial(bench, monkeypatch, capsys, words, mess
     assert main(["tune", *words.split()]) == 1
     assert message in capsys.readouterr().err
     assert not bench.calls("boot")
+
+
+def test_a_plan_that_is_no_regular_file_is_left_alone(bench):
+    bench.plan.parent.mkdir(parents=True)
+    os.mkfifo(bench.plan)
+    with pytest.raises(GlmpatchError, match="a folder or a device"):
+        tune_moe(bench)
+    assert bench.plan.is_fifo()

@@ -73,8 +73,8 @@ def _check_options(args: argparse.Namespace) -> None:
         raise GlmpatchError("--bf16 describes a reference: give --reference or --record.")
     if args.record:
         make_writable(args.record.parent)
-        if args.record.is_dir():
-            raise GlmpatchError(f"--record takes a file's name, and {args.record} is a folder.")
+        if args.record.exists() and not args.record.is_file():
+            raise GlmpatchError(f"--record takes a file, and {args.record} is a folder or device.")
         if args.record.exists() and args.record.stat().st_size:
             try:
                 Recording.load(args.record)
