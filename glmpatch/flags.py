@@ -13,10 +13,12 @@ import yaml
 
 from glmpatch.errors import GlmpatchError
 
-# One option a line: its name, then its other spellings. A test compares it with vLLM's parser.
+# One option a line: its name, its other spellings, and after a colon how many values it takes and
+# of what kind. A test compares it with vLLM's parser.
 _TABLE = Path(__file__).with_name("vllm_flags.txt")
 # Flags of circulating recipes that vLLM lacks, and that have an equivalent.
 _TRANSLATED = ("--moe-backend --moe-runner-backend", "--enable-mtp --no-enable-mtp --disable-mtp")
+_COUNTS = {"0": "no value", "1": "one value", "+": "one value or more", "?": "one value at most"}
 _FLAG = re.compile(r"(--?[A-Za-z][\w-]*)(\.[^=\s]*)?(?:=(.*))?", re.DOTALL)
 
 
@@ -67,13 +69,17 @@ def read_config(path: Path, *, refuse_unknown: bool = True) -> list[Flag]:
     """The flags in a YAML file of the kind that `vllm serve --config` takes."""
     try:
         settings = yaml.safe_load(path.read_bytes()) or {}
-    except (OSError, yaml.YAMLError) as error:
+    except OSError as error:
+        raise GlmpatchError(f"cannot read {path}: {error.strerror}") from error
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise GlmpatchError(f"cannot read {path}: {error}") from error
     if not isinstance(settings, dict):
         raise GlmpatchError(f"{path} must hold lines of the form `flag: value`")
     words = []
     for key, value in settings.items():
         name = str(key).replace("_", "-")
+        if value is None:  # vLLM would pass on the text None, even as an API key.
+            raise GlmpatchError(f"{path}: {name} has no value. Give it one, or remove the line.")
         if value is True:
             words.append(f"--{name}")
         elif value is False:
@@ -83,7 +89,8 @@ def read_config(path: Path, *, refuse_unknown: bool = True) -> list[Flag]:
         elif isinstance(value, list):
             words += [f"--{name}", *map(str, value)] if value else []
         else:
-            words.append(f"--{name}={json.dumps(value) if isinstance(value, dict) else value}")
+            text = json.dumps(value, default=str) if isinstance(value, dict) else value
+            words.append(f"--{name}={text}")
     return parse_flags(words, refuse_unknown=refuse_unknown)
 
 
@@ -112,10 +119,53 @@ def integer(flags: Sequence[Flag], option: str, default: int, *, least: int = 1)
     return int(value)
 
 
+def check_values(flags: Sequence[Flag]) -> None:
+    """Refuse what vLLM's parser is sure to refuse. It would do so only once the GPUs are held."""
+    for each in flags:
+        count, *kind = _takes().get(each.option) or ["*"]
+        if "." in each.name:
+            count, kind = "1", []
+        found = len(each.values)
+        if not {"0": found == 0, "1": found == 1, "+": found > 0, "?": found < 2}.get(count, True):
+            raise GlmpatchError(f"{each.name} takes {_COUNTS[count]}, but has {found}")
+        for value in each.values:
+            # These two stand for "not set" wherever vLLM allows that.
+            if value not in ("", "None") and (wanted := _lacks(kind, value)):
+                raise GlmpatchError(f"{each.name} takes {wanted}, not {value!r}")
+
+
+def _lacks(kind: Sequence[str], value: str) -> str | None:
+    """What a value of this kind has to be, if `value` is not that."""
+    match kind:
+        case ["number"] if value.strip().lower() != "auto":
+            try:
+                float(value.strip().rstrip("kmgtKMGT"))
+            except ValueError:
+                return "a number"
+        case ["json"]:
+            try:
+                json.loads(value)
+            except (ValueError, RecursionError):
+                return "JSON"
+        case ["of", *choices] if value not in choices:
+            return f"one of {', '.join(choices)}"
+    return None
+
+
+@cache
+def _table() -> list[tuple[list[str], list[str]]]:
+    lines = (line.partition(":") for line in (*_TRANSLATED, *_TABLE.read_text().splitlines()))
+    return [(names.split(), takes.split()) for names, _, takes in lines]
+
+
 @cache
 def _options() -> dict[str, str]:
-    lines = [line.split() for line in (*_TABLE.read_text().splitlines(), *_TRANSLATED)]
-    return {name: names[0] for names in lines for name in names}
+    return {name: names[0] for names, _ in _table() for name in names}
+
+
+@cache
+def _takes() -> dict[str, list[str]]:
+    return {names[0]: takes for names, takes in _table()}
 
 
 def _spelled_out(name: str, refuse_unknown: bool) -> str:

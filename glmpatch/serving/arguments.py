@@ -12,6 +12,7 @@ from glmpatch.checkpoint.generated import LOAD_FORMAT
 from glmpatch.errors import GlmpatchError
 from glmpatch.flags import (
     Flag,
+    check_values,
     flag,
     has,
     integer,
@@ -100,7 +101,29 @@ def build_command(
     if model.is_generated():
         defaults.append(flag("--load-format", LOAD_FORMAT))
     kept = [each for each in _override(defaults, given) if each.option not in _REWRITTEN]
+    if refuse_unknown:
+        check_values(kept)
+        _check_memory_share(kept)
     return ServeCommand(model, (*derived, *kept))
+
+
+def preview_command(model: str | Path, words: Sequence[str]) -> ServeCommand:
+    """The command that the launcher would build, for checks in which the port plays no part."""
+    return build_command(words, {"MODEL_PATH": str(model), "PORT": "8000"})
+
+
+def parse_port(text: str) -> int:
+    if not re.fullmatch("[0-9]{1,5}", text.strip()) or not 1 <= int(text) <= 65535:
+        raise GlmpatchError(f"PORT must be a number from 1 to 65535, not {text!r}")
+    return int(text)
+
+
+def _check_memory_share(flags: Sequence[Flag]) -> None:
+    text = value_of(flags, "--gpu-memory-utilization")
+    with contextlib.suppress(ValueError):
+        if text is None or 0 < float(text) <= 1:
+            return
+    raise GlmpatchError(f"--gpu-memory-utilization takes a share, such as 0.92, not {text!r}")
 
 
 def _override(defaults: Sequence[Flag], given: Sequence[Flag]) -> list[Flag]:
@@ -113,9 +136,7 @@ def _port(given: Sequence[Flag], environment: Mapping[str, str]) -> str:
     port = value_of(given, "--port") or environment.get("PORT", "").strip()
     if not port:
         raise GlmpatchError("PORT is not set. Give the port to serve on, such as PORT=8000.")
-    if not re.fullmatch("[0-9]{1,5}", port) or not 1 <= int(port) <= 65535:
-        raise GlmpatchError(f"PORT must be a number from 1 to 65535, not {port!r}")
-    return str(int(port))
+    return str(parse_port(port))
 
 
 def _speculation(
@@ -127,8 +148,14 @@ def _speculation(
     if any(each.values for each in switches):
         raise GlmpatchError("--enable-mtp takes no value. Set the drafts with --spec-tokens.")
     switched_off = switches and switches[-1].name != "--enable-mtp"
-    if switched_off or settings is None or settings.get("num_speculative_tokens") == 0:
+    if switched_off or settings is None:
         return None
+    if (drafts := settings.get("num_speculative_tokens")) is not None:
+        if not re.fullmatch("[0-9]{1,9}", str(drafts)):
+            raise GlmpatchError(f"the number of drafts must be a whole number, not {drafts!r}")
+        if int(drafts) == 0:
+            return None
+        settings["num_speculative_tokens"] = int(drafts)
     if "model" in settings or not str(settings.get("method", "mtp")).endswith("mtp"):
         return settings
     asked = bool(switches) or "method" in settings or "num_speculative_tokens" in settings

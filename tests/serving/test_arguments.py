@@ -43,6 +43,8 @@ def test_a_negation_replaces_the_default(build, word):
 def test_values_pass_through_untouched(build):
     words = ["--chat-template", "- a_b $(x)\n", "--seed", "-1", "--served-model-name", "a", "b c"]
     words += ["--api-key=-dashed", "--kernel-config.a_b", "0.5"]
+    words += ["--max-model-len", "auto", "--max-num-batched-tokens", "1.5k", "--hf-token"]
+    words += ["--max-log-len", "None", "--linear-backend", "Deep-GEMM"]
     assert build(*words).argv[-len(words) :] == words
 
 
@@ -61,6 +63,8 @@ def test_arguments_win_over_the_environment(build, tmp_path):
         (["--no-enable-mtp"], None),
         (["--spec-tokens", "0"], None),
         (["-sc", "null"], None),
+        (["-sc", '{"num_speculative_tokens": "0"}'], None),
+        (["-sc", '{"num_speculative_tokens": "2"}'], MTP | {"num_speculative_tokens": 2}),
         (["--spec-tokens", "5"], MTP | {"num_speculative_tokens": 5}),
         (["-sc", '{"num-speculative-tokens": 1}'], MTP | {"num_speculative_tokens": 1}),
         (["-sc", '{"moe_backend": "triton"}'], MTP | {"moe_backend": "triton"}),
@@ -103,6 +107,15 @@ def test_a_config_file_lies_between_defaults_and_arguments(build, tmp_path, enco
     ]
     assert speculation(command) == MTP | {"num_speculative_tokens": 2, "moe_backend": "triton"}
     assert not has(command.flags, "--config")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"), [("api-key:", "api-key has no value"), ("seed: 2025-13-01", "cannot read")]
+)
+def test_a_config_value_that_would_be_misread_is_refused(build, tmp_path, line, message):
+    (config := tmp_path / "serve.yaml").write_text(line)
+    with pytest.raises(GlmpatchError, match=message):
+        build("--config", str(config))
 
 
 def test_hub_ids_are_pinned_and_read_from_the_cache(build, tmp_path, monkeypatch):
@@ -148,6 +161,15 @@ def test_headless_needs_no_port(build):
         (["--max-num", "8"], {}, "--max-num-batched-tokens or"),
         (["/a/model"], {}, "The model goes in MODEL_PATH"),
         (["-tp"], {}, "--tensor-parallel-size takes one value"),
+        (["--max-model-len"], {}, "--max-model-len takes one value, but has 0"),
+        (["--enforce-eager", "true"], {}, "--enforce-eager takes no value"),
+        (["--served-model-name"], {}, "takes one value or more"),
+        (["-cc.mode"], {}, "--compilation-config.mode takes one value"),
+        (["--max-model-len", "1,000,000"], {}, "takes a number, not '1,000,000'"),
+        (["--gpu-memory-utilization", "92"], {}, "takes a share, such as 0.92, not '92'"),
+        (["--compilation-config", "{mode: 0}"], {}, "--compilation-config takes JSON"),
+        (["--scheduling-policy", "fifo"], {}, "takes one of fcfs, priority, not 'fifo'"),
+        (["--spec-tokens", "-1"], {}, "drafts must be a whole number, not -1"),
         (["-tp", "0"], {}, "must be a whole number from 1, not '0'"),
         (["--nnodes", "3"], {}, "does not divide 8 ranks"),
         (["--nnodes", "2", "--node-rank", "2"], {}, "must be less than --nnodes"),

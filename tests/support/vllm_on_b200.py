@@ -46,8 +46,29 @@ def flag_table(serve):
     spellings = {}
     for name, action in serve._option_string_actions.items():
         spellings.setdefault(action, []).append(name)
-    lines = (sorted(names, key=lambda name: name[1] != "-") for names in spellings.values())
-    return [" ".join(names) for names in sorted(lines)]
+    return sorted(
+        f"{' '.join(sorted(names, key=lambda name: name[1] != '-'))}: {takes(action)}"
+        for action, names in spellings.items()
+    )
+
+
+def takes(action):
+    """How many values an option takes and, as far as trying its converter shows, of what kind."""
+
+    def converted(text):
+        with contextlib.suppress(Exception):
+            return [(action.type or str)(text)]
+
+    count = 1 if action.nargs is None else action.nargs
+    # Some converters change case or dashes before argparse looks at the choices.
+    if action.choices and converted("A-b_c") == ["A-b_c"]:
+        return f"{count} of {' '.join(str(choice) for choice in action.choices)}"
+    if not converted("word"):
+        if converted("{}"):
+            return f"{count} json"
+        if converted("1") in ([1], [1.0]):
+            return f"{count} number"
+    return str(count)
 
 
 def configure(parser, argv):
