@@ -20,7 +20,7 @@ from glmpatch import cli
 from glmpatch.checkpoint import files
 from glmpatch.checkpoint.synth import is_synthetic, write_checkpoint
 from glmpatch.errors import GlmpatchError, printable
-from glmpatch.serving.arguments import build_command
+from glmpatch.serving.arguments import preview_command
 from glmpatch.serving.client import Client
 from glmpatch.serving.gpus import gpu_count
 from glmpatch.serving.process import (
@@ -107,7 +107,7 @@ def _on_gpu(model: Path, vllm_args: list[str], logs: Path) -> int:
     vocabulary = files.read_json(model / files.CONFIG)["vocab_size"]
     args = [*_SERVER_ARGUMENTS, *vllm_args]
     # Now, because kernels timed while the stock server starts would give a false plan.
-    ensure_plan(model, build_command(args, launcher_environment(str(model), 8000)).argv)
+    ensure_plan(model, preview_command(model, args).argv)
     with contextlib.ExitStack() as stack:
         _heading(f"Starting a stock and a patched server; their logs are in {logs}")
         servers = _start_both(stack, model, args, logs)

@@ -139,7 +139,7 @@ def test_the_command_checks_for_another_machine(tmp_path, capsys):
     write_checkpoint(tmp_path, "rank")
     assert main(["doctor", "--assume", "b200", str(tmp_path), "-tp", "1"]) == 0
     assert "of KV cache (2," in capsys.readouterr().out
-    assert main(["doctor", "--assume", "h100", str(tmp_path), "-tp", "1"]) == 1
+    assert main(["doctor", str(tmp_path), "--assume", "H100", "--", "-tp", "1"]) == 1
     assert "The largest that fits is --max-model-len" in capsys.readouterr().out
 
 

@@ -128,10 +128,10 @@ def start_unless_it_keeps_failing(node: Node, record: Path, commit: Callable[[],
 def make_plan(model: Path, args: Sequence[str]) -> None:
     """Tune on one GPU what the launcher, given the same arguments, would tune on the node."""
     from glmpatch.patching.settings import patching_is_on
-    from glmpatch.serving.arguments import build_command
+    from glmpatch.serving.arguments import preview_command
     from glmpatch.tuning import ensure_plan
 
-    command = build_command(args, os.environ | {"MODEL_PATH": str(model), "PORT": "8000"})
+    command = preview_command(model, args)
     # With patches disabled by name, there may rightly be nothing to plan.
     planned = not patching_is_on() or ensure_plan(model, command.argv)
     if not (planned or os.environ.get("GLMPATCH_DISABLE")):

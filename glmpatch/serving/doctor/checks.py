@@ -18,12 +18,14 @@ from glmpatch.serving.doctor.machine import Gpu
 _FROM_FILES = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer")
 
 
-def check_before_launch(model_folder: Path, vllm_argv: Sequence[str]) -> None:
+def check_before_launch(
+    model_folder: Path, vllm_argv: Sequence[str], assume: str | None = None
+) -> None:
     """Print warnings, and raise GlmpatchError for whatever is sure to ruin this start."""
     if not switch("GLMPATCH_DOCTOR", default=True):
         return
     flags = flags_of(vllm_argv)
-    gpus = machine.visible_gpus()
+    gpus = machine.node_gpus(assume)
     errors = []
     for line in (*examine_machine(gpus), *examine_model(Path(model_folder), gpus, flags)):
         if isinstance(line, Finding) and line.is_error:

@@ -8,23 +8,22 @@ from glmpatch.checkpoint.findings import Finding
 from glmpatch.patches import PATCHES
 from glmpatch.patching import builtin, settings
 from glmpatch.patching.checks import VLLM_VERSION, IncompatibleVllmError, check_patches
-from glmpatch.serving.arguments import build_command
+from glmpatch.serving.arguments import preview_command
 from glmpatch.serving.doctor.checks import examine_machine, examine_model
-from glmpatch.serving.doctor.machine import BLACKWELL, HOPPER, Gpu, visible_gpus
+from glmpatch.serving.doctor.machine import ASSUMABLE, node_gpus
 
-_NODE_GPUS = 8
-# With the memory that CUDA reports, which is less than the name plate says.
-_ASSUMABLE = {
-    "b200": Gpu("B200", BLACKWELL, int(178.3 * 2**30)),
-    "h200": Gpu("H200", HOPPER, int(139.8 * 2**30)),
-    "h100": Gpu("H100", HOPPER, int(79.2 * 2**30)),
-}
+
+def _add_assume(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--assume",
+        type=str.lower,
+        choices=ASSUMABLE,
+        help="check for eight of these, not for this machine's GPUs",
+    )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--assume", choices=_ASSUMABLE, help="check for eight of these, not for this machine's GPUs"
-    )
+    _add_assume(parser)
     parser.add_argument(
         "model", nargs="?", metavar="MODEL", help="a folder or a hub id (default: MODEL_PATH)"
     )
@@ -34,6 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    # Whatever follows MODEL has been left unread, and --assume may be there too.
+    rest = argparse.ArgumentParser(prog="glmpatch doctor", add_help=False, allow_abbrev=False)
+    _add_assume(rest)
+    args.vllm_args = [word for word in args.vllm_args if word != "--"]
+    args.vllm_args = rest.parse_known_args(args.vllm_args, args)[1]
     errors = 0
     for line in _examine(args):
         print(line)
@@ -51,7 +55,7 @@ def _examine(args: argparse.Namespace) -> Iterator[Finding | str]:
         yield Finding(settings.patching_is_on(), first, [line.strip() for line in rest])
     else:
         yield f"vLLM {VLLM_VERSION}: the targets of {len(patches)} patches are in place"
-    gpus = [_ASSUMABLE[args.assume]] * _NODE_GPUS if args.assume else visible_gpus()
+    gpus = node_gpus(args.assume)
     if gpus:
         yield f"GPUs: {len(gpus)} x {gpus[0].name}{' (assumed)' if args.assume else ''}"
     else:
@@ -60,8 +64,7 @@ def _examine(args: argparse.Namespace) -> Iterator[Finding | str]:
     if not (model := args.model or os.environ.get("MODEL_PATH")):
         yield "checkpoint: none named, so neither it nor the memory was checked"
         return
-    # The port plays no part here, but a command needs one.
-    command = build_command(args.vllm_args, {"MODEL_PATH": model, "PORT": "8000"})
+    command = preview_command(model, args.vllm_args)
     if 0 < len(gpus) < len(command.ranks):
         yield Finding(True, f"This node needs {len(command.ranks)} GPUs and has {len(gpus)}.")
     yield from examine_model(command.model.require_folder(), gpus, command.flags)

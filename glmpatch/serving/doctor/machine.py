@@ -33,6 +33,19 @@ class Gpu(NamedTuple):
     driver: int | None = None
 
 
+# With the memory that CUDA reports, which is less than the name plate says.
+ASSUMABLE = {
+    "b200": Gpu("B200", BLACKWELL, int(178.3 * 2**30)),
+    "h200": Gpu("H200", HOPPER, int(139.8 * 2**30)),
+    "h100": Gpu("H100", HOPPER, int(79.2 * 2**30)),
+}
+
+
+def node_gpus(assume: str | None) -> list[Gpu]:
+    """Eight of an ASSUMABLE kind, or else this machine's."""
+    return [ASSUMABLE[assume]] * 8 if assume else visible_gpus()
+
+
 def visible_gpus() -> list[Gpu]:
     """The GPUs that CUDA shows; none if it cannot be asked.
 
