@@ -58,7 +58,7 @@ def _run_job(job: jobs.Job, *, dry: bool) -> int:
             model=_model(),
             vllm_args=SETTINGS.vllm_args,
             limit_s=JOB_LIMIT_S - 3 * MINUTE,  # Time to stop the server and keep the results.
-            dry=dry,
+            dry_for=SETTINGS.gpu if dry else None,
         )
     finally:
         commit(resources.runs_volume)

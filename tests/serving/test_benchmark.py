@@ -193,6 +193,13 @@ def test_sweeps_combine_and_take_json_and_switches():
             sweep.points([bad])
 
 
+def test_a_bad_value_late_in_a_sweep_is_refused_before_any_start(monkeypatch, capsys):
+    launches = stand_in_launcher.install(monkeypatch)
+    assert command.main(["--model", "m", "--sweep", "max-num-seqs=8,l6"]) == 1
+    assert "takes a number, not 'l6'" in capsys.readouterr().err
+    assert not launches.started
+
+
 def test_optimize_starts_each_side_once_and_reports(monkeypatch, capsys):
     launches = stand_in_launcher.install(monkeypatch, stock=CORRECT, patched=CORRECT)
     assert optimize.main(["--model", "m", *SINGLE]) == 0

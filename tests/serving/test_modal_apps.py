@@ -220,6 +220,21 @@ def test_bad_input_starts_no_gpu(serve, hub, words):
     assert not {"plan", "run_job"} & set(serve.called)
 
 
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--kv-cache-memory-bytes=1M"], "The largest that fits is --max-model-len"),
+        (["-tp", "16"], "needs 16 GPUs and has 8"),
+        (["--max-num-seqs", "many"], "takes a number"),
+    ],
+)
+def test_a_server_that_could_not_start_gets_no_gpu(serve, hub, capfd, words, message):
+    serve.SETTINGS.vllm_args.extend(words)
+    with pytest.raises(SystemExit, match="no GPU was started"):
+        serve.prepare()
+    assert message in capfd.readouterr().err
+
+
 def test_the_same_out_names_the_same_folder_on_the_volume(tmp_path):
     first, again, other = (
         jobs.describe("s.py", ["--out", str(tmp_path / n)])[0].name for n in ("a/x", "a/x", "b/x")

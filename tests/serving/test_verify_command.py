@@ -99,6 +99,8 @@ def test_with_no_reference_it_runs_stock_twice_and_then_patched(monkeypatch, cap
     [
         ([], "MODEL_PATH"),
         (["--no-server"], "needs --port"),
+        (["--no-server", "--port", "80a"], "from 1 to 65535"),
+        (["--no-server", "--port", "1", "--model", "glm"], "use --served-model-name"),
         (["--url", "localhost:8000"], "not a server's URL"),
         (["--model", "m", "--reference", "missing.json"], "Cannot read the recording"),
         (["--model", "m", "--calibration", "notes.txt"], "no recording"),
@@ -131,3 +133,26 @@ def test_a_missing_receipt_fails(capsys):
         with registry.registered(port=port, cluster=None, writers=["rank 3"], patches=["moe"]):
             assert main(["--no-server", "--port", str(port)]) == 1
     assert "rank 3 left no receipt" in capsys.readouterr().out
+
+
+def test_a_key_that_locks_the_launched_servers_is_sent_to_them(monkeypatch):
+    locked = SMALL | {"api_key": "k"}
+    stand_in_launcher.install(monkeypatch, stock=locked, patched=locked)
+    assert main(["--model", "m", "--", "--api_key", "k"]) == 0
+
+
+def test_a_dry_run_sends_nothing_and_keeps_earlier_results(monkeypatch):
+    with serving(**SMALL) as server:
+        words = ["--url", server.url, "--out", "out"]
+        assert main(words) == 0
+        before, server.requests = Path("out/verify.json").read_text(), []
+        monkeypatch.setenv("DRY_RUN", "1")
+        with pytest.raises(SystemExit, match="0"):
+            main(words)
+    assert (Path("out/verify.json").read_text(), server.requests) == (before, [])
+
+
+def test_a_vllm_flag_before_the_dashes_gets_a_hint(capsys):
+    with pytest.raises(SystemExit):
+        main(["--model", "m", "-tp", "1"])
+    assert "Those for vLLM go after --" in capsys.readouterr().err

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from glmpatch.errors import GlmpatchError
-from glmpatch.flags import parse_flags
+from glmpatch.flags import check_values, parse_flags
 from glmpatch.serving import target as targets
 from glmpatch.serving.benchmark import session as sessions
 from glmpatch.serving.benchmark import sweep, workloads
@@ -45,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(args: argparse.Namespace) -> int:
     points = sweep.points(args.sweep)
     for point in points:
-        parse_flags(sweep.arguments(point))  # Refuse a misspelt flag once, not at every start.
+        check_values(parse_flags(sweep.arguments(point)))  # Now, not after hours of other points.
     own = read_prompts(args.prompts) if args.prompts else []
     target = targets.from_arguments(args, "benchmark")
     against_stock = args.baseline == "stock"
@@ -90,6 +90,8 @@ def _measure(
                 print(f"Measuring {name}", flush=True)
                 session.measure(server, side)
         except GlmpatchError as error:
+            if targets.is_dry_run():
+                raise
             print(f"{name} failed: {error}", file=sys.stderr)
             side.error = str(error)
         session.save()

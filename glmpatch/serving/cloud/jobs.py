@@ -6,7 +6,6 @@ import os
 import re
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from pathlib import Path, PurePosixPath
 
 from glmpatch.atomic import replace_file
 from glmpatch.errors import GlmpatchError
+from glmpatch.serving.cloud.settings import ASSUME_VARIABLE
 from glmpatch.serving.files import make_writable
 
 _FILE_OPTIONS = ("--prompts", "--reference", "--calibration", "--baseline")
@@ -82,13 +82,21 @@ def run(
     model: Path,
     vllm_args: Sequence[str],
     limit_s: float,
-    dry: bool = False,
+    dry_for: str | None = None,
 ) -> int:
-    """Return the script's exit code. A `dry` run checks all input, and needs no GPU."""
-    with tempfile.TemporaryDirectory() as scratch:
-        options = [f"--model={model}", f"--out={scratch if dry else '.'}", "--", *vllm_args]
-        argv = [sys.executable, str(project / job.script), *job.words, *options]
-        return run_child(argv, project, runs / job.name, limit_s, {"DRY_RUN": str(int(dry))})
+    """Return the script's exit code.
+
+    `dry_for` names a kind of GPU. Then none is needed: the run only checks all input, and whether
+    the model fits a node of those.
+    """
+    options = [f"--model={model}", "--out=.", "--", *vllm_args]
+    argv = [sys.executable, str(project / job.script), *job.words, *options]
+    variables = {"DRY_RUN": "0"}
+    if dry_for:
+        # B200+ may bring a GPU with more memory, for which no fit can be ruled out.
+        assume = "" if dry_for.endswith("+") else dry_for.rstrip("!").lower()
+        variables = {"DRY_RUN": "1", ASSUME_VARIABLE: assume}
+    return run_child(argv, project, runs / job.name, limit_s, variables)
 
 
 def run_child(
