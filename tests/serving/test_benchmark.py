@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
+import glmpatch
 from glmpatch.errors import GlmpatchError
-from glmpatch.serving.benchmark import command, load, optimize, report, sweep, workloads
+from glmpatch.serving.benchmark import command, load, optimize, report, sweep, tables, workloads
 from glmpatch.serving.benchmark.results import Results, Run, Side
 from glmpatch.serving.benchmark.workloads import Workload
 from glmpatch.serving.client import Client
@@ -123,6 +124,21 @@ def test_the_report_is_self_contained_and_keeps_foreign_text_as_text():
     }
 
 
+def test_the_report_names_a_loss_and_claims_nothing_within_the_noise():
+    old = side(won=[9, 10], lost=[4, 5], close=[4, 6], once=[9])
+    new = side("old", won=[4, 5], lost=[8, 10], close=[4, 5], once=[1])
+    sides = {"old": old, "new": new, "bad": Side(error="no start:\nout of memory")}
+    results = Results(settings={"quick": True, "price_per_hour": 50.0}, environment={}, sides=sides)
+    (table,) = tables.ratio_tables(results)
+    assert [row[1].verdict for row in table.rows[:4]] == ["better", "worse", "unclear", "unclear"]
+    for shown in (tables.as_text(results), page := report.render(results)):
+        assert "less throughput than its baseline in: lost (0.50x)." in shown
+        assert "a --quick run" in shown
+        assert "no start:\nout of memory" in shown
+    assert "$50.00 an hour" in page
+    assert list(map(tables.rounded, (6.0, 76.0, 99.96, 1102.4))) == ["6.00", "76.0", "100", "1,102"]
+
+
 def test_a_rival_or_an_earlier_result_can_be_the_baseline(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "ours")
     with serving(api_key="ours") as ours, serving(extensions=False, api_key="theirs") as rival:
@@ -179,6 +195,7 @@ def test_stock_is_tuned_and_gets_the_same_arguments_and_no_secret_is_stored(monk
     assert command.main(["--model", "m", "--baseline", "stock", *SINGLE, "--", *mine]) == 0
     expected = ["--max-num-batched-tokens", "16384", *mine]
     assert launches.started == [("stock", expected), ("patched", expected)]
+    assert stored()["environment"]["glmpatch"] == glmpatch.__version__
     assert "hush" not in Path("out/results.json").read_text()
 
 

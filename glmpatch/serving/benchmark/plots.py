@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from glmpatch.serving.benchmark.results import COMPARED, Comparison, Results
 from glmpatch.serving.benchmark.sweep import CHUNK_FLAG, arguments
-from glmpatch.serving.benchmark.tables import TITLES
+from glmpatch.serving.benchmark.tables import TITLES, rounded
 from glmpatch.serving.benchmark.workloads import LONG_PREFILLS
 
 _STYLE = {
@@ -19,6 +19,7 @@ _STYLE = {
     "axes.spines.right": False,
     "figure.constrained_layout.use": True,
 }
+_COLOURS = {"better": "#14693a", "worse": "#b3261e", "unclear": "#6b7280"}
 
 
 def draw(results: Results) -> list[tuple[str, str]]:
@@ -64,11 +65,12 @@ def _knee(results: Results) -> Iterator[tuple[str, Figure]]:
 def _ratios(comparison: Comparison) -> Figure:
     rows = comparison.workloads | {"geometric mean": comparison.geometric_mean}
     figure = Figure(figsize=(10, 0.9 + 0.3 * len(rows)))
-    for axes, name in zip(figure.subplots(1, len(COMPARED), sharey=True), COMPARED, strict=True):
+    panels = figure.subplots(1, len(COMPARED), sharex=True, sharey=True)
+    for axes, name in zip(panels, COMPARED, strict=True):
         for place, row in enumerate(rows.values()):
             if ratio := row.get(name):
-                axes.hlines(place, ratio.low, ratio.high, color="C0")
-                axes.plot(ratio.median, place, "o", color="C0")
+                axes.hlines(place, ratio.low, ratio.high, color=_COLOURS[ratio.verdict])
+                axes.plot(ratio.median, place, "o", color=_COLOURS[ratio.verdict])
         axes.axvline(1, color="grey", linewidth=1)
         axes.set(title=TITLES[name], ylim=(len(rows) - 0.5, -0.5))
         axes.set_yticks(range(len(rows)), list(rows))
@@ -81,12 +83,18 @@ def _levels(results: Results) -> Iterator[tuple[str, Figure]]:
     if not sides:
         return
     figure = Figure(figsize=(10, 1 + (0.25 + 0.18 * len(sides)) * len(names) + 0.22 * len(sides)))
-    labels = {"output_tokens_per_s": "Output tokens/s", "tpot_p50_ms": "TPOT p50, ms"}
+    labels = {
+        "output_tokens_per_s": "Output tokens/s (more is better)",
+        "tpot_p50_ms": "TPOT p50, ms (less is better)",
+    }
     height = 0.8 / len(sides)
     for axes, (name, label) in zip(figure.subplots(1, 2, sharey=True), labels.items(), strict=True):
         for offset, (side_name, side) in enumerate(sides.items()):
             places = np.arange(len(names)) - 0.4 + (offset + 0.5) * height
-            axes.barh(places, [side.median(n, name) or 0 for n in names], height, label=side_name)
+            medians = [side.median(workload, name) for workload in names]
+            bars = axes.barh(places, [median or 0 for median in medians], height, label=side_name)
+            axes.bar_label(bars, list(map(rounded, medians)), padding=3, fontsize=8)
+        axes.margins(x=0.12)
         axes.set(xlabel=label, ylim=(len(names) - 0.5, -0.5))
         axes.set_yticks(range(len(names)), names)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside upper left", frameon=False)

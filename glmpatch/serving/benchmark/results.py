@@ -2,7 +2,7 @@
 
 import statistics
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, FiniteFloat, PositiveFloat
 
@@ -52,6 +52,13 @@ class Ratio(BaseModel):
     median: PositiveFloat
     low: PositiveFloat
     high: PositiveFloat
+
+    @property
+    def verdict(self) -> Literal["better", "worse", "unclear"]:
+        """Unclear if the range includes 1, or if single runs leave it unknown."""
+        if self.low == self.high or self.low <= 1 <= self.high:
+            return "unclear"
+        return "better" if self.low > 1 else "worse"
 
 
 class Comparison(BaseModel):

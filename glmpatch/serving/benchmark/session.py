@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import glmpatch
 from glmpatch.errors import GlmpatchError
 from glmpatch.serving import texts
 from glmpatch.serving.benchmark import load, report, tables, workloads
@@ -174,7 +175,8 @@ def _environment(*, launching: bool) -> dict[str, str]:
     found = {"date": time.strftime("%Y-%m-%d")}
     if launching:
         found["GPUs"] = describe_gpus()
-        for package in ("glmpatch", "vllm", "torch", "flashinfer-python"):
+        found["glmpatch"] = glmpatch.__version__
+        for package in ("vllm", "torch", "flashinfer-python"):
             versions = [d.version for d in importlib.metadata.distributions(name=package)]
             found[package] = versions[0] if versions else "not installed"
     return found

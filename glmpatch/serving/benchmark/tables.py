@@ -24,10 +24,16 @@ _OTHERS = {
 
 
 @dataclass(frozen=True)
+class Cell:
+    text: str
+    verdict: str = ""
+
+
+@dataclass(frozen=True)
 class Table:
     title: str
     header: list[str]
-    rows: list[list[str]]
+    rows: list[list[Cell]]
 
 
 def ratio_tables(results: Results) -> Iterator[Table]:
@@ -36,7 +42,10 @@ def ratio_tables(results: Results) -> Iterator[Table]:
         yield Table(
             f"{name} against {results.sides[name].baseline}: times better (range over the runs)",
             ["Workload", *(TITLES[figure] for figure in COMPARED)],
-            [[label, *(_ratio(row.get(f)) for f in COMPARED)] for label, row in ratios.items()],
+            [
+                [Cell(label), *(_ratio(row.get(f)) for f in COMPARED)]
+                for label, row in ratios.items()
+            ],
         )
 
 
@@ -45,7 +54,8 @@ def side_tables(results: Results) -> Iterator[Table]:
     header += [title for title, _ in _OTHERS.values()]
     percentiles = " / ".join(f"p{percentile}" for percentile in PERCENTILES)
     for name, side in results.sides.items():
-        if rows := [_row(side, workload) for workload, runs in side.runs.items() if runs]:
+        texts = (_row(side, workload) for workload, runs in side.runs.items() if runs)
+        if rows := [list(map(Cell, row)) for row in texts]:
             yield Table(f"{name}: medians of the runs; latencies are {percentiles}", header, rows)
 
 
@@ -54,6 +64,15 @@ def notes(results: Results) -> Iterator[str]:
         yield results.gate
     if any(side.synthetic for side in results.sides.values()):
         yield "The weights are synthetic: these figures do not predict the real model's."
+    if results.settings.get("quick"):
+        yield "This was a --quick run: so few and such short requests give only rough figures."
+    for name, comparison in results.comparisons().items():
+        if slower := [
+            f"{workload} ({ratio.median:.2f}x)"
+            for workload, row in comparison.workloads.items()
+            if (ratio := row.get("output_tokens_per_s")) and ratio.verdict == "worse"
+        ]:
+            yield f"{name} had less throughput than its baseline in: {', '.join(slower)}."
     for name, side in results.sides.items():
         if side.error:
             yield f"{name} FAILED: {side.error}"
@@ -61,22 +80,41 @@ def notes(results: Results) -> Iterator[str]:
             yield f"{name} skipped {workload}: it {reason}."
 
 
+def conditions(results: Results) -> dict[str, str]:
+    """What the figures hold for. Those that are not known or not set are left out."""
+    settings = results.settings
+    price, patches = settings.get("price_per_hour"), settings.get("patches") or {}
+    facts = {
+        "server": settings.get("server"),
+        "vLLM arguments": settings.get("arguments"),
+        "variables": " ".join(f"{name}={value}" for name, value in patches.items()),
+        "price": price and f"${price:,.2f} an hour",
+    }
+    return {name: str(fact) for name, fact in (facts | results.environment).items() if fact}
+
+
 def as_text(results: Results) -> str:
     lines = []
     for table in (*side_tables(results), *ratio_tables(results)):
-        rows = [[printable(cell) for cell in row] for row in (table.header, *table.rows)]
+        rows = [table.header, *([printable(cell.text) for cell in row] for row in table.rows)]
         first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
         lines += ["", printable(table.title)]
         lines += ["  ".join([r[0].ljust(first), *map(str.rjust, r[1:], widths)]) for r in rows]
-    return "\n".join([*lines, "", *(printable(note, 600) for note in notes(results))])
+    remarks = (printable(line, 600) for note in notes(results) for line in note.split("\n"))
+    return "\n".join([*lines, "", *remarks])
+
+
+def rounded(value: float | None) -> str:
+    """Three significant digits, or all those before the point."""
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
 def _row(side: Side, workload: str) -> list[str]:
     def cell(figure: str, form: str | None = None) -> str:
         value = side.median(workload, figure)
-        if value is None:
-            return "-"
-        return (form or ("{:,.0f}" if value >= 99.5 else "{:.3g}")).format(value)
+        return form.format(value) if form and value is not None else rounded(value)
 
     return [
         workload,
@@ -86,8 +124,8 @@ def _row(side: Side, workload: str) -> list[str]:
     ]
 
 
-def _ratio(ratio: Ratio | None) -> str:
+def _ratio(ratio: Ratio | None) -> Cell:
     if ratio is None:
-        return "-"
+        return Cell("-")
     spread = "one run" if ratio.low == ratio.high else f"{ratio.low:.2f}-{ratio.high:.2f}"
-    return f"{ratio.median:.2f}x ({spread})"
+    return Cell(f"{ratio.median:.2f}x ({spread})", ratio.verdict)
