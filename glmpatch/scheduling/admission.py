@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 _Request = TypeVar("_Request", bound=Hashable)
-_PATIENCE = 8192  # tokens of other prompts that may pass the oldest before it takes its share
+_PATIENCE = 8192  # tokens by which other prompts may lead the oldest before it takes its share
 
 
 class Prompt(NamedTuple, Generic[_Request]):
@@ -84,7 +84,7 @@ class ShortestFirstQueue(Generic[_Request]):
 
 
 class AdmissionPolicy(Generic[_Request]):
-    """Shares a chunk out. The oldest prompt is passed only so often, then gets half of each."""
+    """Shares a chunk out. The oldest prompt gets half whenever it has fallen too far behind."""
 
     def __init__(self) -> None:
         self.aged: _Request | None = None
@@ -103,13 +103,14 @@ class AdmissionPolicy(Generic[_Request]):
             extra = min(prompt.work - own, left)
             grants[prompt.request] = own + extra
             left -= extra
-        if grants[oldest.request] < oldest.work:
-            self._passed += chunk - left - grants[oldest.request]
+        # What it gets counts in its favour, or one burst would slow every later short prompt.
+        self._passed = max(self._passed + chunk - left - 2 * grants[oldest.request], 0)
         return grants
 
     def give_all(self, request: _Request, tokens: int) -> int:
         """What `share` does with one prompt, in less time."""
         self._follow(request)
+        self._passed = max(self._passed - tokens, 0)
         return tokens
 
     def _follow(self, oldest: _Request) -> None:

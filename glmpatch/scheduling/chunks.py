@@ -3,12 +3,15 @@
 import bisect
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 
 from glmpatch.scheduling.cost import CostModel
 from glmpatch.scheduling.step import Step
 
-_SHARDED_PREFILL = 1024  # from here on, vLLM splits a prefill's attention across the ranks
+# With this many tokens in a step, attention leaves our kernel for vLLM's. With this many prefill
+# tokens, vLLM splits it across the ranks.
+_LARGE = 1024
 _SMALLEST = 128
 _EAGER_STRIDE = 128
 # When even the cheapest step is too slow, a little more time buys much more prefill.
@@ -16,7 +19,7 @@ _SLACK = 1.1
 
 
 class ChunkPolicy:
-    """Cost jumps where a chunk loses token sharding, and where it outgrows the CUDA graphs.
+    """Cost jumps where attention changes kernel or is sharded, and where the CUDA graphs end.
 
     So each range between those cliffs has its own cost model, and a larger chunk may be the
     cheaper one.
@@ -33,36 +36,41 @@ class ChunkPolicy:
         eager = range(self._largest_graph + _EAGER_STRIDE, largest, _EAGER_STRIDE)
         # A step is padded to its graph's size, so any other size wastes tokens.
         self._sizes = sorted({*graphs, *eager, largest})
-        self._models = [CostModel(size=6, memory=64) for _ in range(4)]
-        self._sharded_from = _SHARDED_PREFILL if ranks > 1 else 0
+        self._models: dict[tuple[bool, ...], CostModel] = defaultdict(
+            lambda: CostModel(size=7, memory=64)
+        )
+        self._sharded_from = _LARGE if ranks > 1 else 0
         self._largest_timed = _SMALLEST
         self._spans: dict[int, list[tuple[int, int, CostModel]]] = {}  # by decode tokens
 
     def observe(self, step: Step, seconds: float) -> None:
-        size = self._sizes[self._index(step.decode_tokens + step.prefill_tokens)]
-        if size > self._largest_graph:
-            size = step.decode_tokens + step.prefill_tokens
-        self._models[self._range(step.decode_tokens, size)].observe(_features(step, size), seconds)
+        size = step.decode_tokens + step.prefill_tokens
+        padding = self._sizes[self._index(size)] - size if size <= self._largest_graph else 0
+        self._model(step.decode_tokens, size).observe(_features(step, size, padding), seconds)
         if step.prefill_tokens > self._largest_timed:
             self._largest_timed = step.prefill_tokens
             self._spans.clear()
 
     def choose(self, step: Step) -> int:
         """How many prefill tokens to add to a step's decodes."""
+        spans = self._spans.get(step.decode_tokens) or self._split(step.decode_tokens)
         if not step.decodes:
-            return self._sizes[-1]
+            return self._fastest(step, spans)
         # Within a range, cost is a line: (first index, end index, first cost, cost per token).
         lines: list[tuple[int, int, float, float]] = []
-        untried, cheapest = None, math.inf
-        for start, stop, model in self._spans.get(step.decode_tokens) or self._split(step):
+        untried, cheapest, beyond = None, math.inf, 0.0
+        for start, stop, model in spans:
             size = self._sizes[start]
             if not model.trusted:
-                untried = untried or size
+                # If the range below would miss the target here, only sharding can do better.
+                if beyond <= self.target_s or 0 < self._sharded_from <= size - step.decode_tokens:
+                    untried = untried or size
                 continue
             cost = model.predict(_features(step, size))
             slope = model.weights[1] / 1e3 + model.weights[2] * step.prefill_context / 1e8
             lines.append((start, stop, cost, slope))
             cheapest = min(cheapest, cost)
+            beyond = cost + slope * (self._sizes[min(stop, len(self._sizes) - 1)] - size)
 
         limit = max(self.target_s, cheapest * _SLACK)
         best = 0
@@ -77,17 +85,26 @@ class ChunkPolicy:
         self.unreachable = not holds and untried is None
         return max(best - step.decode_tokens, 0)
 
-    def _split(self, step: Step) -> list[tuple[int, int, CostModel]]:
-        """The sizes worth weighing beside these decodes, by range: (first index, end, model)."""
-        decoding = step.decode_tokens
+    def _fastest(self, step: Step, spans: list[tuple[int, int, CostModel]]) -> int:
+        """The largest chunk, unless one below a cliff has clearly cost less a token."""
+        largest = self._sizes[-1]
+        ends = {self._sizes[stop - 1]: model for _, stop, model in spans if model.trusted}
+        if largest not in ends:
+            return largest
+        costs = {size: model.predict(_features(step, size)) / size for size, model in ends.items()}
+        costs[largest] /= _SLACK
+        return min(costs, key=costs.__getitem__)
+
+    def _split(self, decoding: int) -> list[tuple[int, int, CostModel]]:
+        """The sizes worth weighing beside these decode tokens: (first index, end index, model)."""
         first = self._index(decoding + _SMALLEST)
         # A fit says little about sizes far beyond those that it has seen.
         end = self._index(decoding + max(2 * self._largest_timed, self._sharded_from)) + 1
-        sharded = bisect.bisect_left(self._sizes, decoding + self._sharded_from)
-        eager = bisect.bisect_right(self._sizes, self._largest_graph)
-        edges = sorted({first, end, *(edge for edge in (sharded, eager) if first < edge < end)})
+        cliffs = (_LARGE, decoding + self._sharded_from, self._largest_graph + 1)
+        inner = (bisect.bisect_left(self._sizes, cliff) for cliff in cliffs)
+        edges = sorted({first, end, *(edge for edge in inner if first < edge < end)})
         self._spans[decoding] = [
-            (start, stop, self._models[self._range(decoding, self._sizes[start])])
+            (start, stop, self._model(decoding, self._sizes[start]))
             for start, stop in itertools.pairwise(edges)
         ]
         return self._spans[decoding]
@@ -96,12 +113,16 @@ class ChunkPolicy:
         """Of the smallest size that holds these tokens, or else of the largest."""
         return min(bisect.bisect_left(self._sizes, tokens), len(self._sizes) - 1)
 
-    def _range(self, decode_tokens: int, size: int) -> int:
-        return 2 * (size > self._largest_graph) + (size - decode_tokens >= self._sharded_from)
+    def _model(self, decoding: int, size: int) -> CostModel:
+        sharded = size - decoding >= self._sharded_from
+        return self._models[size >= _LARGE, sharded, size > self._largest_graph]
 
 
-def _features(step: Step, size: int) -> tuple[float, ...]:
-    """The indexer scores every token against its whole context; the rest costs by the token."""
+def _features(step: Step, size: int, padding: int = 0) -> tuple[float, ...]:
+    """The indexer scores every token against its whole context; the rest costs by the token.
+
+    Padding costs less than tokens do, since attention skips it.
+    """
     return (
         1.0,
         size / 1e3,
@@ -109,4 +130,5 @@ def _features(step: Step, size: int) -> tuple[float, ...]:
         step.decode_tokens / 1e2,
         step.decode_tokens * step.decode_context / 1e7,
         step.drafted_before / 5,
+        padding / 1e3,
     )

@@ -77,6 +77,35 @@ def test_small_chunks_are_tried_when_lone_prompts_have_shown_only_large_ones():
     assert settle(policy, lambda chunk: 0.031 + chunk * 1e-4) == {640 - 4}
 
 
+def dearer_from_1024(tokens):
+    return 0.02 + tokens * (5e-5 if tokens < 1024 else 1e-4)
+
+
+@pytest.mark.parametrize("ranks", [1, 8])
+def test_the_chunk_stays_below_the_size_where_attention_changes_kernel(ranks):
+    policy = ChunkPolicy(0.1, 8192, GRAPHS, ranks)
+    assert settle(policy, lambda chunk: dearer_from_1024(chunk + 4)) == {960 - 4}
+
+
+@pytest.mark.parametrize(
+    ("seconds_for", "chunk"), [(dearer_from_1024, 960), (lambda n: 0.02 + n * 1e-4, 8192)]
+)
+def test_with_no_stream_only_a_faster_chunk_replaces_the_largest(seconds_for, chunk):
+    policy = ChunkPolicy(0.1, 8192, GRAPHS, ranks=1)
+    for size in (256, 512, 960, 8192) * 8:
+        policy.observe(Step(0, 0, 0, size, 0, 0), seconds_for(size))
+    assert policy.choose(Step(0, 0, 0, 0, 0, 0)) == chunk
+
+
+def test_an_aged_prompt_gives_way_again_once_it_has_caught_up():
+    policy, long = AdmissionPolicy(), Prompt(0, 60_000, 0, 0, "long")
+    both = [long, Prompt(0, 1024, 1, 1, "short")]
+    assert [policy.share(1024, both)["long"] for _ in range(10)] == [0] * 8 + [512] * 2
+    policy.share(1024, [long])
+    policy.give_all("long", 1024)
+    assert [policy.share(1024, both)["long"] for _ in range(3)] == [0, 0, 512]
+
+
 def test_prefill_advances_under_an_unreachable_target():
     policy = ChunkPolicy(0.005, 8192, GRAPHS, ranks=8)
     assert min(settle(policy, lambda chunk: 0.02 + chunk * 4e-5)) >= 128
