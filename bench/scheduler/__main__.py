@@ -1,23 +1,26 @@
 """The scheduler patches against stock vLLM's best settings. See docs/scheduler.md."""
 
 import argparse
-import contextlib
-import fnmatch
 import importlib.util
 import json
 import re
 import shlex
-import subprocess
 import sys
 import tempfile
+import time
+from fnmatch import fnmatchcase
 from pathlib import Path
 
+from bench import recording
 from bench.scheduler import report
-from bench.scheduler.workloads import DRAFT_SETTINGS, RIVALS, STEERED, SWEEP
+from bench.scheduler.workloads import DRAFT_SETTINGS, LARGEST, RIVALS, STEERED, SWEEP
 from glmpatch.cli import exit_code_of
 from glmpatch.errors import GlmpatchError
+from glmpatch.serving.cloud.kernel_job import commit_of
+from glmpatch.serving.files import make_writable, write_json
 
-_SETTINGS = (STEERED, *RIVALS, *DRAFT_SETTINGS)
+_SETTINGS = (STEERED, LARGEST, *RIVALS, *DRAFT_SETTINGS)
+_SETTING_S = 210  # allowed for one: a start of 60 to 90 s, at most 110 s of loads, and the stop
 
 
 def _measure(args: argparse.Namespace) -> int:
@@ -25,26 +28,29 @@ def _measure(args: argparse.Namespace) -> int:
     from glmpatch.checkpoint.synth import write_checkpoint
     from glmpatch.tuning.case import first_gpu
 
-    chosen = [setting for setting in _SETTINGS if fnmatch.fnmatch(setting.name, args.only)]
+    start = time.monotonic()
+    chosen = [each for each in _SETTINGS if any(fnmatchcase(each.name, g) for g in args.only)]
     if not chosen:
         raise GlmpatchError(f"--only matches none of: {', '.join(s.name for s in _SETTINGS)}")
     gpu = first_gpu().name
-    path = args.out / f"scheduler-{re.sub('[^a-z0-9]+', '-', gpu.lower())}.json"
-    args.out.mkdir(parents=True, exist_ok=True)
+    slug = re.sub("[^a-z0-9]+", "-", gpu.lower().removeprefix("nvidia "))
+    path = make_writable(args.out) / f"scheduler-{slug}.json"
     rows = json.loads(path.read_bytes()) if path.exists() else []
     logs = Path(tempfile.mkdtemp(prefix="glmpatch-scheduler-"))
-    for setting in chosen:
-        if any(row["setting"] == setting.name for row in rows):
-            continue
+    missing = [each for each in chosen if all(row["setting"] != each.name for row in rows)]
+    for index, setting in enumerate(missing):
+        if index and time.monotonic() - start + _SETTING_S > 60 * args.minutes:
+            print(f"Out of time. Run it again for: {', '.join(s.name for s in missing[index:])}")
+            break
         log = logs / f"{setting.name}.log"
         print(f"{setting.name}: the server's log is {log}", flush=True)
         with tempfile.TemporaryDirectory() as folder:
             write_checkpoint(Path(folder, "rank"), "rank")
             loads = measure(Path(folder, "rank"), setting, args.server_args, log)
         print(json.dumps(loads), flush=True)
-        common = {"gpu": gpu, "commit": _commit(), "setting": setting.name}
+        common = {"gpu": gpu, "setting": setting.name, **_stamp()}
         rows += [{"case": f"scheduler/{load}", **common, **each} for load, each in loads.items()]
-        path.write_text(json.dumps(rows, indent=1) + "\n")
+        write_json(path, rows)
     scores: report.Scores = {}
     for row in rows:
         scores.setdefault(row["setting"], {})[row["case"].removeprefix("scheduler/")] = row
@@ -54,11 +60,8 @@ def _measure(args: argparse.Namespace) -> int:
     return 0
 
 
-def _commit() -> str:
-    with contextlib.suppress(OSError, subprocess.CalledProcessError):
-        command = ["git", "-C", str(Path(__file__).parent), "rev-parse", "--short", "HEAD"]
-        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).strip()
-    return "unknown"
+def _stamp() -> dict[str, object]:
+    return {"format": recording.FORMAT, "commit": commit_of(Path(__file__).parents[2])}
 
 
 def _simulate(args: argparse.Namespace) -> int:
@@ -66,7 +69,7 @@ def _simulate(args: argparse.Namespace) -> int:
 
     scores = {each.name: simulate(each) for each in dict.fromkeys((*SWEEP, *_SETTINGS))}
     best = sorted(SWEEP, key=lambda each: report.rank(scores[each.name]["mixed"]), reverse=True)
-    print("Simulated, on a model of one rank on an H100. None of this is a measurement.")
+    print("Simulated, on a model of one rank on an H200. None of this is a measurement.")
     for setting in (STEERED, *best[:5]):
         mixed, lone = scores[setting.name]["mixed"], scores[setting.name]["lone"]
         print(
@@ -80,8 +83,12 @@ def _simulate(args: argparse.Namespace) -> int:
 def _overhead(args: argparse.Namespace) -> int:
     from bench.scheduler.overhead import measure_overhead
 
-    for call, (ours, whole) in measure_overhead().items():
-        print(f"{call}: {ours:.0f} us of {whole:.0f} are ours")
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    common = {"cpu": model[1] if model else "unknown", **_stamp()}
+    rows = [row | common for row in measure_overhead()]
+    for row in rows:
+        print("{case}: {added_median_us} us of {whole_call_median_us} are ours".format(**row))
+    write_json(make_writable(args.out) / "scheduler-overhead.json", rows)
     return 0
 
 
@@ -90,7 +97,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.scheduler", description=__doc__)
     add = parser.add_argument
     add("mode", nargs="?", choices=modes, default="measure", help="only measure needs a GPU")
-    add("--only", default="*", metavar="GLOB", help="the settings to measure, by name")
+    add("--only", nargs="+", default=["*"], metavar="GLOB", help="the settings to measure")
+    add("--minutes", type=float, default=8, help="start no further setting that may end later")
     add("--out", type=Path, default=Path(__file__).parents[1] / "results", metavar="DIR")
     add("--server-args", type=shlex.split, default=[], metavar="WORDS", help="for every server")
     args = parser.parse_args()

@@ -1,7 +1,6 @@
 """What the patches add to the engine's time in a step, with 256 running and 1,000 waiting."""
 
 import contextlib
-import statistics
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +14,7 @@ from bench.scheduler.workloads import Setting, Trace
 from glmpatch.patches.scheduler import SteeredScheduler
 from glmpatch.patches.scheduler_records import SCHEDULER_PATCHES
 
+_RUNS = 5
 # What each call of the engine runs of ours. The per-request hook is left out: it stands in for a
 # method of vLLM's that does more.
 _CALLS = {
@@ -23,9 +23,24 @@ _CALLS = {
 }
 
 
-def measure_overhead() -> dict[str, tuple[float, float]]:
-    """Median microseconds of CPU time by call: our share, and the whole."""
-    engine = _crowded()
+def measure_overhead() -> Iterator[dict[str, Any]]:
+    """A row for each call, beside one long prefill and beside two. Times are CPU microseconds."""
+    for prefills in (1, 2):
+        runs = [_time_calls(_crowded(prefills)) for _ in range(_RUNS)]
+        for call in _CALLS:
+            ours, whole = np.concatenate([run[call] for run in runs], axis=1)
+            yield {
+                "case": f"scheduler_overhead/{call}/prefills{prefills}",
+                "what": "CPU time that the patches add to one call of vLLM's scheduler",
+                "added_median_us": round(float(np.median(ours)), 1),
+                "added_mean_us": round(float(ours.mean()), 1),
+                "whole_call_median_us": round(float(np.median(whole)), 1),
+                "calls": len(ours),
+            }
+
+
+def _time_calls(engine: Engine) -> dict[str, Any]:
+    """By call, an array [2, calls]: our share, and the whole."""
     with contextlib.ExitStack() as stack:
         times = {
             (owner, method): stack.enter_context(_timed(owner, method))
@@ -38,22 +53,22 @@ def measure_overhead() -> dict[str, tuple[float, float]]:
     result = {}
     for call, methods in _CALLS.items():
         ours = [np.subtract(times[SteeredScheduler, m], times[AsyncScheduler, m]) for m in methods]
-        whole = statistics.median(times[SteeredScheduler, call])
-        result[call] = float(np.median(np.sum(ours, axis=0))), whole
+        result[call] = np.array([np.sum(ours, axis=0), times[SteeredScheduler, call]])
     return result
 
 
-def _crowded() -> Engine:
-    """255 streams and one long prefill, so that every policy has work in every step."""
+def _crowded(prefills: int) -> Engine:
+    """Streams and long prefills, so that every policy has work in every step."""
     patches = tuple(patch.name for patch in SCHEDULER_PATCHES)
     with only_patches(patches):
         engine = Engine(Setting(patches, drafts=3), blocks=20_000, max_num_seqs=256)
-    for index in range(255):
+    for index in range(256 - prefills):
         engine.add(Trace(index, 16, 50_000))
     for _ in range(50):
         engine.step()
-    engine.add(Trace(0, 65_536, 1))
-    engine.step()
+    for index in range(prefills):  # each is shorter than the last, so it starts at once
+        engine.add(Trace(0, 65_536 - 8192 * index, 1))
+        engine.step()
     for index in range(1000):
         engine.add(Trace(index, 100 + index, 1))
     return engine

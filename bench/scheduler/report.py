@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from bench.scheduler.workloads import DRAFT_SETTINGS, RIVALS, STEERED, TARGET_S, Setting
+from bench.scheduler.workloads import DRAFT_SETTINGS, LARGEST, RIVALS, STEERED, TARGET_S
 
 Scores = dict[str, dict[str, dict[str, float]]]
 """By setting's name, then load, then figure."""
@@ -17,15 +17,17 @@ _PLOTTED = {
 
 def verdicts(scores: Scores) -> Iterator[str]:
     """A line for each target whose settings have all been run."""
-    if all(setting.name in scores for setting in (STEERED, *RIVALS)):
-        ours = scores[STEERED.name]
+    ours = scores.get(STEERED.name, {})
+    if ours and all(rival.name in scores for rival in RIVALS):
         best = max((scores[rival.name]["mixed"] for rival in RIVALS), key=rank)
         for figure, least in (("within_limits", 1.2), ("output_tokens_per_s", 0.95)):
             ratio = ours["mixed"][figure] / max(best[figure], 1)
             yield _line(f"mixed: {figure} over the best stock setting's", ratio, least)
+    if ours:
         ratio = ours["mixed"]["itl_p99_ms"] / 1e3 / TARGET_S
         yield _line("mixed: p99 inter-token time over its target", ratio, most=1.15)
-        ratio = ours["lone"]["ttft_max_ms"] / scores[Setting().name]["lone"]["ttft_max_ms"]
+    if ours and LARGEST.name in scores:
+        ratio = ours["lone"]["ttft_max_ms"] / scores[LARGEST.name]["lone"]["ttft_max_ms"]
         yield _line("lone: first-token time over the largest chunk's", ratio, most=1.03)
     for acceptance, least in (("published", 0.97), ("collapsed", 1.3)):
         settings = [setting for setting in DRAFT_SETTINGS if setting.acceptance == acceptance]

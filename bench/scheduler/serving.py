@@ -24,6 +24,8 @@ def measure(
 ) -> dict[str, dict[str, float]]:
     """The scores of each load."""
     loads = workloads.loads(setting)
+    if setting == workloads.LARGEST:  # a rival only for the lone prompt
+        del loads["mixed"]
     args = [*server_args(setting), *extra_args]
     with running_server(str(model), args=args, env=server_env(setting), log_path=log) as server:
         for traces in loads.values():

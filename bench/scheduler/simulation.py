@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import math
 import os
 import random
 import tempfile
@@ -25,7 +24,7 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
 import glmpatch
-from bench.scheduler import workloads
+from bench.scheduler import step_costs, workloads
 from bench.scheduler.workloads import Setting, Trace
 from glmpatch.checkpoint.configs import model_config
 from glmpatch.patches.scheduler_records import SCHEDULER_PATCHES
@@ -160,11 +159,8 @@ class Engine:
         return scheduled
 
     def seconds(self, tokens: int, scored: int) -> float:
-        """A step of one TP=8 rank on an H100, fitted to stock vLLM's times there."""
         padded = next((size for size in self.setting.graphs if size >= tokens), tokens)
-        padded = tokens if tokens <= 192 else padded
-        experts = 20 * (1 - math.exp(-tokens / 32))
-        return (9.7 + experts + 0.1 * padded + 3.4e-7 * scored) / 1e3
+        return step_costs.seconds(tokens, tokens if tokens <= 192 else padded, scored)
 
     def _execute(self, scheduled: Any) -> tuple[float, Any, Any]:
         names, sampled, scored = list(scheduled.num_scheduled_tokens), [], 0
@@ -182,7 +178,7 @@ class Engine:
             done_at = max(self.now, self._gpu_free_at) + seconds * self._rng.gauss(1, 0.02)
             # The output leaves before the step drafts.
             drafting = 0 if scheduled.skip_drafts else scheduled.num_spec_tokens_to_schedule
-            self._gpu_free_at = done_at + 0.4e-3 * drafting
+            self._gpu_free_at = done_at + step_costs.DRAFT_S * drafting
         return done_at, scheduled, ModelRunnerOutput(names, sampled)
 
 

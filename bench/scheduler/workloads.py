@@ -51,23 +51,22 @@ class Setting:
 STEERED = Setting(("timed_chunks", "short_first"))
 SWEEP = [
     Setting(chunk=chunk, threshold=int(chunk * share), interval=interval)
-    for chunk in (384, 512, 640, 768, 1024, 2048, LARGEST_CHUNK)
+    for chunk in (384, 512, 640, 768, 896, 960, 1024, 2048, LARGEST_CHUNK)
     for share in (0, 1 / 16, 1 / 4, 1 / 2, 3 / 4)
     for interval in (1, 2, 4)
     if share != 1 / 16 or chunk == LARGEST_CHUNK
 ]
 RIVALS = [
-    Setting(chunk=768, threshold=192),
-    Setting(chunk=640, threshold=160),
-    Setting(chunk=768, threshold=192, interval=2),
-    Setting(chunk=640, threshold=320, interval=2),
-    Setting(chunk=640, threshold=320),
-    Setting(),
+    Setting(chunk=960, threshold=720),
+    Setting(chunk=960, threshold=720, interval=2),
+    Setting(chunk=768, threshold=576),
 ]
-"""The best five of SWEEP in `python -m bench.scheduler simulate`, and the largest chunk."""
+"""SWEEP's best in simulation, its best with an interval, and one in case steps cost more."""
+LARGEST = Setting()
 
 DRAFT_SETTINGS = [
-    *(Setting(drafts=length) for length in range(1, 6)),
+    # In simulation, a length of 1 is at least 13% behind the best at every batch size.
+    *(Setting(drafts=length) for length in range(2, 6)),
     Setting(("draft_length",), drafts=5),
     Setting(drafts=5, acceptance="collapsed"),
     Setting(("draft_length",), drafts=5, acceptance="collapsed"),
@@ -92,8 +91,10 @@ class Trace:
 def loads(setting: Setting) -> dict[str, list[Trace]]:
     """Run in this order on one server. Those named "warm-up" are not scored."""
     if setting.drafts:
+        # A collapsed stream gains one token a step, with no luck to average out.
+        tokens = 3000 if setting.acceptance == "published" else 800
         return {"warm-up": _streams(3, 200)} | {
-            f"drafts_b{n}": _streams(n, 3000) for n in (1, 4, 16)
+            f"drafts_b{n}": _streams(n, tokens) for n in (1, 4, 16)
         }
     return {
         "warm-up": _mixed(seconds=8, seed=1),

@@ -1,7 +1,11 @@
+import json
+from types import SimpleNamespace
+
 import pytest
 
-from bench.scheduler import report, serving
-from bench.scheduler.workloads import DRAFT_SETTINGS, RIVALS, STEERED, Trace, score
+from bench.scheduler import __main__ as command
+from bench.scheduler import report, serving, step_costs
+from bench.scheduler.workloads import DRAFT_SETTINGS, LARGEST, RIVALS, STEERED, Trace, score
 from glmpatch.errors import GlmpatchError
 from glmpatch.serving.client import Client
 from glmpatch.serving.process import running_server
@@ -20,11 +24,42 @@ def test_the_verdict_is_against_the_best_rival_and_needs_them_all(tmp_path):
         return dict.fromkeys(("mixed", "lone"), figures | {"within_limits": within})
 
     scores = {STEERED.name: loads(110)} | {rival.name: loads(50) for rival in RIVALS[1:]}
-    assert not list(report.verdicts(scores))
+    assert ["p99" in line for line in report.verdicts(scores)] == [True]
+    scores[LARGEST.name] = {"lone": loads(1)["lone"]}
     scores[RIVALS[0].name] = loads(100)
     assert [line.split()[0] for line in report.verdicts(scores)] == ["MISSED", *["met"] * 3]
     report.plot(scores, "A GPU", tmp_path / "plot.svg")
     assert STEERED.name in (tmp_path / "plot.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("tokens", "measured_ms"), [(1, 5.30), (6, 7.85), (32, 17.37), (8192, 812.7)]
+)
+def test_the_modelled_gpu_takes_as_long_as_an_h200_did(tokens, measured_ms):
+    seconds = step_costs.seconds(tokens, tokens, tokens * 4096)
+    assert 1e3 * seconds == pytest.approx(measured_ms, rel=0.01)
+
+
+def test_a_run_stops_in_time_and_the_next_goes_on_from_there(tmp_path, monkeypatch, capsys):
+    served = []
+
+    def measure(model, setting, args, log):
+        served.append(setting.name)
+        figures = ("within_limits", "output_tokens_per_s", "itl_p99_ms", "ttft_max_ms")
+        return dict.fromkeys(("mixed", "lone"), dict.fromkeys(figures, 100))
+
+    monkeypatch.setattr(serving, "measure", measure)
+    monkeypatch.setattr(command, "time", SimpleNamespace(monotonic=lambda: 180 * len(served)))
+    monkeypatch.setattr("glmpatch.checkpoint.synth.write_checkpoint", lambda *_: None)
+    monkeypatch.setattr("glmpatch.tuning.case.first_gpu", lambda: SimpleNamespace(name="NVIDIA X"))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr("sys.argv", ["", "--only", "*chunk[79]*", "g*chunk*", f"--out={tmp_path}"])
+    assert (command.main(), len(served)) == (0, 2)
+    assert "Run it again" in capsys.readouterr().out
+    assert command.main() == 0
+    assert "within_limits over the best" in capsys.readouterr().out
+    assert served == [setting.name for setting in (STEERED, *RIVALS)]
+    assert len(json.loads((tmp_path / "scheduler-x.json").read_text())) == 2 * len(served)
 
 
 def test_streams_are_timed_from_their_arrival_and_a_refusal_is_an_error():

@@ -14,6 +14,7 @@ from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 import glmpatch
 from bench.scheduler.simulation import Engine, build_config, only_patches
+from bench.scheduler.step_costs import DRAFT_S
 from bench.scheduler.workloads import ACCEPTANCE, Setting, Trace, score
 from glmpatch.errors import GlmpatchError
 from glmpatch.patches import scheduler, scheduler_graphs
@@ -115,7 +116,7 @@ def test_steps_are_timed_from_completion_to_completion_on_a_delayed_pipeline(mon
     assert {step.drafted_before for step, _ in seen} == {0, 5}
     for step, seconds in seen:
         if step.decode_tokens + step.prefill_tokens >= 100:
-            assert seconds == pytest.approx(0.05 + 0.0004 * step.drafted_before)
+            assert seconds == pytest.approx(0.05 + DRAFT_S * step.drafted_before)
 
 
 def test_a_short_prompt_passes_a_long_one_and_then_decodes_in_every_step():
