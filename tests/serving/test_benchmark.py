@@ -1,5 +1,6 @@
 """run_dev_bench.py and optimize.py, with vLLM's real benchmark client and local servers."""
 
+import gc
 import json
 import re
 from pathlib import Path
@@ -159,6 +160,15 @@ def test_failed_requests_fail_the_run(capsys, options, message):
         assert command.main(["--url", server.url, *SINGLE]) == 1
     assert message in capsys.readouterr().err
     assert stored()["sides"][server.url]["runs"] == {}
+
+
+def test_a_run_that_is_cut_short_says_only_that(monkeypatch, capsys, caplog):
+    monkeypatch.setattr(load, "_RUN_TIMEOUT_S", 0.2)
+    with serving(token_delay_s=0.2) as server:
+        assert command.main(["--url", server.url, *SINGLE]) == 1
+    gc.collect()
+    assert "did not end within 0.2 s" in capsys.readouterr().err
+    assert "Unclosed" not in caplog.text
 
 
 def test_a_sweep_survives_a_bad_point_and_resumes_only_what_is_missing(monkeypatch, capsys):

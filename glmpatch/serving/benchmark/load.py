@@ -133,7 +133,18 @@ def _send(client: Client, workload: Workload, requests: Sequence[Request]) -> di
         ready_check_timeout_sec=0,
     )
     try:
-        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
-            return asyncio.run(asyncio.wait_for(run, _RUN_TIMEOUT_S))
+        with (
+            contextlib.redirect_stdout(io.StringIO()),
+            warnings.catch_warnings(action="ignore"),
+            asyncio.Runner() as runner,
+        ):
+            runner.get_loop().set_exception_handler(_ignore_unclosed)
+            return runner.run(asyncio.wait_for(run, _RUN_TIMEOUT_S))
     except TimeoutError as error:
         raise ServerError(f"The run did not end within {_RUN_TIMEOUT_S} s.") from error
+
+
+def _ignore_unclosed(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """vLLM leaves its HTTP session open when a run is interrupted, which is no news to the user."""
+    if not context["message"].startswith("Unclosed"):
+        loop.default_exception_handler(context)
