@@ -25,6 +25,15 @@ def plan(tmp_path, monkeypatch):
     return path
 
 
+def test_no_shipped_entry_is_older_than_its_kernel():
+    keys = [each.key for path in store._SHIPPED.glob("*.json") for each in store.read_plan(path)]
+    assert {"moe", "sparse_mla"} <= {key.op for key in keys}
+    for key in keys:
+        now = Key.current(OPS[key.op], key.gpu, RANK, key.cache_format)
+        assert key.same_case(now)
+        assert key.source == now.source, f"tune {key.op} again on {key.gpu}, or drop its entry"
+
+
 def test_a_rank_of_the_real_model_has_the_shape_of_its_stand_in():
     stand_in = GLM_WIDTHS | {"num_attention_heads": 8, "moe_intermediate_size": 256}
     assert Shape.from_config(GLM_WIDTHS, 8) == Shape.from_config(stand_in, 1) == RANK

@@ -69,10 +69,10 @@ def altered_vllm(folder, file, old, new):
     return python_path(folder, ROOT, ROOT / "kernels")
 
 
-def write_model(folder, *, mtp=True):
+def write_model(folder, *, mtp=True, **widths):
     """As much of a checkpoint as the launcher reads before its doctor does."""
     folder.mkdir(parents=True, exist_ok=True)
-    config = {"num_hidden_layers": 7, "num_nextn_predict_layers": 1}
+    config = {"num_hidden_layers": 7, "num_nextn_predict_layers": 1, **widths}
     (folder / "config.json").write_text(json.dumps(config))
     tensors = {f"model.layers.{layer}.input_layernorm.weight": "a" for layer in range(7 + mtp)}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": tensors}))

@@ -1,7 +1,8 @@
 """A server for the launcher to supervise where there is no GPU: processes, signals and receipts.
 
 It is no model server. Each rank is a process that ignores SIGTERM and writes a real receipt.
-TOY_FAULT spoils rank 1, and every pid is noted in the folder TOY_PIDS.
+TOY_FAULT spoils rank 1, and every pid is noted in the folder TOY_PIDS. The launcher tunes only
+if trials are PLANTED.
 """
 
 import argparse
@@ -38,9 +39,14 @@ def pretend_gpus():
 
     gpus.gpu_count = lambda: 2
     sys.modules["glmpatch.serving.doctor"] = types.SimpleNamespace(check_before_launch=print)
-    sys.modules["glmpatch.tuning"] = types.SimpleNamespace(ensure_plan=lambda *_: "the plan")
     glmpatch.patches.PATCHES = (ADD,)
     activation.activate([ADD])
+    if "PLANTED" in os.environ:
+        from support.planted_trials import OPENER, tuner
+
+        tuner._OPENER, tuner._HANG_S = OPENER, 2
+    else:
+        sys.modules["glmpatch.tuning"] = types.SimpleNamespace(ensure_plan=lambda *_: "the plan")
 
 
 def start_rank(rank):

@@ -1,13 +1,17 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from glmpatch.plan import OPS
 from glmpatch.plan.store import read_plan
+from glmpatch.serving.process import running_server
 from glmpatch.tuning import ensure_plan, tuner
+from support import toy_server
 from support.glm_widths import GLM_WIDTHS
+from support.launching import write_model
 
 TP8 = ["--tensor-parallel-size", "8", "--kv-cache-dtype", "fp8"]
 
@@ -42,6 +46,26 @@ def test_a_start_survives_a_bad_kernel_and_does_not_try_it_again(bench, model, m
     boots = bench.calls("boot")
     ensure_plan(model, TP8)
     assert bench.calls("boot") == boots
+
+
+def test_the_launcher_starts_all_ranks_on_one_plan_that_keeps_bad_kernels_out(bench, tmp_path):
+    model = write_model(tmp_path / "model", **GLM_WIDTHS)
+    bad = {
+        "moe": ({"us": 50, "fault": "wrong"}, "was wrong"),
+        "sparse_mla": ({"us": 200}, "0.500x stock's speed"),
+        "indexer": ({"us": 50, "fault": "crash"}, "crashed"),
+        "projections": ({"us": 50, "fault": "hang"}, "hung"),
+    }
+    bench.plant(o_proj=[{"us": 50}], **{op: [config] for op, (config, _) in bad.items()})
+    variables = toy_server.install(tmp_path / "toy")
+    with running_server(str(model), args=["-tp", "2"], env=variables, timeout_s=120) as server:
+        _engine, *ranks = server.receipts()
+    first, second = (rank["patches"]["add"]["notes"]["plan"] for rank in ranks)
+    assert first == second
+    rows = {entry.key.op: entry.rows for entry in read_plan(Path(first))}
+    assert all(row.config == {"us": 50} for row in rows["o_proj"])
+    for op, (_, reason) in bad.items():
+        assert all(row.config is None and reason in row.reason for row in rows[op]), rows[op]
 
 
 @pytest.mark.parametrize(
