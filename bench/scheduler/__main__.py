@@ -70,7 +70,7 @@ def _simulate(args: argparse.Namespace) -> int:
     scores = {each.name: simulate(each) for each in dict.fromkeys((*SWEEP, *_SETTINGS))}
     best = sorted(SWEEP, key=lambda each: report.rank(scores[each.name]["mixed"]), reverse=True)
     print("Simulated, on a model of one rank on an H200. None of this is a measurement.")
-    for setting in (STEERED, *best[:5]):
+    for setting in (STEERED, *best[:5], LARGEST):
         mixed, lone = scores[setting.name]["mixed"], scores[setting.name]["lone"]
         print(
             f"{setting.name}: {mixed['within_limits']} of {mixed['requests']} within limits, "
