@@ -19,6 +19,7 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
+_PADDING = re.compile(r"(?<=[^\x00-\x1f])\x00+$")  # what fixed-width exports put after a text
 
 
 def read_prompts(path: Path) -> list[str]:
@@ -39,18 +40,33 @@ def _read_text(path: Path) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise GlmpatchError(f"Cannot read the prompts in {path}: {error.strerror}.") from error
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and 0 in data:
-        # With no mark, the zero half of each ASCII character shows the byte order.
-        encoding = "utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"
     try:
-        text = data.decode(encoding)
+        text = data.decode(_encoding(data))
     except UnicodeDecodeError:
         text = data.decode("cp1252", errors="replace")
         print(f"{path} is not Unicode: reading it as Windows-1252.", file=sys.stderr)
-    if "\0" in text:
-        raise GlmpatchError(f"{path} is not a text file. Save the prompts as UTF-8 text.")
-    return re.sub(r"\r+\n|\r", "\n", text).rstrip("\x1a")
+    lines = [_PADDING.sub("", line) for line in re.split(r"\r*\n|\r", text.rstrip("\x1a"))]
+    for number, line in enumerate(lines, 1):
+        if "\0" in line:
+            raise GlmpatchError(
+                f"{path} is not a text file: line {number} holds a NUL. Save it as UTF-8 text."
+            )
+    return "\n".join(lines)
+
+
+def _encoding(data: bytes) -> str:
+    for mark, name in _MARKS.items():
+        if data.startswith(mark):
+            return name
+    if 0 in data:
+        # With no mark, the zero half of each ASCII character shows the byte order.
+        wide = "utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"
+        # A stray NUL is no sign of UTF-16: read as that, most spaces would vanish into pairs.
+        as_wide, as_bytes = data.decode(wide, errors="replace"), data.decode("latin-1")
+        kept, spaces = (sum(map(text.count, " \r\n")) for text in (as_wide, as_bytes))
+        if 2 * kept > spaces or (not spaces and as_wide.isascii()):
+            return wide
+    return "utf-8-sig"
 
 
 def _values(text: str, path: Path) -> Iterator[tuple[int, object]]:

@@ -23,6 +23,21 @@ def test_every_way_of_saving_gives_the_same_prompts(tmp_path, name, newline, enc
     assert read_prompts(path) == PROMPTS
 
 
+@pytest.mark.parametrize("padding", range(1, 5))
+def test_padding_with_nul_is_not_taken_for_utf_16(tmp_path, padding):
+    path = tmp_path / "p.txt"
+    path.write_bytes(FORMS["p.txt"].replace("\n", "\0" * padding + "\n", 1).encode())
+    assert read_prompts(path) == PROMPTS
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["Hello", "Привет, мир\n", "你好\n世界\n"])
+def test_short_utf_16_needs_no_mark(tmp_path, text, encoding):
+    path = tmp_path / "p.txt"
+    path.write_bytes(text.encode(encoding))
+    assert read_prompts(path) == text.splitlines()
+
+
 def test_windows_1252_is_read_and_announced(tmp_path, capsys):
     path = tmp_path / "p.txt"
     path.write_bytes(PROMPTS[0].encode("cp1252"))
@@ -38,6 +53,7 @@ def test_windows_1252_is_read_and_announced(tmp_path, capsys):
         (b'{"prompt": "a"}\n{"question": "b"}', "line 2: expected a string"),
         (b'{"prompt": "\\ud800"}', "surrogate"),
         (b"PK\x03\x04\0\0\0\0", "not a text file"),
+        (b'"one prompt"\n"and a\0 next"', "line 2 holds a NUL"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, message):
