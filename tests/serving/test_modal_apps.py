@@ -24,6 +24,7 @@ from glmpatch.serving.cloud.node import Node, start_unless_it_keeps_failing
 from glmpatch.serving.cloud.settings import PRESETS, Settings
 from glmpatch.serving.process import free_port
 from support import served_by_launcher
+from support.processes import is_alive
 
 modal = pytest.importorskip("modal")
 pytestmark = pytest.mark.filterwarnings("ignore:.*executing locally")
@@ -71,7 +72,7 @@ def pids(tmp_path, monkeypatch):
         monkeypatch.setenv(name, value)
     folder = tmp_path / "stand-in" / "pids"
     yield folder
-    assert not [pid.name for pid in folder.iterdir() if served_by_launcher.is_alive(int(pid.name))]
+    assert not [pid.name for pid in folder.iterdir() if is_alive(int(pid.name))]
 
 
 @pytest.fixture

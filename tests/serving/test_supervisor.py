@@ -6,10 +6,8 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
-import psutil
 import pytest
 
 from glmpatch.errors import GlmpatchError
@@ -20,6 +18,7 @@ from glmpatch.serving.process import ServerStartError, free_port, launcher_comma
 from glmpatch.serving.registry import running_nodes
 from support import toy_server
 from support.launching import environment, launch, refusal, run, write_model
+from support.processes import eventually, is_alive
 
 
 class Toy:
@@ -59,18 +58,6 @@ def toy(tmp_path):
 
 def ready_pids():
     return [node.pid for node in running_nodes() if node.is_ready()]
-
-
-def is_alive(pid):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def test_a_server_shows_its_receipts_and_holds_its_port(toy):

@@ -10,8 +10,6 @@ import sys
 import time
 from pathlib import Path
 
-import psutil
-
 _ROOT = Path(__file__).resolve().parents[2]
 
 
@@ -26,10 +24,6 @@ def install(folder):
     # Bash reads BASH_ENV when it starts, so this comes before whatever PATH a caller has set.
     (folder / "path.sh").write_text(f'PATH="{folder}:$PATH"\n')
     return {"BASH_ENV": str(folder / "path.sh"), "STAND_IN_PIDS": str(folder / "pids")}
-
-
-def is_alive(pid):
-    return psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
 
 
 def _launch(words):

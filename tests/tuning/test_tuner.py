@@ -2,8 +2,6 @@ import json
 import os
 import subprocess
 import sys
-import time
-from pathlib import Path
 
 import pytest
 
@@ -13,6 +11,7 @@ from glmpatch.plan import OPS, NoEntry, lookup
 from glmpatch.plan.shape import GLM_5_2_RANK
 from glmpatch.tuning import tuner
 from glmpatch.tuning.tuner import Job, tune
+from support.processes import eventually, is_alive
 
 GOOD = {"us": 50}
 TUNE = [sys.executable, "-c", "from support.planted_trials import main; main()", "tune"]
@@ -21,20 +20,6 @@ TUNE = [sys.executable, "-c", "from support.planted_trials import main; main()",
 def tune_moe(bench, tokens=(1,), **options):
     job = Job("Planted GPU", GLM_5_2_RANK, "fp8", ["moe"], [bench.plan], tokens, **options)
     return tune(job)["moe"].rows
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
-def has_ended(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().split()[2] == "Z"
-    except (FileNotFoundError, ProcessLookupError):
-        return True
 
 
 def test_the_fastest_right_config_wins_and_is_timed_in_turn_with_stock(bench):
@@ -71,7 +56,7 @@ def test_a_hung_kernel_is_ended_with_its_children(bench, monkeypatch):
     assert "hung for 2 s" in hung.reason
     assert fine.config is not None
     for pid, *_ in bench.calls("boot") + bench.calls("compiler"):
-        wait_for(lambda pid=pid: has_ended(pid))
+        eventually(lambda pid=pid: not is_alive(pid))
 
 
 @pytest.mark.parametrize(("fault", "boots"), [("raise", 1), ("poison", 2), ("crash", 2)])
@@ -128,10 +113,10 @@ def test_late_in_the_search_each_count_gets_only_its_first_right_config(bench, m
 def test_a_killed_run_leaves_no_child_and_resumes(bench):
     with subprocess.Popen(TUNE, env=os.environ | {"PLANTED_AT_sparse_mla_6": "hang"}) as run:
         try:
-            wait_for(lambda: ["sparse_mla", 6, {"us": 60}] in bench.calls("error"))
+            eventually(lambda: ["sparse_mla", 6, {"us": 60}] in bench.calls("error"))
         finally:
             run.kill()
-    wait_for(lambda: has_ended(bench.calls("boot")[0][0]))
+    eventually(lambda: not is_alive(bench.calls("boot")[0][0]))
     with bench.plan.with_name("plan.json.journal").open("a") as journal:
         journal.write('{"format": 1, "ke')
     before = len(bench.calls("error"))
