@@ -53,15 +53,20 @@ def show(row: Row) -> None:
     )
 
 
+def results_file(folder: Path, benchmark: str, gpu: str) -> Path:
+    slug = re.sub(r"[^a-z0-9]+", "-", gpu.lower().removeprefix("nvidia ")).strip("-")
+    return make_writable(folder) / f"{benchmark}-{slug}.json"
+
+
+def stamp() -> Row:
+    """What every row carries. GLMPATCH_COMMIT serves a copy that has no git history."""
+    return {"format": FORMAT, "commit": os.environ.get("GLMPATCH_COMMIT") or commit_of(_ROOT)}
+
+
 def save(folder: Path, benchmark: str, gpu: str, rows: Sequence[Row]) -> None:
     """Replace these cases in the GPU's file, and keep its others."""
-    slug = re.sub(r"[^a-z0-9]+", "-", gpu.lower().removeprefix("nvidia ")).strip("-")
-    path = make_writable(folder) / f"{benchmark}-{slug}.json"
-    stamp = {
-        "format": FORMAT,
-        "gpu": gpu,
-        "commit": os.environ.get("GLMPATCH_COMMIT") or commit_of(_ROOT),
-        "versions": {name: version(name) for name in ("vllm", "torch", "triton")},
-    }
+    path = results_file(folder, benchmark, gpu)
+    versions = {name: version(name) for name in ("vllm", "torch", "triton")}
+    common = stamp() | {"gpu": gpu, "versions": versions}
     kept = {row["case"]: row for row in json.loads(path.read_bytes())} if path.exists() else {}
-    write_json(path, list((kept | {row["case"]: row | stamp for row in rows}).values()))
+    write_json(path, list((kept | {row["case"]: row | common for row in rows}).values()))

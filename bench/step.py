@@ -5,6 +5,7 @@ Each side is a process of its own, one after the other, since each fills most of
 
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -140,8 +141,7 @@ def _row(
     row |= {"stock_kv_tokens": stock["kv_tokens"], "glmpatch_kv_tokens": ours["kv_tokens"]}
     row["patches"] = ours["patches"]
     for patch in sorted(found.keys() & OPS.keys()):
-        without = recording.comparison(name, [1], found[patch]["samples_us"][name])
-        row[f"without_{patch}_us"] = without["glmpatch_us"]
+        row[f"without_{patch}_us"] = round(statistics.median(found[patch]["samples_us"][name]), 2)
     return row
 
 

@@ -16,7 +16,6 @@ from bench.scheduler import report
 from bench.scheduler.workloads import DRAFT_SETTINGS, LARGEST, RIVALS, STEERED, SWEEP
 from glmpatch.cli import exit_code_of
 from glmpatch.errors import GlmpatchError
-from glmpatch.serving.cloud.kernel_job import commit_of
 from glmpatch.serving.files import make_writable, write_json
 
 _SETTINGS = (STEERED, LARGEST, *RIVALS, *DRAFT_SETTINGS)
@@ -33,8 +32,7 @@ def _measure(args: argparse.Namespace) -> int:
     if not chosen:
         raise GlmpatchError(f"--only matches none of: {', '.join(s.name for s in _SETTINGS)}")
     gpu = first_gpu().name
-    slug = re.sub("[^a-z0-9]+", "-", gpu.lower().removeprefix("nvidia "))
-    path = make_writable(args.out) / f"scheduler-{slug}.json"
+    path = recording.results_file(args.out, "scheduler", gpu)
     rows = json.loads(path.read_bytes()) if path.exists() else []
     logs = Path(tempfile.mkdtemp(prefix="glmpatch-scheduler-"))
     missing = [each for each in chosen if all(row["setting"] != each.name for row in rows)]
@@ -48,7 +46,7 @@ def _measure(args: argparse.Namespace) -> int:
             write_checkpoint(Path(folder, "rank"), "rank")
             loads = measure(Path(folder, "rank"), setting, args.server_args, log)
         print(json.dumps(loads), flush=True)
-        common = {"gpu": gpu, "setting": setting.name, **_stamp()}
+        common = {"gpu": gpu, "setting": setting.name, **recording.stamp()}
         rows += [{"case": f"scheduler/{load}", **common, **each} for load, each in loads.items()]
         write_json(path, rows)
     scores: report.Scores = {}
@@ -58,10 +56,6 @@ def _measure(args: argparse.Namespace) -> int:
     if importlib.util.find_spec("matplotlib"):
         report.plot(scores, f"One TP=8 rank on {gpu}", path.with_suffix(".svg"))
     return 0
-
-
-def _stamp() -> dict[str, object]:
-    return {"format": recording.FORMAT, "commit": commit_of(Path(__file__).parents[2])}
 
 
 def _simulate(args: argparse.Namespace) -> int:
@@ -84,7 +78,7 @@ def _overhead(args: argparse.Namespace) -> int:
     from bench.scheduler.overhead import measure_overhead
 
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    common = {"cpu": model[1] if model else "unknown", **_stamp()}
+    common = {"cpu": model[1] if model else "unknown", **recording.stamp()}
     rows = [row | common for row in measure_overhead()]
     for row in rows:
         print("{case}: {added_median_us} us of {whole_call_median_us} are ours".format(**row))

@@ -10,9 +10,8 @@ import requests
 
 from bench.scheduler import workloads
 from bench.scheduler.workloads import Setting, Trace
-from glmpatch.errors import GlmpatchError
+from glmpatch.errors import GlmpatchError, printable
 from glmpatch.patches.scheduler_records import SCHEDULER_PATCHES
-from glmpatch.serving.client import printable
 from glmpatch.serving.process import running_server
 
 _TIMEOUT_S = 300

@@ -13,8 +13,7 @@ from urllib.parse import urlsplit
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from glmpatch.errors import GlmpatchError
-from glmpatch.errors import printable as printable
+from glmpatch.errors import GlmpatchError, printable
 
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 _CONNECT_TIMEOUT_S = 10
