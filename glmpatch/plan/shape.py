@@ -6,6 +6,22 @@ from typing import Any
 
 from glmpatch.errors import GlmpatchError
 
+_CONFIG_KEYS = {
+    "hidden": "hidden_size",
+    "experts": "n_routed_experts",
+    "top_k": "num_experts_per_tok",
+    "expert_width": "moe_intermediate_size",
+    "heads": "num_attention_heads",
+    "q_lora": "q_lora_rank",
+    "kv_lora": "kv_lora_rank",
+    "rope": "qk_rope_head_dim",
+    "nope": "qk_nope_head_dim",
+    "v_head": "v_head_dim",
+    "index_heads": "index_n_heads",
+    "index_topk": "index_topk",
+}
+_SHARDED = ("expert_width", "heads")
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -28,7 +44,7 @@ class Shape:
     def from_config(cls, config: Mapping[str, Any], tensor_parallel_size: int) -> "Shape":
         """Reads the contents of a checkpoint's config.json."""
 
-        def width(name: str, ranks: int = 1) -> int:
+        def width(name: str, ranks: int) -> int:
             value = config.get(name)
             if type(value) is not int or value < 1:
                 raise GlmpatchError(f"The model's {name} is {value!r}, not a positive integer.")
@@ -37,19 +53,15 @@ class Shape:
             return value // ranks
 
         return cls(
-            hidden=width("hidden_size"),
-            experts=width("n_routed_experts"),
-            top_k=width("num_experts_per_tok"),
-            expert_width=width("moe_intermediate_size", tensor_parallel_size),
-            heads=width("num_attention_heads", tensor_parallel_size),
-            q_lora=width("q_lora_rank"),
-            kv_lora=width("kv_lora_rank"),
-            rope=width("qk_rope_head_dim"),
-            nope=width("qk_nope_head_dim"),
-            v_head=width("v_head_dim"),
-            index_heads=width("index_n_heads"),
-            index_topk=width("index_topk"),
+            **{
+                field: width(key, tensor_parallel_size if field in _SHARDED else 1)
+                for field, key in _CONFIG_KEYS.items()
+            }
         )
+
+    def to_config(self) -> dict[str, int]:
+        """The widths in config.json of a model that has this shape at TP=1."""
+        return {key: getattr(self, field) for field, key in _CONFIG_KEYS.items()}
 
 
 GLM_5_2_RANK = Shape(

@@ -1,14 +1,12 @@
 """Finds the checkpoint that MODEL_PATH names. Nothing is downloaded."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from glmpatch.checkpoint import files, generated
-from glmpatch.checkpoint.presets import pinned_revision
+from glmpatch.checkpoint.presets import is_hub_id, pinned_revision
 from glmpatch.errors import GlmpatchError
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _PUBLISHED_WITHOUT_MTP = ("mapika/glm-5.2-nvfp4",)
 _MAX_HEADER_BYTES = 100_000_000
 
@@ -64,7 +62,7 @@ def find_model(name: str | None, revision: str | None = None) -> Model:
         if not (folder / files.CONFIG).is_file():
             raise GlmpatchError(f"MODEL_PATH {folder} has no {files.CONFIG}: it is no checkpoint")
         return Model(str(folder), folder)
-    if folder.exists() or not _HUB_ID.fullmatch(name):
+    if folder.exists() or not is_hub_id(name):
         raise GlmpatchError(f"MODEL_PATH {name!r} is neither a folder nor a hub id")
     revision = revision or pinned_revision(name)
     return Model(name, _cached_snapshot(name, revision), revision)

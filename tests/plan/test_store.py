@@ -37,6 +37,7 @@ def test_no_shipped_entry_is_older_than_its_kernel():
 def test_a_rank_of_the_real_model_has_the_shape_of_its_stand_in():
     stand_in = GLM_WIDTHS | {"num_attention_heads": 8, "moe_intermediate_size": 256}
     assert Shape.from_config(GLM_WIDTHS, 8) == Shape.from_config(stand_in, 1) == RANK
+    assert RANK.to_config() == stand_in
 
 
 @pytest.mark.parametrize("value", [None, 0, "6144", 6144.0, True])

@@ -7,6 +7,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from glmpatch.checkpoint.presets import is_hub_id
 from glmpatch.errors import GlmpatchError
 
 PRESETS = {
@@ -78,7 +79,7 @@ def _hub_id(name: str) -> str:
     for preset, hub_id in PRESETS.items():
         if name.lower() in (preset, hub_id.lower()):
             return hub_id
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII):
+    if not is_hub_id(name):
         raise GlmpatchError(
             f"GLMPATCH_MODAL_MODEL must be {', '.join(PRESETS)} or a hub id, not {name!r}."
         )

@@ -27,20 +27,6 @@ from glmpatch_kernels.sparse_mla.layout import PAGE
 _LAYERS = 11
 MOST_REQUESTS = 256
 _LONGEST_CONTEXT = 131072
-_CONFIG_KEYS = {
-    "hidden": "hidden_size",
-    "experts": "n_routed_experts",
-    "top_k": "num_experts_per_tok",
-    "expert_width": "moe_intermediate_size",
-    "heads": "num_attention_heads",
-    "q_lora": "q_lora_rank",
-    "kv_lora": "kv_lora_rank",
-    "rope": "qk_rope_head_dim",
-    "nope": "qk_nope_head_dim",
-    "v_head": "v_head_dim",
-    "index_heads": "index_n_heads",
-    "index_topk": "index_topk",
-}
 
 
 @dataclass(frozen=True)
@@ -101,7 +87,7 @@ def stock_layers(shape: Shape, cache_format: str) -> Iterator[Layers]:
                     blocks.append((block, copy))
 
     config = configs.model_config("rank", layers=_LAYERS)
-    config |= {key: getattr(shape, field) for field, key in _CONFIG_KEYS.items()}
+    config |= shape.to_config()
     config["num_key_value_heads"] = shape.heads
     hopper_plain = cache_format == "fp8" and arch() == 90
     with tempfile.TemporaryDirectory() as parent:
