@@ -1,7 +1,9 @@
 """The scheduler patches against stock vLLM's best settings. See docs/scheduler.md."""
 
 import argparse
+import contextlib
 import importlib.util
+import itertools
 import json
 import re
 import shlex
@@ -13,13 +15,25 @@ from pathlib import Path
 
 from bench import recording
 from bench.scheduler import report
-from bench.scheduler.workloads import DRAFT_SETTINGS, LARGEST, RIVALS, STEERED, SWEEP
+from bench.scheduler.workloads import ALONE, DRAFT_SETTINGS, LARGEST, RIVALS, STEERED, SWEEP, Setting
 from glmpatch.cli import exit_code_of
 from glmpatch.errors import GlmpatchError
 from glmpatch.serving.files import make_writable, write_json
 
-_SETTINGS = (STEERED, LARGEST, *RIVALS, *DRAFT_SETTINGS)
-_SETTING_S = 210  # allowed for one: a start of 60 to 90 s, at most 110 s of loads, and the stop
+_SETTINGS = (STEERED, *RIVALS, LARGEST, *ALONE, *DRAFT_SETTINGS)
+_ROUND_S = 180  # allowed for one: a start, its loads, and the stop
+
+
+def _rounds(settings: list[Setting], paired: bool) -> list[list[Setting]]:
+    """The settings of one server; or of a server for long prompts and a smaller one for drafts."""
+    servers = [
+        [setting for setting in settings if setting.server == server]
+        for server in dict.fromkeys(setting.server for setting in settings)
+    ]
+    if not paired:
+        return servers
+    kinds = ([each for each in servers if bool(each[0].drafts) == kind] for kind in (False, True))
+    return [[*first, *second] for first, second in itertools.zip_longest(*kinds, fillvalue=())]
 
 
 def _measure(args: argparse.Namespace) -> int:
@@ -36,19 +50,20 @@ def _measure(args: argparse.Namespace) -> int:
     rows = json.loads(path.read_bytes()) if path.exists() else []
     logs = Path(tempfile.mkdtemp(prefix="glmpatch-scheduler-"))
     missing = [each for each in chosen if all(row["setting"] != each.name for row in rows)]
-    for index, setting in enumerate(missing):
-        if index and time.monotonic() - start + _SETTING_S > 60 * args.minutes:
-            print(f"Out of time. Run it again for: {', '.join(s.name for s in missing[index:])}")
-            break
-        log = logs / f"{setting.name}.log"
-        print(f"{setting.name}: the server's log is {log}", flush=True)
-        with tempfile.TemporaryDirectory() as folder:
-            write_checkpoint(Path(folder, "rank"), "rank")
-            loads = measure(Path(folder, "rank"), setting, args.server_args, log)
-        print(json.dumps(loads), flush=True)
-        common = {"gpu": gpu, "setting": setting.name, **recording.stamp()}
-        rows += [{"case": f"scheduler/{load}", **common, **each} for load, each in loads.items()]
-        write_json(path, rows)
+    rounds = _rounds(missing, args.paired)
+    print(f"The servers' logs are in {logs}", flush=True)
+    write_checkpoint(logs / "rank", "rank")  # only its config: the weights are made at load
+    with contextlib.closing(measure(logs / "rank", rounds, args.server_args, logs)) as results:
+        for done, found in enumerate(results, 1):
+            for setting, loads in found.items():
+                print(f"{setting.name}: {json.dumps(loads)}", flush=True)
+                common = {"gpu": gpu, "setting": setting.name, **recording.stamp()}
+                rows += [{"case": f"scheduler/{n}", **common, **each} for n, each in loads.items()]
+            write_json(path, rows)
+            left = [setting.name for settings in rounds[done:] for setting in settings]
+            if left and time.monotonic() - start + _ROUND_S > 60 * args.minutes:
+                print(f"Out of time. Run it again for: {', '.join(left)}")
+                break
     scores: report.Scores = {}
     for row in rows:
         scores.setdefault(row["setting"], {})[row["case"].removeprefix("scheduler/")] = row
@@ -64,7 +79,7 @@ def _simulate(args: argparse.Namespace) -> int:
     scores = {each.name: simulate(each) for each in dict.fromkeys((*SWEEP, *_SETTINGS))}
     best = sorted(SWEEP, key=lambda each: report.rank(scores[each.name]["mixed"]), reverse=True)
     print("Simulated, on a model of one rank on an H200. None of this is a measurement.")
-    for setting in (STEERED, *best[:5], LARGEST):
+    for setting in (STEERED, *ALONE, *best[:5], LARGEST):
         mixed, lone = scores[setting.name]["mixed"], scores[setting.name]["lone"]
         print(
             f"{setting.name}: {mixed['within_limits']} of {mixed['requests']} within limits, "
@@ -92,7 +107,8 @@ def main() -> int:
     add = parser.add_argument
     add("mode", nargs="?", choices=modes, default="measure", help="only measure needs a GPU")
     add("--only", nargs="+", default=["*"], metavar="GLOB", help="the settings to measure")
-    add("--minutes", type=float, default=8, help="start no further setting that may end later")
+    add("--minutes", type=float, default=8, help="start no further server that may end later")
+    add("--paired", action="store_true", help="start two servers at once; needs 140 GB")
     add("--out", type=Path, default=Path(__file__).parents[1] / "results", metavar="DIR")
     add("--server-args", type=shlex.split, default=[], metavar="WORDS", help="for every server")
     args = parser.parse_args()

@@ -1,9 +1,12 @@
-"""Runs a setting's loads against a real server on one GPU."""
+"""Runs the settings' loads against real servers on one GPU."""
 
 import json
+import os
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import requests
@@ -12,29 +15,87 @@ from bench.scheduler import workloads
 from bench.scheduler.workloads import Setting, Trace
 from glmpatch.errors import GlmpatchError, printable
 from glmpatch.patches.scheduler_records import SCHEDULER_PATCHES
+from glmpatch.serving.client import Client
 from glmpatch.serving.process import running_server
 
 _TIMEOUT_S = 300
 _ENCODING_S = 0.5  # the time that the threads get to start before the load does
+_Loads = dict[str, dict[str, float]]
+
+
+class _Server:
+    """It imports at once, in the background, but takes the GPU only when told to."""
+
+    def __init__(self, model: Path, setting: Setting, args: Sequence[str], log: Path) -> None:
+        self._log, self._cancel, self._stack = log, threading.Event(), ExitStack()
+        self._gpu_is_free = log.with_suffix(".go")
+        path = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")]
+        environment = server_env(setting) | {
+            "BENCH_GPU_IS_FREE": str(self._gpu_is_free),
+            "GLMPATCH_DOCTOR": "off",  # it would find the GPU full
+            "PYTHONPATH": os.pathsep.join(filter(None, path)),
+            "VLLM_SERVER_DEV_MODE": "1",  # for /collective_rpc
+        }
+        args = [*server_args(setting), "--worker-cls=bench.scheduler.worker.BenchmarkWorker", *args]
+        server = running_server(
+            str(model), args=args, env=environment, log_path=log, cancel=self._cancel
+        )
+        self._thread = self._stack.enter_context(ThreadPoolExecutor(1))
+        self.started = self._thread.submit(self._stack.enter_context, server)
+
+    def take_gpu(self) -> None:
+        self._gpu_is_free.touch()
+
+    def measure(self, setting: Setting) -> _Loads:
+        server, loads = self.started.result(), workloads.loads(setting)
+        if setting == workloads.LARGEST:  # a rival only for the lone prompt
+            del loads["mixed"]
+        elif setting != workloads.STEERED:
+            loads.pop("lone", None)
+        if setting.drafts:
+            call = {"method": "set_acceptance", "args": [setting.acceptance]}
+            Client(server.url).request("/collective_rpc", call)
+        for traces in loads.values():
+            send(server.url, traces)
+        for receipt in server.receipts():
+            for name in (patch.name for patch in SCHEDULER_PATCHES):
+                state = receipt["patches"][name]
+                active = state["state"] == "applied" and not state["declined"]
+                if active != (name in setting.patches):
+                    raise GlmpatchError(f"{setting.name} had {name} as {state}. See {self._log}.")
+        return {name: workloads.score(each) for name, each in loads.items() if name != "warm-up"}
+
+    def stop(self) -> None:
+        self._cancel.set()
+        self.started.exception()
+        self._stack.close()
 
 
 def measure(
-    model: Path, setting: Setting, extra_args: Sequence[str], log: Path
-) -> dict[str, dict[str, float]]:
-    """The scores of each load."""
-    loads = workloads.loads(setting)
-    if setting == workloads.LARGEST:  # a rival only for the lone prompt
-        del loads["mixed"]
-    args = [*server_args(setting), *extra_args]
-    with running_server(str(model), args=args, env=server_env(setting), log_path=log) as server:
-        for traces in loads.values():
-            send(server.url, traces)
-        states = [receipt["patches"] for receipt in server.receipts()]
-    for name in (patch.name for patch in SCHEDULER_PATCHES):
-        for state in (each[name] for each in states):
-            if (state["state"] == "applied" and not state["declined"]) != (name in setting.patches):
-                raise GlmpatchError(f"{setting.name} ran with {name} as {state}. See {log}.")
-    return {name: workloads.score(traces) for name, traces in loads.items() if name != "warm-up"}
+    model: Path, rounds: Sequence[Sequence[Setting]], args: Sequence[str], logs: Path
+) -> Generator[dict[Setting, _Loads], None, None]:
+    """Yield each round's scores. Its servers start together, and then take their loads in turn."""
+    with ExitStack() as stack:
+
+        def start(settings: Sequence[Setting]) -> dict[Setting, _Server]:
+            servers = {}
+            for each in dict.fromkeys(setting.server for setting in settings):
+                servers[each] = _Server(model, each, args, logs / f"{each.name}.log")
+                stack.callback(servers[each].stop)
+            return servers
+
+        upcoming = map(start, rounds)
+        servers = next(upcoming, {})
+        for settings in rounds:
+            for server in servers.values():
+                server.take_gpu()
+            following = next(upcoming, {})
+            for server in servers.values():
+                server.started.result()
+            yield {setting: servers[setting.server].measure(setting) for setting in settings}
+            with ThreadPoolExecutor() as pool:
+                list(pool.map(_Server.stop, servers.values()))
+            servers = following
 
 
 def server_env(setting: Setting) -> dict[str, str]:
@@ -46,16 +107,14 @@ def server_env(setting: Setting) -> dict[str, str]:
 
 
 def server_args(setting: Setting) -> list[str]:
-    speculation = None
+    speculation, acceptance = None, workloads.ACCEPTANCE[setting.acceptance]
     if setting.drafts:
         speculation = {
             "method": "mtp",
             "num_speculative_tokens": setting.drafts,
             "moe_backend": "triton",
             "rejection_sample_method": "synthetic",
-            "synthetic_acceptance_rates": workloads.ACCEPTANCE[setting.acceptance][
-                : setting.drafts
-            ],
+            "synthetic_acceptance_rates": acceptance[: setting.drafts],
         }
     graphs = {
         "prefill_cudagraph_capture_token_sizes": [256, 1024] if setting.drafts else setting.graphs,
@@ -66,7 +125,10 @@ def server_args(setting: Setting) -> list[str]:
         "tensor-parallel-size": 1,
         # As at TP=8, the worker has its own process, so launching never delays a completion.
         "distributed-executor-backend": "mp",
-        "max-model-len": workloads.MAX_MODEL_LEN,
+        "max-model-len": 8192 if setting.drafts else workloads.MAX_MODEL_LEN,
+        # The same on any card, and small enough for two servers on an H200.
+        "kv-cache-memory-bytes": 1_600_000_000 if setting.drafts else 9_000_000_000,
+        "gpu-memory-utilization": 0.1,
         "max-num-seqs": workloads.MAX_REQUESTS,
         "max-num-batched-tokens": 1024 if setting.drafts else setting.chunk,
         "long-prefill-token-threshold": setting.threshold,

@@ -91,7 +91,7 @@ def build_config(setting: Setting, **scheduler_options: Any) -> Any:
 class Engine:
     """Keeps two steps in flight, as vLLM's engine does. Use it inside `only_patches`."""
 
-    def __init__(self, setting: Setting, blocks: int = 3300, **scheduler_options: Any) -> None:
+    def __init__(self, setting: Setting, blocks: int = 2600, **scheduler_options: Any) -> None:
         self.setting = setting
         self.acceptance = workloads.ACCEPTANCE[setting.acceptance]
         self.now = 0.0

@@ -3,7 +3,7 @@
 import itertools
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -39,9 +39,16 @@ class Setting:
     @property
     def name(self) -> str:
         side = "glmpatch" if self.patches else "stock"
+        if len(self.patches) == 1 and not self.drafts:
+            side = self.patches[0]
         if self.drafts:
             return f"{side}-{self.acceptance}-k{self.drafts}"
         return f"{side}-chunk{self.chunk}-threshold{self.threshold}-interval{self.interval}"
+
+    @property
+    def server(self) -> "Setting":
+        """Acceptance is changed while a server runs."""
+        return replace(self, acceptance="published")
 
     @property
     def graphs(self) -> list[int]:
@@ -49,19 +56,17 @@ class Setting:
 
 
 STEERED = Setting(("timed_chunks", "short_first"))
+ALONE = [Setting(("timed_chunks",)), Setting(("short_first",), chunk=960)]
+"""Each policy without the other. `short_first` gets the rivals' chunk."""
 SWEEP = [
     Setting(chunk=chunk, threshold=int(chunk * share), interval=interval)
     for chunk in (384, 512, 640, 768, 896, 960, 1024, 2048, LARGEST_CHUNK)
-    for share in (0, 1 / 16, 1 / 4, 1 / 2, 3 / 4)
+    for share in (0, 1 / 32, 1 / 8, 1 / 4, 1 / 3, 1 / 2, 3 / 4)
     for interval in (1, 2, 4)
-    if share != 1 / 16 or chunk == LARGEST_CHUNK
+    if share != 1 / 32 or chunk == LARGEST_CHUNK
 ]
-RIVALS = [
-    Setting(chunk=960, threshold=720),
-    Setting(chunk=960, threshold=720, interval=2),
-    Setting(chunk=768, threshold=576),
-]
-"""SWEEP's best in simulation, its best with an interval, and one in case steps cost more."""
+RIVALS = [Setting(chunk=960, threshold=320), Setting(chunk=960, threshold=240)]
+"""SWEEP's best in simulation, and the one that leaves most room for short prompts."""
 LARGEST = Setting()
 
 DRAFT_SETTINGS = [
@@ -91,14 +96,16 @@ class Trace:
 def loads(setting: Setting) -> dict[str, list[Trace]]:
     """Run in this order on one server. Those named "warm-up" are not scored."""
     if setting.drafts:
-        # A collapsed stream gains one token a step, with no luck to average out.
-        tokens = 3000 if setting.acceptance == "published" else 800
+        # Fewer streams need more tokens to average their luck out. Collapsed ones have none.
+        published = setting.acceptance == "published"
+        tokens = {1: 4000, 4: 1500, 16: 800} if published else dict.fromkeys((1, 4, 16), 400)
         return {"warm-up": _streams(3, 200)} | {
-            f"drafts_b{n}": _streams(n, tokens) for n in (1, 4, 16)
+            f"drafts_b{requests}": _streams(requests, each) for requests, each in tokens.items()
         }
+    chats = [Trace(4 + index / 2, 200 * (1 + index), 96) for index in range(6)]
     return {
-        "warm-up": _mixed(seconds=8, seed=1),
-        "mixed": _mixed(seconds=80, seed=0),
+        "warm-up": [Trace(0, 40_960, 1), Trace(3.9, 24_576, 1), *chats],
+        "mixed": _mixed(seconds=60, seed=0),
         "lone": [Trace(0, 65_536, 1)],
     }
 
@@ -108,12 +115,13 @@ def _streams(count: int, tokens: int) -> list[Trace]:
 
 
 def _mixed(seconds: int, seed: int) -> list[Trace]:
-    """Chats that arrive at random, 1.5 a second, and a 32K to 64K prompt every 20 seconds."""
+    """Chats, 1.5 a second, and one 32K to 64K prompt for every 10 seconds, all at random times."""
     rng = random.Random(seed)
-    traces = [Trace(at, rng.randint(_LONG, 2 * _LONG), 16) for at in range(3, seconds, 20)]
-    now = 0.0
+    traces, now = [], 0.0
     while (now := now + rng.expovariate(1.5)) < seconds:
         traces.append(Trace(now, rng.randint(100, 1500), rng.randint(64, 192)))
+    for _ in range(seconds // 10):
+        traces.append(Trace(rng.uniform(0, seconds), rng.randint(_LONG, 2 * _LONG), 16))
     return sorted(traces, key=lambda trace: trace.arrival)
 
 
@@ -122,17 +130,22 @@ def score(traces: Sequence[Trace]) -> dict[str, float]:
     seconds = max(trace.times[-1] for trace in traces)
     return {
         "requests": len(traces),
-        "within_limits": sum(map(_within_limits, traces)),
+        "within_limits": sum(not (_late(trace) or _stalled(trace)) for trace in traces),
+        "late": sum(map(_late, traces)),
+        "stalled": sum(map(_stalled, traces)),
         "output_tokens_per_s": sum(trace.output_tokens for trace in traces) / seconds,
         "itl_p99_ms": 1e3 * float(np.percentile(gaps or [0], 99)),
         "ttft_max_ms": 1e3 * max(trace.times[0] - trace.arrival for trace in traces),
     }
 
 
-def _within_limits(trace: Trace) -> bool:
+def _late(trace: Trace) -> bool:
     limit = _LONG_FIRST_TOKEN_LIMIT_S if trace.prompt_tokens >= _LONG else _FIRST_TOKEN_LIMIT_S
-    smooth = float(np.percentile(_gaps(trace) or [0], 99)) <= _INTER_TOKEN_LIMIT_S
-    return smooth and trace.times[0] - trace.arrival <= limit
+    return trace.times[0] - trace.arrival > limit
+
+
+def _stalled(trace: Trace) -> bool:
+    return float(np.percentile(_gaps(trace) or [0], 99)) > _INTER_TOKEN_LIMIT_S
 
 
 def _gaps(trace: Trace) -> list[float]:

@@ -7,6 +7,7 @@ import torch
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.forward_context import get_forward_context
 from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
+from vllm.v1.worker.workspace import current_workspace_manager
 
 from glmpatch.patches._adoption import Choices, require, require_accuracy
 from glmpatch.patches._attention_layers import adopting
@@ -45,8 +46,7 @@ def index_keys(metadata: Any, cache: torch.Tensor, max_model_len: int) -> layout
         cache=cache.view(torch.uint8),
         page_table=decode.block_table,
         lengths=decode.seq_lens.reshape(-1),
-        # A graph is replayed for contexts of any length.
-        longest=max_model_len if torch.cuda.is_current_stream_capturing() else metadata.max_seq_len,
+        longest=max_model_len,  # a graph is replayed for contexts of any length
         packed_scales=mqa_logits_use_mx_scales(),
     )
 
@@ -56,7 +56,7 @@ def _adopt(layers: list[Any]) -> tuple[Choices[IndexerConfig], list[object]]:
     require_covered(indexer)
     choices = Choices(_NAME, IndexerConfig, most_tokens=MOST_TOKENS)
     # It has no weights of its own. These lengths take each of its paths.
-    lengths = [factor * indexer.topk_tokens + 1 for factor in (0, 1, 8, 64)]
+    lengths = [factor * indexer.topk_tokens + 1 for factor in (0, 1, 2, 8, 64)]
     keys = cases.random_keys(lengths, mqa_logits_use_mx_scales(), device)
     query = cases.random_query(len(lengths), device)
     for config in {config for _, config in choices.to_compile()}:
@@ -69,6 +69,16 @@ def _adopt(layers: list[Any]) -> tuple[Choices[IndexerConfig], list[object]]:
 adopt_layers = adopting(
     _NAME, _adopt, lambda layer: layer.indexer.k_cache if layer.indexer else layer
 )
+
+
+def _borrowed(size: int, prefill_keys: int) -> torch.Tensor | None:
+    """The buffer in which vLLM gathers a prefill's keys, which is idle in a decode step.
+
+    It grows with the model's length twice as fast as ours can, so only a small one does not fit.
+    """
+    if size > prefill_keys * layout.ROW:
+        return None
+    return current_workspace_manager().get_simultaneous(((size,), torch.uint8))[0]
 
 
 def run_indexer(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -88,9 +98,10 @@ def run_indexer(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Te
         ):
             return original(*args, **kwargs)
         receipts.launched(_NAME, "select")
-        op.select(
-            given["q_quant"][:tokens], given["weights"][:tokens], keys, selection[:tokens], config
-        )
+        size = op.workspace_bytes(tokens, keys.longest, selection.shape[1], config)
+        query, weights = given["q_quant"][:tokens], given["weights"][:tokens]
+        workspace = _borrowed(size, given["total_seq_lens"])
+        op.select(query, weights, keys, selection[:tokens], config, workspace)
         return selection
 
     return sparse_attn_indexer

@@ -12,13 +12,13 @@ from support.devices import DEVICE, MARKS, ON_GPU, captured, gpu_only
 pytestmark = MARKS
 K = 2048 if ON_GPU else 16
 CONFIG = IndexerConfig() if ON_GPU else IndexerConfig(blocks=3)
-# One for each path: few keys, no groups, one level of groups, two, and the most there can be.
-LENGTHS = [K + 1, 8 * K, 8 * K + 1, 64 * K + 1, 512 * K]
+# One tile, two, the fewest slices, slices of several tiles, and the most there can be.
+LENGTHS = [K + 1, 4 * K, 4 * K + 1, 64 * K + 1, 512 * K]
 
 
-def select(query, keys):
+def select(query, keys, config=CONFIG, workspace=None):
     out = torch.full((len(keys.lengths), K), 7, dtype=torch.int32, device=DEVICE)
-    op.select(*query, keys, out, CONFIG)
+    op.select(*query, keys, out, config, workspace)
     return out
 
 
@@ -37,6 +37,10 @@ def few_winners(uniform):
     return (uniform < K / 20 / len(uniform)).float()
 
 
+def positions(uniform):
+    return torch.arange(len(uniform), device=DEVICE)
+
+
 SCORES = {
     "spread": lambda uniform: (uniform - 0.9) * 50,
     "clustered": lambda uniform: 1 + uniform * 2e-5,
@@ -46,6 +50,9 @@ SCORES = {
     "infinite": lambda uniform: (few_winners(uniform) - 0.5) * torch.inf,
     "nan": lambda uniform: torch.where(few_winners(uniform) > 0, torch.nan, uniform),
     "rising": lambda uniform: uniform.sort().values,
+    "one passage": lambda uniform: uniform + ((positions(uniform) - len(uniform) / 3).abs() < K),
+    # The good keys share a few minima, so the bound is weak and the shortlists are long.
+    "periodic": lambda uniform: uniform + (positions(uniform) % 16 == 0),
 }
 
 
@@ -66,6 +73,19 @@ def test_long_short_and_padding_rows_in_one_launch(packed_scales):
     keys.page_table[1:3] = -1
     query = cases.random_query(8, DEVICE)
     assert reference.error(*query, keys, select(query, keys)) < TOLERANCE
+
+
+@pytest.mark.parametrize(("blocks", "select_blocks"), [(1, 1), (14, 6), (4000, 4000)])
+def test_any_grid_and_any_stale_workspace_give_the_same_selection(blocks, select_blocks):
+    torch.manual_seed(0)
+    keys, query = cases.random_keys([21 * K, 5 * K], False, DEVICE), cases.random_query(2, DEVICE)
+    config = replace(CONFIG, blocks=blocks, select_blocks=select_blocks)
+    size = op.workspace_bytes(2, keys.longest, K, config)
+    for stale in (0, 255):
+        workspace = torch.full((size,), stale, dtype=torch.uint8, device=DEVICE)
+        assert torch.equal(select(query, keys, config, workspace), select(query, keys))
+    with pytest.raises(ValueError, match="workspace"):
+        select(query, keys, config, workspace[:-16])
 
 
 def test_draft_tokens_share_their_requests_pages():

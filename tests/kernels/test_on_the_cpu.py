@@ -20,6 +20,7 @@ from glmpatch_kernels.projection import cases as projection
 from glmpatch_kernels.projection.config import GemmConfig, QueryConfig
 from glmpatch_kernels.sparse_mla import cases as mla
 from glmpatch_kernels.sparse_mla.config import SparseMlaConfig
+from support.devices import kernel_names
 
 HERE = Path(__file__).parent
 SOURCE = HERE.parents[1] / "kernels"
@@ -51,12 +52,7 @@ def test_every_kernel_compiles(arch, tmp_path):
     with compile_only(arch) as kernels:
         for rehearse in rehearsals(arch):
             rehearse()
-    launched = {
-        name
-        for op in SOURCE.rglob("op.py")
-        for name in re.findall(r"launch\(\s+_\w+\.(\w+),", op.read_text())
-    }
-    assert {kernel.name for kernel in kernels} == launched
+    assert {kernel.name for kernel in kernels} == kernel_names()
     for kernel in kernels:
         assert kernel.metadata.shared <= MOST_SHARED_BYTES, kernel.name
         assert stack_bytes(kernel, tmp_path) <= 64, f"{kernel.name} spills registers"

@@ -1,4 +1,7 @@
+import contextlib
 import json
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -7,6 +10,7 @@ from bench.scheduler import __main__ as command
 from bench.scheduler import report, serving, step_costs
 from bench.scheduler.workloads import DRAFT_SETTINGS, LARGEST, RIVALS, STEERED, Trace, score
 from glmpatch.errors import GlmpatchError
+from glmpatch.patches.scheduler_records import SCHEDULER_PATCHES
 from glmpatch.serving.client import Client
 from glmpatch.serving.process import running_server
 from support import gpu_serving, openai_server
@@ -40,26 +44,60 @@ def test_the_modelled_gpu_takes_as_long_as_an_h200_did(tokens, measured_ms):
     assert 1e3 * seconds == pytest.approx(measured_ms, rel=0.01)
 
 
-def test_a_run_stops_in_time_and_the_next_goes_on_from_there(tmp_path, monkeypatch, capsys):
-    served = []
+@pytest.fixture
+def events(tmp_path, monkeypatch):
+    """Runs the command on stand-ins for the launcher, and lists what they were made to do."""
+    log = []
 
-    def measure(model, setting, args, log):
-        served.append(setting.name)
-        figures = ("within_limits", "output_tokens_per_s", "itl_p99_ms", "ttft_max_ms")
-        return dict.fromkeys(("mixed", "lone"), dict.fromkeys(figures, 100))
+    @contextlib.contextmanager
+    def stand_in(model, *, args, env, log_path, cancel):
+        name, enabled = log_path.stem, env["GLMPATCH_ENABLE"].split(",")
+        while not Path(env["BENCH_GPU_IS_FREE"]).exists():
+            if cancel.wait(0.01):
+                raise GlmpatchError("the start was cancelled")
+        patches = {
+            patch.name: {"state": "applied" if patch.name in enabled else "off", "declined": []}
+            for patch in SCHEDULER_PATCHES
+        }
+        log.append(("up", name))
+        yield SimpleNamespace(url=name, receipts=lambda: [{"patches": patches}])
+        log.append(("down", name))
 
-    monkeypatch.setattr(serving, "measure", measure)
-    monkeypatch.setattr(command, "time", SimpleNamespace(monotonic=lambda: 180 * len(served)))
-    monkeypatch.setattr("glmpatch.checkpoint.synth.write_checkpoint", lambda *_: None)
+    def send(url, traces):
+        for trace in traces:
+            trace.times = [trace.arrival + 0.1, trace.arrival + 0.2]
+
+    def client(url):
+        return SimpleNamespace(request=lambda _, call: log.append((*call["args"], url)))
+
+    for name, value in {"running_server": stand_in, "send": send, "Client": client}.items():
+        monkeypatch.setattr(serving, name, value)
+    monkeypatch.setattr(command, "time", SimpleNamespace(monotonic=lambda: 100 * len(log)))
     monkeypatch.setattr("glmpatch.tuning.case.first_gpu", lambda: SimpleNamespace(name="NVIDIA X"))
+    monkeypatch.setattr("glmpatch.checkpoint.synth.write_checkpoint", lambda *_: None)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    monkeypatch.setattr("sys.argv", ["", "--only", "*chunk[79]*", "g*chunk*", f"--out={tmp_path}"])
-    assert (command.main(), len(served)) == (0, 2)
+    return log
+
+
+def test_a_run_stops_in_time_and_the_next_goes_on_from_there(tmp_path, monkeypatch, capsys, events):
+    names = [setting.name for setting in (STEERED, *RIVALS)]
+    monkeypatch.setattr("sys.argv", ["", "--only", *names, "--minutes=4", f"--out={tmp_path}"])
+    assert (command.main(), len(events)) == (0, 2)
     assert "Run it again" in capsys.readouterr().out
+    sys.argv.append("--minutes=60")
     assert command.main() == 0
     assert "within_limits over the best" in capsys.readouterr().out
-    assert served == [setting.name for setting in (STEERED, *RIVALS)]
-    assert len(json.loads((tmp_path / "scheduler-x.json").read_text())) == 2 * len(served)
+    # One server has the GPU at a time, and none is measured twice.
+    assert events == [(event, name) for name in names for event in ("up", "down")]
+    rows = json.loads((tmp_path / "scheduler-x.json").read_text())
+    assert [row["setting"] for row in rows if row["case"] == "scheduler/mixed"] == names
+
+
+def test_paired_servers_start_together_and_acceptance_needs_no_start(tmp_path, monkeypatch, events):
+    monkeypatch.setattr("sys.argv", ["", "--only", "glmpatch-*", "--paired", f"--out={tmp_path}"])
+    assert command.main() == 0
+    kinds = ["up", "up", "published", "collapsed", "down", "down"]
+    assert [event for event, _ in events] == kinds
 
 
 def test_streams_are_timed_from_their_arrival_and_a_refusal_is_an_error():
@@ -78,8 +116,7 @@ def test_a_steered_server_has_graphs_for_every_length_and_shows_its_decisions(tm
         str(gpu_serving.checkpoint(tmp_path_factory, "mini-rank")),
         args=[
             *serving.server_args(DRAFT_SETTINGS[-1]),
-            "--gpu-memory-utilization=0.15",
-            "--kv-cache-memory-bytes=2000000000",
+            "--max-model-len=24576",
         ],
         env={"GLMPATCH_ENABLE": "timed_chunks,short_first,draft_length"},
         log_path=gpu_serving.output_folder(tmp_path_factory, "scheduler") / "server.log",

@@ -1,6 +1,8 @@
 """The kernel tests run on a GPU or, with TRITON_INTERPRET=1, on small shapes on the CPU."""
 
 import os
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +11,12 @@ ON_GPU = os.environ.get("TRITON_INTERPRET") != "1"
 DEVICE = "cuda" if ON_GPU else "cpu"
 MARKS = [pytest.mark.gpu] if ON_GPU else []
 gpu_only = pytest.mark.skipif(not ON_GPU, reason="too large for the interpreter, or needs CUDA")
+
+
+def kernel_names():
+    """Of every Triton kernel that an op launches."""
+    ops = (Path(__file__).parents[2] / "kernels").rglob("op.py")
+    return {name for op in ops for name in re.findall(r"launch\(\s+_\w+\.(\w+),", op.read_text())}
 
 
 def is_hopper():

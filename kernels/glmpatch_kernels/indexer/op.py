@@ -1,10 +1,12 @@
 """The indexer in two launches: scores, then selection."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 
 from glmpatch_kernels.checking import require_tensor
-from glmpatch_kernels.indexer import _select
+from glmpatch_kernels.indexer import _score, _select, _workspace
 from glmpatch_kernels.indexer.config import IndexerConfig
 from glmpatch_kernels.indexer.layout import DIM, HEADS, PAGE, IndexKeys
 from glmpatch_kernels.launching import launch
@@ -15,18 +17,24 @@ def longest_context(selected: int) -> int:
     return 512 * selected
 
 
+def workspace_bytes(tokens: int, longest: int, selected: int, config: IndexerConfig) -> int:
+    """What `select` may use. It touches 4 bytes for each key of the real contexts, and little else."""
+    return 4 * tokens * _grid(tokens, longest, selected, config).row_words
+
+
 def select(
     query: torch.Tensor,
     weights: torch.Tensor,
     keys: IndexKeys,
     out: torch.Tensor,
     config: IndexerConfig,
+    workspace: torch.Tensor | None = None,
 ) -> None:
     """Fill int32 out [T, K] with each token's best K positions, ascending, and then with -1.
 
     A key's score is its scale x the sum over heads of weight x relu(query . key), for E4M3 `query`
     [T, 32, 128] and FP32 `weights` [T, 32]. The result is the first K of a stable descending sort.
-    Safe to capture in a CUDA graph.
+    Safe to capture in a CUDA graph. `workspace` lends `workspace_bytes` bytes, of any content.
     """
     tokens, selected = out.shape
     for name, tensor, dtype, shape in (
@@ -38,24 +46,52 @@ def select(
         require_tensor(name, tensor, dtype, shape)
     if keys.longest > longest_context(selected):
         raise ValueError(f"a context of {keys.longest} is over {longest_context(selected)}")
-    # A multiple of 16 gives whole vectors at every level, and Triton only one case to compile.
-    pages = triton.cdiv(max(keys.longest, 1), 16 * PAGE) * 16
-    ranks = out.new_empty(tokens, pages * 80)
+    grid = _grid(tokens, keys.longest, selected, config)
+    size = workspace_bytes(tokens, keys.longest, selected, config)
+    if workspace is None:
+        workspace = out.new_empty(size, dtype=torch.uint8)
+    require_tensor("workspace", workspace[:size], torch.uint8, (size,))
+    pages = min(triton.cdiv(keys.longest, PAGE), keys.page_table.shape[1])
+    sizes = (pages, grid.strands, grid.row_words)
+    constants = {"SELECTED": selected, "DIRECT": 2 * config.direct * selected}
     launch(
-        _select.score,
-        (min(pages, max(1, config.blocks // tokens)), tokens),
-        *(query, weights, keys.cache, keys.page_table, keys.lengths, ranks, keys.cache.stride(0)),
-        *(pages, keys.page_table.stride(0), tokens // len(keys.page_table)),
-        SELECTED=selected,
+        _score.score,
+        (grid.blocks, tokens),
+        *(query, weights, keys.cache, keys.page_table, keys.lengths, workspace),
+        *(keys.cache.stride(0), len(keys.cache), *sizes),
+        *(keys.page_table.stride(0), tokens // len(keys.page_table)),
+        **constants,
         PACKED_SCALES=keys.packed_scales,
         STAGES=config.stages,
+        PREFETCH=config.prefetch,
+        EVICT=config.evict,
         warps=4,
     )
     launch(
         _select.select,
-        (tokens,),
-        *(keys.lengths, ranks, out, pages),
-        SELECTED=selected,
+        (grid.slices, tokens),
+        *(keys.lengths, workspace, out, *sizes),
+        **constants,
+        BITS=config.bits,
         WARPS=config.select_warps,
         warps=config.select_warps,
+        maxnreg=config.regs,
     )
+
+
+class _Grid(NamedTuple):
+    """For each token."""
+
+    blocks: int
+    strands: int
+    slices: int
+    row_words: int
+
+
+def _grid(tokens: int, longest: int, selected: int, config: IndexerConfig) -> _Grid:
+    pages, tile = max(triton.cdiv(longest, PAGE), 1), 2 * selected
+    blocks = max(min(config.blocks // tokens, config.most, pages), 1)
+    strands = blocks * triton.cdiv(tile, blocks * PAGE)
+    slices = min(config.select_blocks // tokens, triton.cdiv(longest, tile))
+    slices = min(max(slices, 1), _workspace.MOST_SLICES.value)
+    return _Grid(blocks, strands, slices, _workspace.row_words(pages, strands, slices, tile))

@@ -1,0 +1,83 @@
+"""Scores every key of each token's context. `_workspace` says what it writes."""
+
+import triton
+import triton.language as tl
+
+from glmpatch_kernels._device import prefetch_to_l2, wait_for_inputs
+from glmpatch_kernels.indexer import layout
+from glmpatch_kernels.indexer._workspace import NO_KEY, PAGE, parts
+
+_HEADS, _DIM, _ROW = (tl.constexpr(size) for size in (layout.HEADS, layout.DIM, layout.ROW))
+_SIZES = ["cache_pages", "pages", "strands", "table_stride", "tokens_per_request"]
+
+
+@triton.jit
+def _rank(scores):
+    """A larger float has larger bits if it is positive, and smaller ones if it is negative."""
+    bits = tl.where(scores == 0, 0, scores.to(tl.int32, bitcast=True))
+    flipped = tl.where(bits < 0, bits, bits ^ 0x7FFFFFFF)
+    return tl.where(scores == scores, flipped, 0).to(tl.uint32, bitcast=True)
+
+
+@triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=["page_table", "lengths"])
+def score(
+    query,
+    weights,
+    cache,
+    page_table,
+    lengths,
+    workspace,
+    page_stride,
+    cache_pages,
+    pages,
+    strands,
+    row_stride,
+    table_stride,
+    tokens_per_request,
+    SELECTED: tl.constexpr,
+    DIRECT: tl.constexpr,
+    PACKED_SCALES: tl.constexpr,
+    STAGES: tl.constexpr,
+    PREFETCH: tl.constexpr,
+    EVICT: tl.constexpr,
+):
+    """Grid (blocks, T). A block takes whole strands, of which there are a multiple of `blocks`."""
+    block, blocks, token = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
+    table = page_table + (token // tokens_per_request).to(tl.int64) * table_stride
+    ticket, _, minima, ranks, _ = parts(workspace, token, pages, strands, row_stride)
+    if PREFETCH > 0:
+        # These may still change before the wait. A wrong guess only fetches a page in vain.
+        guess = tl.load(lengths + token, volatile=True)
+        for ahead in tl.static_range(PREFETCH):
+            first = block + ahead * (strands if guess > DIRECT else blocks)
+            if (guess > SELECTED) & (first * PAGE < guess) & (first < pages):
+                number = tl.load(table + first, volatile=True)
+                if (number >= 0) & (number < cache_pages):
+                    prefetch_to_l2(cache + number.to(tl.int64) * page_stride, PAGE * _ROW)
+    wait_for_inputs()
+
+    length = tl.minimum(tl.load(lengths + token), pages * PAGE)
+    head, dim, key = tl.arange(0, _HEADS), tl.arange(0, _DIM), tl.arange(0, PAGE)
+    asking = tl.load(query + (token * _HEADS + head[None, :]) * _DIM + dim[:, None])
+    shares = tl.load(weights + token * _HEADS + head)
+    if block == 0:
+        tl.store(ticket, 0)
+    # A short context is selected whole, and needs no scores. One a little longer needs no minima.
+    end = tl.where(length > SELECTED, tl.cdiv(length, PAGE), 0)
+    stride = tl.where(length > DIRECT, strands, blocks)
+    for strand in tl.range(block, tl.minimum(stride, end), blocks):
+        best = tl.full([PAGE], NO_KEY, tl.uint32)
+        for index in tl.range(strand, end, stride, num_stages=STAGES):
+            page = cache + tl.load(table + index).to(tl.int64) * page_stride
+            values = page.to(tl.pointer_type(tl.float8e4nv))
+            keys = tl.load(values + key[:, None] * _DIM + dim[None, :], eviction_policy=EVICT)
+            scales = tl.load((page + PAGE * _DIM).to(tl.pointer_type(tl.int32)) + key)
+            if PACKED_SCALES:
+                scales = (scales & 255) << 23
+            total = tl.sum(tl.maximum(tl.dot(keys, asking), 0.0) * shares[None, :], 1)
+            rank = _rank(total * scales.to(tl.float32, bitcast=True))
+            rank = tl.where(key + index * PAGE < length, rank, NO_KEY)
+            tl.store(ranks + index * PAGE + key, rank)
+            best = tl.minimum(best, rank)
+        if length > DIRECT:
+            tl.store(minima + strand * PAGE + key, best)

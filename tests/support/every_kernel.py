@@ -1,0 +1,87 @@
+"""Launches every kernel on every path at its true widths, and prints their names."""
+
+from dataclasses import replace
+
+import torch
+import triton
+
+from glmpatch_kernels.indexer import cases as index_cases
+from glmpatch_kernels.indexer import op as indexer
+from glmpatch_kernels.indexer.config import IndexerConfig
+from glmpatch_kernels.nvfp4_moe import cases as moe_cases
+from glmpatch_kernels.nvfp4_moe import op as moe
+from glmpatch_kernels.nvfp4_moe.config import MoeConfig
+from glmpatch_kernels.projection import cases as projection_cases
+from glmpatch_kernels.projection import op as projection
+from glmpatch_kernels.projection.config import GemmConfig, QueryConfig
+from glmpatch_kernels.sparse_mla import cases as mla_cases
+from glmpatch_kernels.sparse_mla import op as mla
+from glmpatch_kernels.sparse_mla.config import SparseMlaConfig
+from glmpatch_kernels.sparse_mla.layout import PLAIN_ROW, SCALED_ROW
+from support.devices import is_hopper
+
+HIDDEN, K = 6144, 2048
+
+
+def rows(tokens, width=HIDDEN):
+    return torch.randn(tokens, width, device="cuda").bfloat16()
+
+
+def run_indexer():
+    for packed_scales in (False, True):
+        keys = index_cases.random_keys([0, 70, K + 1, 4 * K, 9 * K + 3], packed_scales, "cuda")
+        query, shares = index_cases.random_query(5, "cuda")
+        out = keys.lengths.new_empty(5, K)
+        for config in (IndexerConfig(), IndexerConfig(blocks=50, select_blocks=10)):
+            indexer.select(query, shares, keys, out, config)
+            indexer.select(query, shares * 0, keys, out, config)  # ties overflow the shortlists
+
+
+def run_attention():
+    for row, dtype in ((SCALED_ROW, torch.bfloat16), (PLAIN_ROW, torch.float8_e4m3fn)):
+        keys, query = mla_cases.random_keys(2, 1500, K, row, "cuda"), mla_cases.random_query
+        for config in (SparseMlaConfig(tiles=1, stages=1), SparseMlaConfig(tiles=3, stages=2)):
+            arguments = (*query(2, dtype, "cuda"), keys, mla_cases.random_w_uv("cuda"), 1 / 16)
+            mla.attend(*arguments, rows(2, 2048), config)
+
+
+def run_projections():
+    for tokens, row, with_indexer in ((1, SCALED_ROW, False), (3, SCALED_ROW, True), (17, PLAIN_ROW, True)):
+        projection.prepare_attention(
+            rows(tokens),
+            torch.randint(projection_cases.POSITIONS, (tokens,), device="cuda"),
+            projection_cases.random_weights(
+                HIDDEN, "cuda", indexer=with_indexer, blackwell=row == PLAIN_ROW
+            ),
+            projection_cases.empty_slots(tokens, row, "cuda"),
+            projection_cases.empty_slots(tokens, projection_cases.INDEX_ROW, "cuda")
+            if with_indexer
+            else None,
+            torch.empty(tokens, K, dtype=torch.int32, device="cuda"),
+            QueryConfig(),
+        )
+    projection.linear(rows(3, 2048), rows(96, 2048), GemmConfig())
+
+
+def run_moe():
+    weights, grouped = moe_cases.random_weights(256, HIDDEN, "cuda"), MoeConfig(slots=16)
+    for tokens, config in (
+        (1, MoeConfig(lone_token=True, prefetch_down=True, down_tiles=3)),
+        (2, MoeConfig()),
+        (2, MoeConfig(up_stages=3)),  # CuTe DSL
+        (1, grouped),
+        (1, replace(grouped, wgmma=is_hopper())),
+        (33, MoeConfig()),  # routed in three launches
+    ):
+        moe.moe_block(rows(1).repeat(tokens, 1) if tokens > 2 else rows(tokens), weights, config)
+
+
+if __name__ == "__main__":
+    names = set()
+    triton.knobs.runtime.launch_enter_hook.add(lambda launch: names.add(launch.get()["name"]))
+    torch.manual_seed(0)
+    for run in (run_indexer, run_attention, run_projections, run_moe):
+        run()
+        torch.cuda.synchronize()
+        print("ran", run.__name__, flush=True)
+    print("launched:", *sorted(names))
