@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import importlib.util
-import itertools
 import json
 import re
 import shlex
@@ -15,7 +14,15 @@ from pathlib import Path
 
 from bench import recording
 from bench.scheduler import report
-from bench.scheduler.workloads import ALONE, DRAFT_SETTINGS, LARGEST, RIVALS, STEERED, SWEEP, Setting
+from bench.scheduler.workloads import (
+    ALONE,
+    DRAFT_SETTINGS,
+    LARGEST,
+    RIVALS,
+    STEERED,
+    SWEEP,
+    Setting,
+)
 from glmpatch.cli import exit_code_of
 from glmpatch.errors import GlmpatchError
 from glmpatch.serving.files import make_writable, write_json
@@ -25,15 +32,17 @@ _ROUND_S = 180  # allowed for one: a start, its loads, and the stop
 
 
 def _rounds(settings: list[Setting], paired: bool) -> list[list[Setting]]:
-    """The settings of one server; or of a server for long prompts and a smaller one for drafts."""
+    """The settings of one server each, or of two. Two servers for long prompts would not fit."""
     servers = [
         [setting for setting in settings if setting.server == server]
         for server in dict.fromkeys(setting.server for setting in settings)
     ]
-    if not paired:
-        return servers
-    kinds = ([each for each in servers if bool(each[0].drafts) == kind] for kind in (False, True))
-    return [[*first, *second] for first, second in itertools.zip_longest(*kinds, fillvalue=())]
+    rounds = []
+    while servers:
+        rounds.append(servers.pop(0))
+        if paired and servers and servers[-1][0].drafts:
+            rounds[-1] += servers.pop()
+    return rounds
 
 
 def _measure(args: argparse.Namespace) -> int:

@@ -133,6 +133,8 @@ def server_args(setting: Setting) -> list[str]:
         "max-num-batched-tokens": 1024 if setting.drafts else setting.chunk,
         "long-prefill-token-threshold": setting.threshold,
         "prefill-schedule-interval": setting.interval,
+        # Without it, a short prompt holds up every stream for 130 ms or more, on either side.
+        "attention-config": json.dumps({"sparse_mla_force_mqa": True}),
         "speculative-config": json.dumps(speculation),
         "compilation-config": json.dumps(graphs),
     }

@@ -53,7 +53,8 @@ def _model() -> tuple[Any, object]:
     return configs.ModelConfig(folder.name, skip_tokenizer_init=True, max_model_len=length), folder
 
 
-def build_config(setting: Setting, **scheduler_options: Any) -> Any:
+def build_config(setting: Setting, dense: bool = False, **scheduler_options: Any) -> Any:
+    """With `dense`, short prompts take vLLM's dense attention, as they do by default."""
     model, parallel = _model()[0], configs.ParallelConfig()
     speculative = None
     if setting.drafts:
@@ -73,6 +74,7 @@ def build_config(setting: Setting, **scheduler_options: Any) -> Any:
         model_config=model,
         parallel_config=parallel,
         speculative_config=speculative,
+        attention_config=configs.AttentionConfig(sparse_mla_force_mqa=not dense),
         device_config=configs.DeviceConfig("cpu"),
         cache_config=configs.CacheConfig(block_size=_BLOCK, enable_prefix_caching=True),
         scheduler_config=configs.SchedulerConfig(
@@ -102,6 +104,7 @@ class Engine:
         self._rng = random.Random(0)
         config = build_config(setting, **scheduler_options)
         config.cache_config.num_gpu_blocks = blocks
+        self._dense = not config.attention_config.sparse_mla_force_mqa
         spec = MLAAttentionSpec(block_size=_BLOCK, num_kv_heads=1, head_size=576, dtype=torch.uint8)
         group = KVCacheGroup({"layer": spec}, FullAttentionManager.config(), _BLOCK)
         cache = KVCacheConfig(
@@ -164,8 +167,11 @@ class Engine:
 
     def _execute(self, scheduled: Any) -> tuple[float, Any, Any]:
         names, sampled, scored = list(scheduled.num_scheduled_tokens), [], 0
+        prefill_ends = []
         for name, tokens in scheduled.num_scheduled_tokens.items():
             request = self.scheduler.requests[name]
+            if request.num_computed_tokens <= request.num_prompt_tokens:
+                prefill_ends.append(request.num_computed_tokens)
             scored += tokens * (request.num_computed_tokens - tokens // 2)
             drafts = len(scheduled.scheduled_spec_decode_tokens.get(name, ()))
             draw = self._rng.random()
@@ -175,6 +181,8 @@ class Engine:
         if names:
             self._steps += 1
             seconds = self.seconds(scheduled.total_num_scheduled_tokens, scored)
+            if self._dense and 0 < len(prefill_ends) < len(names) and max(prefill_ends) <= 2048:
+                seconds = max(seconds, step_costs.DENSE_S)
             done_at = max(self.now, self._gpu_free_at) + seconds * self._rng.gauss(1, 0.02)
             # The output leaves before the step drafts.
             drafting = 0 if scheduled.skip_drafts else scheduled.num_spec_tokens_to_schedule

@@ -30,6 +30,10 @@ _logger = init_logger("vllm.glmpatch")
 # How many requests stand for a larger batch.
 _CONTEXT_SAMPLE = 16
 _ACCEPTANCE_SAMPLE = 32
+_DENSE_ADVICE = (
+    " Short prompts are slow with vLLM's dense attention: "
+    "try --attention-config.sparse_mla_force_mqa=true."
+)
 _computed = operator.attrgetter("num_computed_tokens")
 
 
@@ -66,7 +70,9 @@ class SteeredScheduler(AsyncScheduler):
         self._queue: ShortestFirstQueue[Request] | None = None
         self._drafts: DraftPolicy | None = None
         self._admission: AdmissionPolicy[Request] = AdmissionPolicy()
-        self._timer: StepTimer[Step] = StepTimer()
+        self._timer: StepTimer[tuple[Step, ChunkPolicy | None]] = StepTimer()
+        self._dense_chunks: ChunkPolicy | None = None
+        self._dense_until = 0  # the longest prefill that gets dense attention
         self._prefills: list[Request] = []
         self._caps: dict[Request, int] = {}
         self._refused: tuple[Request, int] | None = None
@@ -83,6 +89,11 @@ class SteeredScheduler(AsyncScheduler):
             graphs = self.vllm_config.compilation_config.prefill_cudagraph_capture_token_sizes
             ranks = self.parallel_config.tensor_parallel_size
             self._chunks = ChunkPolicy(_target_seconds(), self._largest, graphs or (), ranks)
+            if not self.vllm_config.attention_config.sparse_mla_force_mqa:
+                # The host bounds those steps, so their cost says nothing about any other's.
+                self._dense_until = self.vllm_config.model_config.hf_config.index_topk
+                largest = min(self._largest, self._dense_until)
+                self._dense_chunks = ChunkPolicy(_target_seconds(), largest, graphs or (), ranks)
             receipts.note("timed_chunks", "target_ms", self._chunks.target_s * 1e3)
         if is_applied("short_first"):
             self.waiting = self._queue = ShortestFirstQueue(self._describe_waiting)
@@ -115,8 +126,7 @@ class SteeredScheduler(AsyncScheduler):
         if self._chunks is not None:
             context = max([0, *map(_computed, self._prefills)])
             step = Step(decodes, decode_tokens, self._context, 0, context, self._drafted)
-            chunk = self._chunks.choose(step)
-            self._report_unreachable(self._chunks)
+            chunk = self._choose_chunk(self._chunks, step)
         self._decisions["chunk_tokens"] = chunk
         self.max_num_scheduled_tokens = min(decode_tokens + chunk, self._largest)
         expected = None
@@ -131,6 +141,18 @@ class SteeredScheduler(AsyncScheduler):
             # Else the few tokens of a decode that has ended would start one more long prompt.
             self.max_num_active_reqs = 0
         return expected
+
+    def _choose_chunk(self, sparse: ChunkPolicy, step: Step) -> int:
+        context, dense = step.prefill_context, self._dense_chunks
+        if dense is not None and step.decodes and context < self._dense_until:
+            chunk = dense.choose(step)
+            end = max([0, *(request.num_tokens for request in self._prefills)])
+            if min(end, context + chunk) <= self._dense_until:
+                self._report_unreachable(dense)
+                return chunk
+        chunk = sparse.choose(step)
+        self._report_unreachable(sparse)
+        return chunk
 
     def _share_by_work(self, chunk: int, queue: ShortestFirstQueue[Request]) -> Request | None:
         seats = self._seats - len(self.running) - self.num_waiting_for_streaming_input
@@ -182,8 +204,9 @@ class SteeredScheduler(AsyncScheduler):
 
     def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
         if scheduler_output.total_num_scheduled_tokens:
-            step = self._describe_step(scheduler_output)
-            self._timer.submitted(step)
+            step, end = self._describe_step(scheduler_output)
+            policy = self._dense_chunks if end <= self._dense_until else self._chunks
+            self._timer.submitted((step, policy))
             if self._drafts is not None and not scheduler_output.skip_drafts:
                 length = self._drafts.choose(max(step.decodes, 1), step.decode_context)
                 scheduler_output.num_spec_tokens_to_schedule = length
@@ -200,9 +223,9 @@ class SteeredScheduler(AsyncScheduler):
         return super().update_from_output(scheduler_output, model_runner_output)
 
     def _learn(self, scheduled: SchedulerOutput, output: ModelRunnerOutput) -> None:
-        step, seconds = self._timer.completed(self.clock())
-        if self._chunks is not None and seconds is not None and step.prefill_tokens:
-            self._chunks.observe(step, seconds)
+        (step, policy), seconds = self._timer.completed(self.clock())
+        if policy is not None and seconds is not None and step.prefill_tokens:
+            policy.observe(step, seconds)
         if self._drafts is None:
             return
         if seconds is not None and not step.prefill_tokens:
@@ -220,20 +243,22 @@ class SteeredScheduler(AsyncScheduler):
             attach_decisions(stats, self._decisions)
         return stats
 
-    def _describe_step(self, output: SchedulerOutput) -> Step:
-        """Called before vLLM counts the step's tokens as computed."""
+    def _describe_step(self, output: SchedulerOutput) -> tuple[Step, int]:
+        """Also says how far its longest prefill gets. Called before vLLM counts its tokens."""
         prefills, scheduled = self._prefills, output.num_scheduled_tokens
         if admitted := output.scheduled_new_reqs:
             prefills = list({*prefills, *(self.requests[new.req_id] for new in admitted)})
-        decodes, prefill_tokens, scored = len(scheduled), 0, 0
+        decodes, prefill_tokens, scored, end = len(scheduled), 0, 0, 0
         for request in prefills:
             if tokens := scheduled.get(request.request_id):
                 decodes -= 1
                 prefill_tokens += tokens
                 scored += tokens * request.num_computed_tokens
+                end = max(end, request.num_computed_tokens + tokens)
         decode_tokens = output.total_num_scheduled_tokens - prefill_tokens
         context = scored / (prefill_tokens or 1)
-        return Step(decodes, decode_tokens, self._context, prefill_tokens, context, self._drafted)
+        step = Step(decodes, decode_tokens, self._context, prefill_tokens, context, self._drafted)
+        return step, end
 
     def _mean_context(self) -> float:
         sample = self.running[:: len(self.running) // _CONTEXT_SAMPLE + 1]
@@ -253,8 +278,9 @@ class SteeredScheduler(AsyncScheduler):
             self._warned = True
             _logger.warning(
                 "No prefill chunk holds GLMPATCH_ITL_MS=%g under this load. "
-                "Prefill goes on, in the shortest steps that are worth taking.",
+                "Prefill goes on, in the shortest steps that are worth taking.%s",
                 chunks.target_s * 1e3,
+                _DENSE_ADVICE if chunks is self._dense_chunks else "",
             )
 
 

@@ -41,7 +41,7 @@ OPS = {
         Op(
             name="indexer",
             shape_fields=("index_heads", "index_topk"),
-            tokens=(1, 8, 32, 96, 256),
+            tokens=(1, 6, 16, 32, 96, 256),
             packages=("glmpatch_kernels.indexer",),
             trial="glmpatch.tuning.trials.indexer:IndexerTrial",
         ),

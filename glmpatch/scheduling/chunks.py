@@ -83,7 +83,11 @@ class ChunkPolicy:
         if untried and (not holds or best < untried <= max(2 * best, self._largest_graph)):
             best = untried
         self.unreachable = not holds and untried is None
-        return max(best - step.decode_tokens, 0)
+        chunk = max(best - step.decode_tokens, 0)
+        if self.unreachable and chunk <= self._largest_timed < 1.5 * chunk:
+            # If the host bounds the step, twice the tokens cost no more. Only trying shows it.
+            return self._sizes[self._index(best + chunk)] - step.decode_tokens
+        return chunk
 
     def _fastest(self, step: Step, spans: list[tuple[int, int, CostModel]]) -> int:
         """The largest chunk, unless one below a cliff has clearly cost less a token."""

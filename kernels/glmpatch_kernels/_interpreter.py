@@ -91,8 +91,9 @@ class _SharedMemory:
     def scatter(self, values, indices, axis):
         np.put_along_axis(self.data, indices.handle.data, values.handle.data, axis)
 
-    def atomic_scatter_add(self, values, indices, _axis):
-        np.add.at(self.data, indices.handle.data, values.handle.data)
+    def atomic_scatter_add(self, values, indices, _axis, mask):
+        wanted = mask.handle.data
+        np.add.at(self.data, indices.handle.data[wanted], values.handle.data[wanted])
 
     def store(self, value):
         self.data[...] = value.handle.data

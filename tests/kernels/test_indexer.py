@@ -84,8 +84,9 @@ def test_any_grid_and_any_stale_workspace_give_the_same_selection(blocks, select
     for stale in (0, 255):
         workspace = torch.full((size,), stale, dtype=torch.uint8, device=DEVICE)
         assert torch.equal(select(query, keys, config, workspace), select(query, keys))
-    with pytest.raises(ValueError, match="workspace"):
-        select(query, keys, config, workspace[:-16])
+    for misfit in (workspace[:-16], workspace.repeat(2)[1:]):
+        with pytest.raises(ValueError, match="workspace must"):
+            select(query, keys, config, misfit)
 
 
 def test_draft_tokens_share_their_requests_pages():

@@ -1,6 +1,8 @@
 """vLLM's real scheduler, steered, in front of a modelled GPU."""
 
+import itertools
 import random
+import statistics
 
 import pytest
 from hypothesis import given, settings
@@ -99,6 +101,31 @@ def test_streams_hold_the_target_beside_a_long_prefill(monkeypatch, target_ms):
     traces = [*(Trace(index / 1e3, 100, 700) for index in range(4)), Trace(1, 60_000, 1)]
     engine_with("timed_chunks", drafts=2).run(traces)
     assert 0.85 * target_ms < score(traces)["itl_p99_ms"] < 1.15 * target_ms
+
+
+def test_dense_steps_are_learned_apart_and_their_cure_is_named(monkeypatch, caplog):
+    monkeypatch.setenv("GLMPATCH_ITL_MS", "70")
+    monkeypatch.setattr(scheduler._logger, "handlers", [caplog.handler])
+    engine = engine_with("timed_chunks", dense=True)
+    stream = Trace(0, 100, 6000)
+    engine.add(stream)
+
+    def chunks_of(prompt_tokens):
+        engine.now += 0.001
+        request, chunks = engine.add(Trace(engine.now, prompt_tokens, 1)), []
+        while not request.is_finished():
+            chunks.append(engine.step().num_scheduled_tokens.get(request.request_id))
+        return list(filter(None, chunks))
+
+    for _ in range(3):
+        *_, last = (chunks_of(900) for _ in range(20))
+        start = len(stream.times)
+        chunks_of(30_000)
+    # Every dense step is too slow, so a short prompt takes only one.
+    assert last == [900]
+    assert "sparse_mla_force_mqa" in caplog.text
+    gaps = [b - a for a, b in itertools.pairwise(stream.times[start + 4 : -4])]
+    assert 0.06 < statistics.median(gaps) <= max(gaps) < 1.15 * 0.07
 
 
 def test_a_lone_prompt_gets_the_largest_chunk():

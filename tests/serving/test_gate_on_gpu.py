@@ -1,6 +1,6 @@
 """The gate on real servers, with MTP and CUDA graphs: it passes ours, and fails planted faults.
 
-Six `mini-rank` servers share one GPU and run once for all tests. `-s` shows progress and figures.
+Up to six `mini-rank` servers share one GPU and run once for all tests. `-s` shows the figures.
 """
 
 import json
@@ -80,15 +80,16 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def servers(folder, tmp_path_factory) -> dict[str, Future]:
+def servers(folder, tmp_path_factory, request) -> dict[str, Future]:
     """Each server's finished future, so that one failure costs only the tests that need it."""
     out = gpu_serving.output_folder(tmp_path_factory, "gate")
     setups = {
         "stock": (STOCK, []),
         "second": (STOCK, second_configuration()),
         "patched": ({"GLMPATCH": "on"}, []),
-        **{fault: (gpu_serving.with_fault(fault), []) for fault in FAULTS},
     }
+    selected = " ".join(item.name for item in request.session.items)
+    setups |= {each: (gpu_serving.with_fault(each), []) for each in FAULTS if each in selected}
     with ThreadPoolExecutor(len(setups)) as pool:
         futures = {
             n: pool.submit(run_server, folder, out, n, *setup) for n, setup in setups.items()

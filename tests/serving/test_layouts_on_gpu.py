@@ -29,6 +29,7 @@ ARGS = [
     f"--compilation-config={json.dumps(GRAPHS)}",
 ]
 BF16_DRAFT = ["--speculative-config.moe_backend=triton"]
+BF16_EXPERTS = ["--worker-extension-cls=support.triton_for_bf16_experts.Extension"]
 
 
 def record(folder, out, name, env, args):
@@ -46,7 +47,7 @@ def record(folder, out, name, env, args):
     [
         ("lukealonso", [], ""),  # the draft's experts are NVFP4
         ("mapika", [], ""),  # NVFP4 shared experts and dense layers, and no draft
-        ("lorbus", BF16_DRAFT, ""),  # some of the target's experts are BF16
+        ("lorbus", BF16_DRAFT + BF16_EXPERTS, ""),  # some of the target's experts are BF16
         ("nvidia", BF16_DRAFT, "draft_nvfp4"),
     ],
 )
@@ -58,9 +59,11 @@ def test_the_gate_passes(layout, args, enable, tmp_path, tmp_path_factory):
         runs = [pool.submit(record, tmp_path, out, *side, args) for side in sides.items()]
     (reference, _), (candidate, receipts) = (run.result() for run in runs)
     verdict = judge(reference, candidate)
+    gpu_serving.say(verdict)
     assert verdict.passed, str(verdict)
     if not is_blackwell():  # There, the plan may rightly keep stock's kernels.
         for entry in gpu_serving.kernel_entries(receipts).values():
             assert entry["launches"] and not entry["declined"]
         if enable:
-            assert receipts[-1]["patches"][enable]["notes"] == {"quantised_blocks": 1}
+            (worker,) = (receipt for receipt in receipts if receipt["role"] == "worker")
+            assert worker["patches"][enable]["notes"] == {"quantised_blocks": 1}

@@ -46,7 +46,11 @@ def run_attention():
 
 
 def run_projections():
-    for tokens, row, with_indexer in ((1, SCALED_ROW, False), (3, SCALED_ROW, True), (17, PLAIN_ROW, True)):
+    for tokens, row, with_indexer in (
+        (1, SCALED_ROW, False),
+        (3, SCALED_ROW, True),
+        (17, PLAIN_ROW, True),
+    ):
         projection.prepare_attention(
             rows(tokens),
             torch.randint(projection_cases.POSITIONS, (tokens,), device="cuda"),

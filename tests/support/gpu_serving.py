@@ -7,7 +7,7 @@ from pathlib import Path
 from glmpatch.checkpoint.synth import write_checkpoint
 from glmpatch.serving.machine import is_blackwell
 
-KERNEL_PATCHES = ("moe", "sparse_mla")
+KERNEL_PATCHES = ("moe", "sparse_mla", "indexer", "projections")
 # Enough for a first start that has to make the plan.
 START_TIMEOUT_S = 1200
 _BEGAN = time.monotonic()

@@ -125,7 +125,8 @@ def check_flashinfer(generation: int | None) -> Iterator[Finding]:
         packages.append("flashinfer-cubin")
     if lacking := [name for name in packages if not wanted or _version(name) != wanted]:
         effect = (
-            "Hopper serves without them."
+            "Hopper then cannot run BF16 experts offline, unless they are only the draft's and "
+            "have --speculative-config.moe_backend=triton."
             if generation == HOPPER
             else "On Blackwell the start then fails offline, or vLLM picks slower kernels."
         )

@@ -27,7 +27,7 @@ class IndexerTrial(KernelTrial):
     """Each token is a request of its own."""
 
     # A graph serves every context with one config, so times are the geometric mean over these.
-    contexts: tuple[int, ...] = (4096, 32768)
+    contexts: tuple[int, ...] = (4096, 32768, 131072)
 
     def __init__(self, layers: Layers, compiler: Compiler) -> None:
         super().__init__(layers, compiler)
@@ -47,7 +47,7 @@ class IndexerTrial(KernelTrial):
 
     def error(self, tokens: int, config: Config | None) -> float:
         errors, out = [], self._layer.topk_indices_buffer[:tokens]
-        for context in self.contexts:
+        for context in self._contexts(tokens):
             metadata = self._metadata(tokens, context)
             out.fill_(-1)
             self._run(self._pool, metadata, tokens, config)
@@ -57,7 +57,7 @@ class IndexerTrial(KernelTrial):
 
     def time_us(self, tokens: int, config: Config | None) -> float:
         times = []
-        for context in self.contexts:
+        for context in self._contexts(tokens):
             metadata, pages = self._metadata(tokens, context), tokens * context // layout.PAGE
             caches = self._pool[: len(self._pool) // pages * pages].split(pages)
             count = max(2, _COLD_BYTES // caches[0].nbytes)
@@ -69,7 +69,11 @@ class IndexerTrial(KernelTrial):
         return statistics.geometric_mean(times)
 
     def least_bytes(self, tokens: int) -> float:
-        return tokens * statistics.geometric_mean(self.contexts) * layout.ROW
+        return tokens * statistics.geometric_mean(self._contexts(tokens)) * layout.ROW
+
+    def _contexts(self, tokens: int) -> list[int]:
+        """Those whose keys fit in the pool."""
+        return [each for each in self.contexts if tokens * each <= len(self._pool) * layout.PAGE]
 
     def _metadata(self, tokens: int, context: int) -> dict[str, Any]:
         torch.manual_seed(tokens)

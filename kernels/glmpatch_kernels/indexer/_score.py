@@ -5,7 +5,7 @@ import triton.language as tl
 
 from glmpatch_kernels._device import prefetch_to_l2, wait_for_inputs
 from glmpatch_kernels.indexer import layout
-from glmpatch_kernels.indexer._workspace import NO_KEY, PAGE, parts
+from glmpatch_kernels.indexer._workspace import DIRECT_TILES, NO_KEY, PAGE, parts
 
 _HEADS, _DIM, _ROW = (tl.constexpr(size) for size in (layout.HEADS, layout.DIM, layout.ROW))
 _SIZES = ["cache_pages", "pages", "strands", "table_stride", "tokens_per_request"]
@@ -35,25 +35,20 @@ def score(
     table_stride,
     tokens_per_request,
     SELECTED: tl.constexpr,
-    DIRECT: tl.constexpr,
     PACKED_SCALES: tl.constexpr,
     STAGES: tl.constexpr,
-    PREFETCH: tl.constexpr,
-    EVICT: tl.constexpr,
 ):
-    """Grid (blocks, T). A block takes whole strands, of which there are a multiple of `blocks`."""
-    block, blocks, token = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
+    """Grid (T, blocks). A block takes whole strands, of which there are a multiple of `blocks`."""
+    DIRECT: tl.constexpr = DIRECT_TILES * 2 * SELECTED
+    token, block, blocks = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     table = page_table + (token // tokens_per_request).to(tl.int64) * table_stride
     ticket, _, minima, ranks, _ = parts(workspace, token, pages, strands, row_stride)
-    if PREFETCH > 0:
-        # These may still change before the wait. A wrong guess only fetches a page in vain.
-        guess = tl.load(lengths + token, volatile=True)
-        for ahead in tl.static_range(PREFETCH):
-            first = block + ahead * (strands if guess > DIRECT else blocks)
-            if (guess > SELECTED) & (first * PAGE < guess) & (first < pages):
-                number = tl.load(table + first, volatile=True)
-                if (number >= 0) & (number < cache_pages):
-                    prefetch_to_l2(cache + number.to(tl.int64) * page_stride, PAGE * _ROW)
+    # The length and the table may still change. A wrong guess only fetches a page in vain.
+    guess = tl.load(lengths + token, volatile=True)
+    if (guess > SELECTED) & (block * PAGE < guess) & (block < pages):
+        number = tl.load(table + block, volatile=True)
+        if (number >= 0) & (number < cache_pages):
+            prefetch_to_l2(cache + number.to(tl.int64) * page_stride, PAGE * _ROW)
     wait_for_inputs()
 
     length = tl.minimum(tl.load(lengths + token), pages * PAGE)
@@ -70,7 +65,7 @@ def score(
         for index in tl.range(strand, end, stride, num_stages=STAGES):
             page = cache + tl.load(table + index).to(tl.int64) * page_stride
             values = page.to(tl.pointer_type(tl.float8e4nv))
-            keys = tl.load(values + key[:, None] * _DIM + dim[None, :], eviction_policy=EVICT)
+            keys = tl.load(values + key[:, None] * _DIM + dim[None, :])
             scales = tl.load((page + PAGE * _DIM).to(tl.pointer_type(tl.int32)) + key)
             if PACKED_SCALES:
                 scales = (scales & 255) << 23

@@ -4,57 +4,33 @@ One block selects from a short row directly. A long row is first cut down by sev
 a slice of it: at least K keys are as good as the K-th best of 2 K minima, and about 1.4 K usually
 are. The block that finishes last selects from their shortlists. If ties overflow a shortlist, it
 selects from the whole row instead, which is slower and as exact.
-"""
 
-import triton
+A *source* of candidates is (ranks, lists, starts, listed, count): the row itself or, if `listed`,
+its shortlists laid end to end from `starts`.
+"""
 
 from glmpatch_kernels._device import along, cumsum, relabel, wait_for_inputs
 from glmpatch_kernels._dialect import gl, jit
-from glmpatch_kernels.indexer._workspace import MOST_SLICES, NO_KEY, PAGE, SLICE_BITS, parts
+from glmpatch_kernels.indexer._block import (
+    LINE,
+    block_max,
+    block_range,
+    run_length,
+    runs,
+    sum_before,
+)
+from glmpatch_kernels.indexer._workspace import (
+    DIRECT_TILES,
+    MOST_SLICES,
+    NO_KEY,
+    PAGE,
+    SLICE_BITS,
+    parts,
+)
 
-_LINE = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 _RUN = gl.constexpr(8)  # shortlists are padded to this, so that a thread's values are of one list
-
-
-@triton.constexpr_function
-def _runs(size, warps):
-    return gl.BlockedLayout([max(1, size // (32 * warps))], [32], [warps], [0])
-
-
-@triton.constexpr_function
-def _lanes(warps):
-    return gl.BlockedLayout([1, 1], [1, 32], [warps, 1], [1, 0])
-
-
-@jit
-def _by_warp(x, WARPS: gl.constexpr):
-    return x.reshape(WARPS, x.numel // WARPS)
-
-
-@jit
-def _publish(x):
-    return gl.allocate_shared_memory(x.dtype, x.shape, _LINE, x)
-
-
-@jit
-def _collect(published, WARPS: gl.constexpr):
-    """Each warp's value, in every warp. It repeats: a reduction of 32 lanes is one instruction."""
-    return published.gather(gl.arange(0, 32, gl.SliceLayout(0, _lanes(WARPS))) % WARPS, 0)
-
-
-@jit
-def _sum_before(x, WARPS: gl.constexpr):
-    """The exclusive prefix sums of a tensor in `_runs`, and its total.
-
-    Triton's own scan walks the warps one by one.
-    """
-    own = _by_warp(x, WARPS)
-    totals = _collect(_publish(gl.sum(own, 1)), WARPS)
-    earlier = along(1, 32, _lanes(WARPS), 2) < along(0, WARPS, _lanes(WARPS), 2)
-    offset = gl.sum(gl.where(earlier, totals[None, :], 0), 1)
-    offset = relabel(offset, gl.SliceLayout(1, own.type.layout))[:, None]
-    before = (cumsum(own, 1) - own + offset).reshape(x.shape)
-    return relabel(before, x.type.layout), gl.sum(totals, 0) // (32 // WARPS)
+_BIN_BITS = gl.constexpr(10)  # two rounds of this many nearly always find the cut
+_BINS = gl.constexpr(2**_BIN_BITS.value)
 
 
 @jit
@@ -65,22 +41,18 @@ def _load(values, index, count):
 
 @jit
 def _candidates(source, index):
-    """The ranks and the positions at `index` in a row, or in its shortlists laid end to end."""
+    """The ranks and the positions at a tile of `index`."""
     ranks, lists, starts, listed, count = source
     TILE: gl.constexpr = index.numel
     if listed:
-        run = gl.min(index.reshape(TILE // _RUN, _RUN), 1)
+        by_run = index.reshape(TILE // _RUN, _RUN)
+        run = gl.min(by_run, 1)
         which = run * 0
         for bit in gl.static_range(SLICE_BITS - 1, -1, -1):
             which += gl.where(starts.gather(which + (1 << bit), 0) <= run, 1 << bit, 0)
-        place = which * TILE + run - starts.gather(which, 0)
-        inner = along(1, _RUN, index.reshape(TILE // _RUN, _RUN).type.layout, 2)
-        pairs = gl.load(
-            lists + gl.multiple_of(place, _RUN)[:, None] + inner,
-            (run < count)[:, None],
-            NO_KEY << 32,
-            cache_modifier=".cg",
-        )
+        place = gl.multiple_of(which * TILE + run - starts.gather(which, 0), _RUN)
+        pairs = lists + place[:, None] + along(1, _RUN, by_run.type.layout, 2)
+        pairs = gl.load(pairs, (run < count)[:, None], NO_KEY << 32, cache_modifier=".cg")
         pairs = relabel(pairs.reshape(TILE), index.type.layout)
         found, positions = (pairs >> 32).to(gl.uint32), pairs.to(gl.int32)
     else:
@@ -90,48 +62,38 @@ def _candidates(source, index):
 
 @jit
 def _count(histogram, ranks, low, shift):
-    """Ranks below `low` wrap round to beyond the others. A mask would cost a branch for each."""
+    """Ranks below `low` wrap round to beyond the others. A real mask would cost a branch each."""
     bins = gl.minimum((ranks - low) >> shift, histogram.shape[0] - 1).to(gl.int32)
-    histogram.atomic_scatter_add(gl.full(ranks.shape, 1, gl.int32, ranks.type.layout), bins, 0)
+    ones = gl.full(ranks.shape, 1, gl.int32, ranks.type.layout)
+    histogram.atomic_scatter_add(ones, bins, 0, ones > 0)
 
 
 @jit
-def _limit(first, index, source, SLACK: gl.constexpr, BITS: gl.constexpr, WARPS: gl.constexpr):
+def _limit(first, index, source, low, high, SLACK: gl.constexpr, WARPS: gl.constexpr):
     """A rank that K to K + SLACK candidates reach, from histograms of ever narrower ranges.
 
-    `first` holds the candidates at `index`, and `source` any others. If ties leave no such rank,
-    the second result is how many of those at the limit are among the K; otherwise it is 0.
+    `first` holds the candidates at `index`, and `source` any others. The best K lie in [low, high].
+    If ties leave no such rank, the second result is how many at the limit are among the K; else 0.
     """
     TILE: gl.constexpr = index.numel
-    BINS: gl.constexpr = 1 << BITS
-    every = gl.arange(0, BINS, _runs(BINS, WARPS))
-    histogram = gl.allocate_shared_memory(gl.int32, [2 * BINS], _LINE)
-    bins = histogram.slice(0, BINS)
+    every = gl.arange(0, _BINS, runs(_BINS, WARPS))
+    histogram = gl.allocate_shared_memory(gl.int32, [2 * _BINS], LINE)
+    bins = histogram.slice(0, _BINS)
     bins.store(every * 0)
-    # Adding 1 turns NO_KEY into 0.
-    least, most = gl.min(_by_warp(first, WARPS), 1), gl.max(_by_warp(first + 1, WARPS), 1)
-    if source is not None:
-        for start in range(TILE, source[4], TILE):
-            ranks = _by_warp(_candidates(source, start + index)[0], WARPS)
-            least, most = gl.minimum(least, gl.min(ranks, 1)), gl.maximum(most, gl.max(ranks + 1, 1))
-    all_least, all_most = _publish(least), _publish(most)
-    low = gl.min(_collect(all_least, WARPS), 0)
-    span = gl.max(_collect(all_most, WARPS), 0) - 1 - low
-
-    wanted, over, narrowing = gl.to_tensor(TILE // 2), 1, True
+    span, wanted, over, narrowing = high - low, gl.to_tensor(TILE // 2), 1, True
     while narrowing:
-        exponent = (span | 1).to(gl.float32).to(gl.int32, bitcast=True) >> 23
-        shift = gl.maximum(exponent - 126 - BITS, 0).to(gl.uint32)
+        bit_length = ((span | 1).to(gl.float32).to(gl.int32, bitcast=True) >> 23) - 126
+        shift = gl.maximum(bit_length - _BIN_BITS, 0).to(gl.uint32)
         _count(histogram, first, low, shift)
         if source is not None:
             for start in range(TILE, source[4], TILE):
                 _count(histogram, _candidates(source, start + index)[0], low, shift)
         counts = bins.load(every.type.layout)
-        before, _ = _sum_before(counts, WARPS)
+        before, _ = sum_before(counts, WARPS)
         bins.store(every * 0)
+        # One reduction finds the bin of the cut, the count before it, and whether it is too full.
         facts = every << 19 | before << 1 | (before + counts > wanted + SLACK).to(gl.int32)
-        facts = gl.max(_by_warp(gl.where(before < wanted, facts, 0), WARPS), 1)
-        facts = gl.max(_collect(_publish(facts), WARPS), 0)
+        facts = block_max(gl.where(before < wanted, facts, 0), WARPS)
         skipped = (facts >> 19).to(gl.uint32) << shift
         low += skipped
         span = gl.minimum(span - skipped, (gl.to_tensor(1).to(gl.uint32) << shift) - 1)
@@ -142,74 +104,91 @@ def _limit(first, index, source, SLACK: gl.constexpr, BITS: gl.constexpr, WARPS:
 
 
 @jit
-def _shortlist(minima, groups, ranks, begin, end, own, index, BITS, WARPS: gl.constexpr):
-    """Write the keys of a slice that may be selected to `own`. Returns their padded count."""
+def _bound(minima, count, index, WARPS: gl.constexpr):
+    """The best rank of the row, and one that at least K of its keys reach."""
     TILE: gl.constexpr = index.numel
-    best = _load(minima, index, groups)
-    upcoming = _load(ranks, begin + index, end)
-    for start in range(TILE, groups, TILE):
-        best = gl.minimum(best, _load(minima, start + index, groups))
-    bound, _ = _limit(best, index, None, TILE // 16, BITS, WARPS)
+    best = _load(minima, index, count)
+    for start in range(TILE, count, TILE):
+        best = gl.minimum(best, _load(minima, start + index, count))
+    low, high = block_range(best, best, WARPS)
+    return low, _limit(best, index, None, low, high, TILE // 16, WARPS)[0]
+
+
+@jit
+def _shortlist(ranks, upcoming, begin, end, bound, own, index, WARPS: gl.constexpr):
+    """Write a slice's keys that reach `bound` to `own`, if they fit. Returns their padded count.
+
+    `upcoming` holds the slice's first tile.
+    """
+    TILE: gl.constexpr = index.numel
     count = 0
     for start in range(begin, end, TILE):
         tile, upcoming = upcoming, _load(ranks, start + TILE + index, end)
-        before, more = _sum_before((tile <= bound).to(gl.int32), WARPS)
+        before, more = sum_before((tile <= bound).to(gl.int32), WARPS)
         if count + more <= TILE:
             pairs = tile.to(gl.uint64) << 32 | (start + index).to(gl.uint32).to(gl.uint64)
             gl.store(own + count + before, pairs, tile <= bound)
         count += more
     padded = gl.cdiv(count, _RUN) * _RUN
-    spare = count + gl.arange(0, _RUN, _runs(_RUN, WARPS))
+    spare = count + gl.arange(0, _RUN, runs(_RUN, WARPS))
     gl.store(own + spare, NO_KEY << 32, spare < gl.minimum(padded, TILE))
     return padded
 
 
 @jit
-def _best(source, index, BITS: gl.constexpr, WARPS: gl.constexpr):
-    """The positions of the K best candidates, in order."""
+def _range_of_row(ranks, count, index, WARPS: gl.constexpr):
+    """The best and the worst rank among a short row's keys. Adding 1 turns NO_KEY into 0."""
     TILE: gl.constexpr = index.numel
-    chosen = gl.allocate_shared_memory(gl.int32, [TILE], _LINE)
+    least = _load(ranks, index, count)
+    most = least + 1
+    for tile in gl.static_range(1, DIRECT_TILES):
+        more = _load(ranks, tile * TILE + index, count)
+        least, most = gl.minimum(least, more), gl.maximum(most, more + 1)
+    low, high = block_range(least, most, WARPS)
+    return low, high - 1
+
+
+@jit
+def _best(source, low, high, index, WARPS: gl.constexpr):
+    """The positions of the K best candidates, in order. Their ranks lie in [low, high]."""
+    TILE: gl.constexpr = index.numel
+    K: gl.constexpr = TILE // 2
+    chosen = gl.allocate_shared_memory(gl.int32, [TILE], LINE)
+    # Shared stores have no mask, so each thread puts what it drops in a place of its own.
+    dropped = K + index // run_length(TILE, WARPS) % K
     ranks, positions = _candidates(source, index)
-    limit, ties = _limit(ranks, index, source, 0, BITS, WARPS)
+    limit, ties = _limit(ranks, index, source, low, high, 0, WARPS)
     done, tied = 0, 0
     for start in range(0, source[4], TILE):
         if start > 0:
             ranks, positions = _candidates(source, start + index)
         if ties > 0:
-            before, more = _sum_before((ranks == limit).to(gl.int32), WARPS)
+            before, more = sum_before((ranks == limit).to(gl.int32), WARPS)
             ranks = gl.where((ranks == limit) & (tied + before >= ties), NO_KEY, ranks)
             tied += more
-        before, more = _sum_before((ranks <= limit).to(gl.int32), WARPS)
-        chosen.scatter(positions, gl.where(ranks <= limit, done + before, TILE // 2), 0)
+        before, more = sum_before((ranks <= limit).to(gl.int32), WARPS)
+        chosen.scatter(positions, gl.where(ranks <= limit, done + before, dropped), 0)
         done += more
-    return chosen.slice(0, TILE // 2).load(_runs(TILE // 2, WARPS))
+    return chosen.slice(0, K).load(runs(K, WARPS))
 
 
 @jit(do_not_specialize=["pages", "strands"], do_not_specialize_on_alignment=["lengths"])
 def select(
-    lengths,
-    workspace,
-    out,
-    pages,
-    strands,
-    row_stride,
-    SELECTED: gl.constexpr,
-    DIRECT: gl.constexpr,
-    BITS: gl.constexpr,
-    WARPS: gl.constexpr,
+    lengths, workspace, out, pages, strands, row_stride, SELECTED: gl.constexpr, WARPS: gl.constexpr
 ):
-    """Grid (slices, T). out [T, SELECTED] gets a token's positions in ascending order, then -1."""
+    """Grid (T, slices). out [T, SELECTED] gets a token's positions in ascending order, then -1."""
     TILE: gl.constexpr = 2 * SELECTED
-    block, token = gl.program_id(0), gl.program_id(1)
-    index, place = gl.arange(0, TILE, _runs(TILE, WARPS)), gl.arange(0, SELECTED, _runs(SELECTED, WARPS))
+    token, block = gl.program_id(0), gl.program_id(1)
+    index = gl.arange(0, TILE, runs(TILE, WARPS))
+    place = gl.arange(0, SELECTED, runs(SELECTED, WARPS))
     ticket, counts, minima, ranks, lists = parts(workspace, token, pages, strands, row_stride)
     out += token.to(gl.int64) * SELECTED + place
-    starts = gl.allocate_shared_memory(gl.int32, [MOST_SLICES], _LINE)
-    # Scoring has waited for the lengths.
+    starts = gl.allocate_shared_memory(gl.int32, [MOST_SLICES], LINE)
+    # Scoring has already waited for the lengths.
     length = gl.minimum(gl.load(lengths + token, cache_modifier=".cg"), pages * PAGE)
-    count = gl.cdiv(length, PAGE) * PAGE
-    width = gl.cdiv(gl.maximum(gl.cdiv(length, TILE), 1), gl.num_programs(0)) * TILE
-    slices = gl.where(length > DIRECT, gl.cdiv(length, width), 1)
+    count, listed = gl.cdiv(length, PAGE) * PAGE, length > DIRECT_TILES * TILE
+    width = gl.cdiv(gl.maximum(gl.cdiv(length, TILE), 1), gl.num_programs(1)) * TILE
+    slices = gl.where(listed, gl.cdiv(length, width), 1)
     if block >= slices:
         return
     wait_for_inputs()
@@ -217,18 +196,20 @@ def select(
     if length <= SELECTED:
         gl.store(out, gl.where(place < length, place, -1))
         return
-    listed = length > DIRECT
     if listed:
-        begin, groups = block * width, gl.minimum(strands * PAGE, count)
-        end, own = gl.minimum(begin + width, count), lists + block * TILE
-        found = _shortlist(minima, groups, ranks, begin, end, own, index, BITS, WARPS)
+        begin, end = block * width, gl.minimum(block * width + width, count)
+        first = _load(ranks, begin + index, end)
+        low, high = _bound(minima, gl.minimum(strands * PAGE, count), index, WARPS)
+        found = _shortlist(ranks, first, begin, end, high, lists + block * TILE, index, WARPS)
         gl.store(counts + block, found)
         gl.barrier()
         if gl.atomic_add(ticket, 1, sem="acq_rel") != slices - 1:
             return
-        each = gl.arange(0, MOST_SLICES, _runs(MOST_SLICES, WARPS))
+        each = gl.arange(0, MOST_SLICES, runs(MOST_SLICES, WARPS))
         sizes = gl.load(counts + each, each < slices, 0, cache_modifier=".cg").to(gl.int32)
         starts.store(cumsum(sizes, 0) - sizes)
         listed = gl.max(sizes, 0) <= TILE
         count = gl.where(listed, gl.sum(sizes, 0), count)
-    gl.store(out, _best((ranks, lists, starts, listed, count), index, BITS, WARPS))
+    else:
+        low, high = _range_of_row(ranks, count, index, WARPS)
+    gl.store(out, _best((ranks, lists, starts, listed, count), low, high, index, WARPS))

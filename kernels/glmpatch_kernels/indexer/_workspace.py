@@ -19,6 +19,8 @@ import triton.language as tl
 from glmpatch_kernels.indexer import layout
 
 PAGE = tl.constexpr(layout.PAGE)
+DIRECT_TILES = tl.constexpr(2)
+"""A row of at most this many tiles has no minima and no shortlists."""
 SLICE_BITS = tl.constexpr(5)
 MOST_SLICES = tl.constexpr(2**SLICE_BITS.value)
 NO_KEY = tl.constexpr(2**32 - 1)

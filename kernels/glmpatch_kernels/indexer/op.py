@@ -11,14 +11,34 @@ from glmpatch_kernels.indexer.config import IndexerConfig
 from glmpatch_kernels.indexer.layout import DIM, HEADS, PAGE, IndexKeys
 from glmpatch_kernels.launching import launch
 
+_MOST_STRANDS = 256  # every selecting block reads the minima of them all
+
 
 def longest_context(selected: int) -> int:
-    """What two levels of groups reach: 1,048,576 for the top 2,048."""
+    """The longest that is tested: 1,048,576 for the top 2,048."""
     return 512 * selected
 
 
+class _Grid(NamedTuple):
+    """For each token."""
+
+    blocks: int
+    strands: int
+    slices: int
+    row_words: int
+
+
+def _grid(tokens: int, longest: int, selected: int, config: IndexerConfig) -> _Grid:
+    pages, tile = max(triton.cdiv(longest, PAGE), 1), 2 * selected
+    blocks = max(min(config.blocks // tokens, _MOST_STRANDS, pages), 1)
+    strands = blocks * triton.cdiv(tile, blocks * PAGE)
+    slices = min(config.select_blocks // tokens, triton.cdiv(longest, tile))
+    slices = min(max(slices, 1), _workspace.MOST_SLICES.value)
+    return _Grid(blocks, strands, slices, _workspace.row_words(pages, strands, slices, tile))
+
+
 def workspace_bytes(tokens: int, longest: int, selected: int, config: IndexerConfig) -> int:
-    """What `select` may use. It touches 4 bytes for each key of the real contexts, and little else."""
+    """What `select` may use. It writes 4 bytes a key of the real contexts, and little else."""
     return 4 * tokens * _grid(tokens, longest, selected, config).row_words
 
 
@@ -51,47 +71,27 @@ def select(
     if workspace is None:
         workspace = out.new_empty(size, dtype=torch.uint8)
     require_tensor("workspace", workspace[:size], torch.uint8, (size,))
+    if workspace.data_ptr() % 16:
+        raise ValueError("workspace must start at a multiple of 16 bytes")
     pages = min(triton.cdiv(keys.longest, PAGE), keys.page_table.shape[1])
     sizes = (pages, grid.strands, grid.row_words)
-    constants = {"SELECTED": selected, "DIRECT": 2 * config.direct * selected}
+    # Tokens come first in both grids, so that the blocks with no work are the last to start.
     launch(
         _score.score,
-        (grid.blocks, tokens),
+        (tokens, grid.blocks),
         *(query, weights, keys.cache, keys.page_table, keys.lengths, workspace),
         *(keys.cache.stride(0), len(keys.cache), *sizes),
         *(keys.page_table.stride(0), tokens // len(keys.page_table)),
-        **constants,
+        SELECTED=selected,
         PACKED_SCALES=keys.packed_scales,
         STAGES=config.stages,
-        PREFETCH=config.prefetch,
-        EVICT=config.evict,
         warps=4,
     )
     launch(
         _select.select,
-        (grid.slices, tokens),
+        (tokens, grid.slices),
         *(keys.lengths, workspace, out, *sizes),
-        **constants,
-        BITS=config.bits,
+        SELECTED=selected,
         WARPS=config.select_warps,
         warps=config.select_warps,
-        maxnreg=config.regs,
     )
-
-
-class _Grid(NamedTuple):
-    """For each token."""
-
-    blocks: int
-    strands: int
-    slices: int
-    row_words: int
-
-
-def _grid(tokens: int, longest: int, selected: int, config: IndexerConfig) -> _Grid:
-    pages, tile = max(triton.cdiv(longest, PAGE), 1), 2 * selected
-    blocks = max(min(config.blocks // tokens, config.most, pages), 1)
-    strands = blocks * triton.cdiv(tile, blocks * PAGE)
-    slices = min(config.select_blocks // tokens, triton.cdiv(longest, tile))
-    slices = min(max(slices, 1), _workspace.MOST_SLICES.value)
-    return _Grid(blocks, strands, slices, _workspace.row_words(pages, strands, slices, tile))

@@ -73,6 +73,8 @@ def prepare_attention(
         ROW=kv.cache.shape[2],
         SELECTED=selection.shape[1] if indexer else 0,
         PACKED_SCALES=bool(indexer and indexer.packed_scales),
+        # Fused with its squares, a sum differs in the last bit among the lanes that all store it.
+        enable_fp_fusion=False,
         warps=4,
     )
     return result

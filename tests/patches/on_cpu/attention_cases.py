@@ -17,6 +17,7 @@ from vllm.models.deepseek_v32 import attention as vllm_attention
 from vllm.models.deepseek_v32.common.kernels import fused_norm_rope
 from vllm.models.deepseek_v32.nvidia.ops import fused_q_cutedsl
 from vllm.v1.attention.backends.mla import indexer as vllm_indexer
+from vllm.v1.worker.workspace import current_workspace_manager
 
 from glmpatch.patches import projections, sparse_mla
 from glmpatch_kernels.checking import TOLERANCE, worst_row_error
@@ -257,7 +258,8 @@ def fp32_selection(query, weights, keys, out, _config):
 
 
 def test_the_indexer_selects_for_a_request_with_a_draft(tmp_path, monkeypatch):
-    with rank(tmp_path, model={"index_topk": 2048}) as r:
+    model = {"index_topk": 2048, "max_position_embeddings": 4096}
+    with rank(tmp_path, model=model, max_model_len=4096) as r:
         r.plan("indexer", {TOKENS: IndexerConfig(blocks=2)})
         with monkeypatch.context() as start_up:  # its check would take the interpreter minutes
             start_up.setattr(index_op, "select", fp32_selection)
@@ -284,9 +286,15 @@ def test_the_indexer_selects_for_a_request_with_a_draft(tmp_path, monkeypatch):
             num_prefill_tokens=0,
             decode=decode,
         )
+        reserved = ((layer.indexer.max_total_seq_len * 132,), torch.uint8)  # as in vLLM's profiling
+        (prefill_buffer,) = current_workspace_manager().get_simultaneous(reserved)
+        prefill_buffer.zero_()
+        current_workspace_manager().lock()
         with set_forward_context({layer.indexer.k_cache.prefix: metadata}, r.config, TOKENS):
             sparse_mla.select_keys(layer, shares, query, shares.float())
         assert receipt("indexer")["launches"] == {"select": 1}
+        # The scores went into vLLM's buffer, and took room only for the real contexts.
+        assert 2 * 2199 <= prefill_buffer.view(torch.int32).count_nonzero() <= 2 * 2240
         found = layer.topk_indices_buffer
         assert index_reference.error(query, shares.float(), keys, found) <= TOLERANCE
 
