@@ -72,7 +72,8 @@ def score(
             total = tl.sum(tl.maximum(tl.dot(keys, asking), 0.0) * shares[None, :], 1)
             rank = _rank(total * scales.to(tl.float32, bitcast=True))
             rank = tl.where(key + index * PAGE < length, rank, NO_KEY)
-            tl.store(ranks + index * PAGE + key, rank)
+            # The stream of keys would push them out of L2, and then slow down for their write-back.
+            tl.store(ranks + index * PAGE + key, rank, eviction_policy="evict_last")
             best = tl.minimum(best, rank)
         if length > DIRECT:
             tl.store(minima + strand * PAGE + key, best)
