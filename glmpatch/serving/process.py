@@ -72,6 +72,10 @@ def running_server(
     port = port or free_port()
     argv = launcher_command(["--host", _HOST, *args])
     environment = launcher_environment(model, port) | dict(env or {})
+    # The launcher registers in its temporary folder, so both sides must mean the same one.
+    temporary = environment["TMPDIR"] = (env or {}).get("TMPDIR") or tempfile.gettempdir()
+    if not os.path.isdir(temporary):
+        raise ServerStartError(f"TMPDIR is {temporary}, which is not a folder")
     with contextlib.ExitStack() as stack:
         if log_path is None:
             log_path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "server.log")
@@ -80,7 +84,8 @@ def running_server(
         launcher = stack.enter_context(
             process_group(argv, environment, grace_s=_STOP_GRACE_S, output=log)
         )
-        node = _wait_until_ready(launcher, log_path, timeout_s, cancel or threading.Event())
+        cancel = cancel or threading.Event()
+        node = _wait_until_ready(launcher, temporary, log_path, timeout_s, cancel)
         yield RunningServer(node.port or port, log_path, launcher, node)
 
 
@@ -105,11 +110,15 @@ def free_port() -> int:
 
 
 def _wait_until_ready(
-    launcher: subprocess.Popen[bytes], log_path: Path, timeout_s: float, cancel: threading.Event
+    launcher: subprocess.Popen[bytes],
+    temporary: str,
+    log_path: Path,
+    timeout_s: float,
+    cancel: threading.Event,
 ) -> Node:
     deadline = time.monotonic() + timeout_s
     while launcher.poll() is None and time.monotonic() < deadline:
-        for node in running_nodes():
+        for node in running_nodes(temporary):
             with contextlib.suppress(ProcessLookupError):
                 if node.is_ready() and os.getpgid(node.pid) == os.getpgid(launcher.pid):
                     return node

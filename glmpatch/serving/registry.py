@@ -74,10 +74,13 @@ def registered(
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def running_nodes() -> list[Node]:
-    """Every live launcher of this user. Folders that killed ones left behind are removed."""
+def running_nodes(temporary_folder: str | None = None) -> list[Node]:
+    """Every live launcher of this user with that TMPDIR, or else with this process's.
+
+    Folders that killed ones left behind are removed.
+    """
     nodes = []
-    for path in _root().glob(f"*/{_RECORD}"):
+    for path in _root(temporary_folder).glob(f"*/{_RECORD}"):
         with contextlib.suppress(FileNotFoundError), path.open() as record:
             try:
                 fcntl.flock(record, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -92,8 +95,8 @@ def _read(folder: Path) -> Node:
     return Node(folder, **json.loads((folder / _RECORD).read_text()))
 
 
-def _root() -> Path:
-    root = Path(tempfile.gettempdir(), f"glmpatch-servers-{os.getuid()}")
+def _root(temporary_folder: str | None = None) -> Path:
+    root = Path(temporary_folder or tempfile.gettempdir(), f"glmpatch-servers-{os.getuid()}")
     with contextlib.suppress(FileExistsError):
         root.mkdir(mode=0o700)
     if root.lstat().st_uid != os.getuid() or root.is_symlink() or not root.is_dir():

@@ -60,6 +60,16 @@ def ready_pids():
     return [node.pid for node in running_nodes() if node.is_ready()]
 
 
+def test_a_server_is_found_wherever_temporary_files_go(toy, tmp_path, monkeypatch):
+    with toy.server(TMPDIR=str(tmp_path)) as server:
+        assert server.receipts()
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with toy.server() as server:
+        assert server.receipts()
+    with pytest.raises(ServerStartError, match="not a folder"), toy.server(TMPDIR="/no/such"):
+        pass
+
+
 def test_a_server_shows_its_receipts_and_holds_its_port(toy):
     with toy.server() as server:
         engine, *workers = server.receipts()
