@@ -61,7 +61,7 @@ def _crowded(prefills: int) -> Engine:
     """Streams and long prefills, so that every policy has work in every step."""
     patches = tuple(patch.name for patch in SCHEDULER_PATCHES)
     with only_patches(patches):
-        engine = Engine(Setting(patches, drafts=3), blocks=20_000, max_num_seqs=256)
+        engine = Engine(Setting(patches, drafts=3), blocks=20_000, dense=True, max_num_seqs=256)
     for index in range(256 - prefills):
         engine.add(Trace(index, 16, 50_000))
     for _ in range(50):

@@ -30,6 +30,7 @@ _logger = init_logger("vllm.glmpatch")
 # How many requests stand for a larger batch.
 _CONTEXT_SAMPLE = 16
 _ACCEPTANCE_SAMPLE = 32
+_CONTEXT_EVERY = 8  # steps; the mean context of a large batch moves slowly
 _DENSE_ADVICE = (
     " Short prompts are slow with vLLM's dense attention: "
     "try --attention-config.sparse_mla_force_mqa=true."
@@ -77,6 +78,7 @@ class SteeredScheduler(AsyncScheduler):
         self._caps: dict[Request, int] = {}
         self._refused: tuple[Request, int] | None = None
         self._context = 0.0
+        self._calls = 0
         self._placeholders = 0  # drafts that each decode brings to the next step
         self._drafted = 0
         self._warned = False
@@ -107,7 +109,9 @@ class SteeredScheduler(AsyncScheduler):
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         self._prefills = sorted(self._inflight_prefills)
-        self._context = self._mean_context()
+        self._calls += 1
+        if len(self.running) <= _CONTEXT_SAMPLE or self._calls % _CONTEXT_EVERY == 0:
+            self._context = self._mean_context()
         expected = self._steer()
         output = super().schedule(throttle_prefills)
         if expected is not None and expected.request_id not in output.num_scheduled_tokens:

@@ -9,6 +9,7 @@ from glmpatch.scheduling.step import Step
 
 _PROBE_EVERY = 64  # steps
 _FIRST_ROUNDS = 2
+_CHOOSE_EVERY = 5  # steps; cost and acceptance are averages over many more
 _KEEP = 0.99
 
 
@@ -28,6 +29,7 @@ class DraftPolicy:
         self._reached = [0.0] * max(most_requests)
         self._accepted = [0.0] * max(most_requests)
         self._steps = 0
+        self._chosen = (0, 0)  # requests, and the length for them
 
     def observe_time(self, step: Step, seconds: float) -> None:
         """For a step with no prefill."""
@@ -58,12 +60,14 @@ class DraftPolicy:
             return lengths[probe % len(lengths)]
         if phase == _PROBE_EVERY // 2:
             return lengths[-1]
-        return self._fastest(lengths, requests, context)
+        if self._steps % _CHOOSE_EVERY == 0 or self._chosen[0] != requests:
+            self._chosen = requests, self._fastest(lengths, requests, context)
+        return self._chosen[1]
 
     def _fastest(self, lengths: list[int], requests: int, context: float) -> int:
         """The longest of those with the least seconds a token.
 
-        It runs in every step, with cold caches, so `_features` is written out in one loop.
+        It runs often, with cold caches, so `_features` is written out in one loop.
         """
         fixed, by_token, by_root, by_key, by_draft = self._cost.weights
         by_token = by_token / 1e2 + by_key * context / 1e7
