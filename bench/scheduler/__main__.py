@@ -13,7 +13,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from bench import recording
-from bench.scheduler import report
+from bench.scheduler import report, workloads
 from bench.scheduler.workloads import (
     ALONE,
     DRAFT_SETTINGS,
@@ -45,8 +45,16 @@ def _rounds(settings: list[Setting], paired: bool) -> list[list[Setting]]:
     return rounds
 
 
+def _scores(rows: list[recording.Row]) -> report.Scores:
+    scores: report.Scores = {}
+    for row in rows:
+        if row.get("loads", 1) == workloads.VERSION:
+            scores.setdefault(row["setting"], {})[row["case"].removeprefix("scheduler/")] = row
+    return scores
+
+
 def _measure(args: argparse.Namespace) -> int:
-    from bench.scheduler.serving import measure
+    from bench.scheduler.serving import measure_rounds
     from glmpatch.checkpoint.synth import write_checkpoint
     from glmpatch.tuning.case import first_gpu
 
@@ -57,25 +65,28 @@ def _measure(args: argparse.Namespace) -> int:
     gpu = first_gpu().name
     path = recording.results_file(args.out, "scheduler", gpu)
     rows = json.loads(path.read_bytes()) if path.exists() else []
+    scores = _scores(rows)
     logs = Path(tempfile.mkdtemp(prefix="glmpatch-scheduler-"))
-    missing = [each for each in chosen if all(row["setting"] != each.name for row in rows)]
+    missing = [each for each in chosen if each.name not in scores]
     rounds = _rounds(missing, args.paired)
     print(f"The servers' logs are in {logs}", flush=True)
     write_checkpoint(logs / "rank", "rank")  # only its config: the weights are made at load
-    with contextlib.closing(measure(logs / "rank", rounds, args.server_args, logs)) as results:
+    results = measure_rounds(logs / "rank", rounds, args.server_args, logs)
+    common = {"gpu": gpu, "loads": workloads.VERSION, **recording.stamp()}
+    with contextlib.closing(results):
         for done, found in enumerate(results, 1):
             for setting, loads in found.items():
                 print(f"{setting.name}: {json.dumps(loads)}", flush=True)
-                common = {"gpu": gpu, "setting": setting.name, **recording.stamp()}
-                rows += [{"case": f"scheduler/{n}", **common, **each} for n, each in loads.items()]
+                rows += [
+                    {"case": f"scheduler/{load}", "setting": setting.name, **common, **figures}
+                    for load, figures in loads.items()
+                ]
             write_json(path, rows)
             left = [setting.name for settings in rounds[done:] for setting in settings]
             if left and time.monotonic() - start + _ROUND_S > 60 * args.minutes:
                 print(f"Out of time. Run it again for: {', '.join(left)}")
                 break
-    scores: report.Scores = {}
-    for row in rows:
-        scores.setdefault(row["setting"], {})[row["case"].removeprefix("scheduler/")] = row
+    scores = _scores(rows)
     print(*report.verdicts(scores), f"Results: {path}", sep="\n")
     if importlib.util.find_spec("matplotlib"):
         report.plot(scores, f"One TP=8 rank on {gpu}", path.with_suffix(".svg"))

@@ -71,7 +71,17 @@ class _Server:
         self._stack.close()
 
 
-def measure(
+def measure(model: Path, setting: Setting, extra_args: Sequence[str], log: Path) -> _Loads:
+    """The scores of each load of one setting."""
+    server = _Server(model, setting, extra_args, log)
+    try:
+        server.take_gpu()
+        return server.measure(setting)
+    finally:
+        server.stop()
+
+
+def measure_rounds(
     model: Path, rounds: Sequence[Sequence[Setting]], args: Sequence[str], logs: Path
 ) -> Generator[dict[Setting, _Loads], None, None]:
     """Yield each round's scores. Its servers start together, and then take their loads in turn."""

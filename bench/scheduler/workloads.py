@@ -7,6 +7,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+VERSION = 2
+"""Of the loads. Results of different versions cannot be compared; rows with none are of 1."""
+
 # The limits are fixed here, before any run. A request meets them or not as a whole.
 TARGET_S = 0.100
 _INTER_TOKEN_LIMIT_S = 1.15 * TARGET_S  # for 99% of a request's gaps

@@ -93,6 +93,20 @@ def test_a_run_stops_in_time_and_the_next_goes_on_from_there(tmp_path, monkeypat
     assert [row["setting"] for row in rows if row["case"] == "scheduler/mixed"] == names
 
 
+def test_results_of_older_loads_are_kept_but_not_counted(tmp_path, monkeypatch, events):
+    old = {"case": "scheduler/mixed", "setting": STEERED.name, "format": 1, "within_limits": 111}
+    (path := tmp_path / "scheduler-x.json").write_text(json.dumps([old]))
+    monkeypatch.setattr("sys.argv", ["", "--only", STEERED.name, f"--out={tmp_path}"])
+    assert command.main() == 0
+    first, *new = json.loads(path.read_text())
+    assert (first, [row["case"] for row in new]) == (old, ["scheduler/mixed", "scheduler/lone"])
+
+
+def test_one_setting_can_be_measured_alone(tmp_path, events):
+    assert list(serving.measure(tmp_path, LARGEST, [], tmp_path / "one.log")) == ["lone"]
+    assert events == [("up", "one"), ("down", "one")]
+
+
 def test_paired_servers_start_together_and_acceptance_needs_no_start(tmp_path, monkeypatch, events):
     monkeypatch.setattr("sys.argv", ["", "--only", "glmpatch-*", "--paired", f"--out={tmp_path}"])
     assert command.main() == 0
