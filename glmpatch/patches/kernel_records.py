@@ -101,7 +101,7 @@ KERNEL_PATCHES = (
     ),
     Patch(
         name="indexer",
-        reason="Selects a decode step's keys exactly, in bounded time whatever their scores.",
+        reason="Selects a decode step's keys exactly, whatever their scores, in two launches.",
         targets=(
             _after_loading("glmpatch.patches.indexer:adopt_layers"),
             Target(
@@ -109,6 +109,11 @@ KERNEL_PATCHES = (
                 "sparse_attn_indexer",
                 INDEXER_PARAMETERS,
                 "glmpatch.patches.indexer:run_indexer",
+            ),
+            Target(
+                "vllm.v1.worker.workspace",
+                "WorkspaceManager.get_simultaneous",
+                ("self", "*shapes_and_dtypes"),
             ),
         ),
         remove_when="Tuning finds vLLM's indexer as fast at every token count.",
