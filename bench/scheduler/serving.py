@@ -40,8 +40,8 @@ class _Server:
         server = running_server(
             str(model), args=args, env=environment, log_path=log, cancel=self._cancel
         )
-        self._thread = self._stack.enter_context(ThreadPoolExecutor(1))
-        self.started = self._thread.submit(self._stack.enter_context, server)
+        thread = self._stack.enter_context(ThreadPoolExecutor(1))
+        self.started = thread.submit(self._stack.enter_context, server)
 
     def take_gpu(self) -> None:
         self._gpu_is_free.touch()

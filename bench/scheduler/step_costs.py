@@ -13,7 +13,7 @@ _MOE = {1: 18.6, 6: 51.2, 32: 146.6, 96: 224.1, 512: 305.8, 8192: 1993.0}
 _OUR_ATTENTION = {1: 6.0, 6: 9.1, 32: 21.3, 96: 48.9, 256: 104.1, 768: 252.1}
 _STOCK_ATTENTION = {256: 242.3, 768: 693.8}
 _STOCK_ATTENTION_FROM = 1024
-# Microseconds a step: what the layers above leave of the steps in bench/results/step-h200.json.
+# Microseconds a step: what the layers above leave of `bench.step`'s times with stock's indexer.
 _REST = {1: 3430, 6: 3290, 32: 4660, 96: 6570, 8192: 87_300}
 _INDEXER = 3.4e-4  # microseconds for each key that a token scores; from stock on an H100
 

@@ -8,21 +8,10 @@ from glmpatch_kernels.projection import cases, op, reference
 from glmpatch_kernels.projection.config import GemmConfig, QueryConfig
 from glmpatch_kernels.sparse_mla.layout import PLAIN_ROW, SCALED_ROW
 from support.devices import DEVICE, MARKS, ON_GPU
+from support.projection_steps import step
 
 pytestmark = MARKS
-HIDDEN = 6144 if ON_GPU else 2048
 CONFIG = QueryConfig() if ON_GPU else QueryConfig(a_rows=32, a_warps=16, b_rows=128, b_warps=16)
-
-
-def step(tokens, row, indexer):
-    torch.manual_seed(tokens)
-    return (
-        torch.randn(tokens, HIDDEN, device=DEVICE).bfloat16(),
-        torch.randint(cases.POSITIONS, (tokens,), device=DEVICE),
-        cases.random_weights(HIDDEN, DEVICE, indexer=indexer, blackwell=row == PLAIN_ROW),
-        cases.empty_slots(tokens, row, DEVICE),
-        cases.empty_slots(tokens, cases.INDEX_ROW, DEVICE) if indexer else None,
-    )
 
 
 @pytest.mark.parametrize(

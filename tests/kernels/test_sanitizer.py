@@ -2,7 +2,6 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -17,9 +16,8 @@ def test_compute_sanitizer_finds_nothing_in_any_kernel(tool):
         pytest.skip("compute-sanitizer is not installed")
     command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--print-limit=10"]
     command += ["--kernel-name-exclude", "kns=at6native", "--report-api-errors=no"]
-    path = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
     # In one pool, an access past a tensor's end would land in another tensor unseen.
-    variables = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": os.pathsep.join(path)}
+    variables = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     result = subprocess.run(
         [*command, sys.executable, "-m", "support.every_kernel"],
         env=os.environ | variables,

@@ -11,7 +11,6 @@ from glmpatch_kernels.indexer.config import IndexerConfig
 from glmpatch_kernels.nvfp4_moe import cases as moe_cases
 from glmpatch_kernels.nvfp4_moe import op as moe
 from glmpatch_kernels.nvfp4_moe.config import MoeConfig
-from glmpatch_kernels.projection import cases as projection_cases
 from glmpatch_kernels.projection import op as projection
 from glmpatch_kernels.projection.config import GemmConfig, QueryConfig
 from glmpatch_kernels.sparse_mla import cases as mla_cases
@@ -19,6 +18,7 @@ from glmpatch_kernels.sparse_mla import op as mla
 from glmpatch_kernels.sparse_mla.config import SparseMlaConfig
 from glmpatch_kernels.sparse_mla.layout import PLAIN_ROW, SCALED_ROW
 from support.devices import is_hopper
+from support.projection_steps import step
 
 HIDDEN, K = 6144, 2048
 
@@ -46,24 +46,9 @@ def run_attention():
 
 
 def run_projections():
-    for tokens, row, with_indexer in (
-        (1, SCALED_ROW, False),
-        (3, SCALED_ROW, True),
-        (17, PLAIN_ROW, True),
-    ):
-        projection.prepare_attention(
-            rows(tokens),
-            torch.randint(projection_cases.POSITIONS, (tokens,), device="cuda"),
-            projection_cases.random_weights(
-                HIDDEN, "cuda", indexer=with_indexer, blackwell=row == PLAIN_ROW
-            ),
-            projection_cases.empty_slots(tokens, row, "cuda"),
-            projection_cases.empty_slots(tokens, projection_cases.INDEX_ROW, "cuda")
-            if with_indexer
-            else None,
-            torch.empty(tokens, K, dtype=torch.int32, device="cuda"),
-            QueryConfig(),
-        )
+    for case in ((1, SCALED_ROW, False), (3, SCALED_ROW, True), (17, PLAIN_ROW, True)):
+        selection = torch.empty(case[0], K, dtype=torch.int32, device="cuda")
+        projection.prepare_attention(*step(*case), selection, QueryConfig())
     projection.linear(rows(3, 2048), rows(96, 2048), GemmConfig())
 
 
