@@ -1,8 +1,9 @@
 """Chooses the draft length that yields the most tokens a second."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from glmpatch.scheduling.cost import CostModel
 from glmpatch.scheduling.step import Step
@@ -11,6 +12,10 @@ _PROBE_EVERY = 64  # steps
 _FIRST_ROUNDS = 2
 _CHOOSE_EVERY = 5  # steps; cost and acceptance are averages over many more
 _KEEP = 0.99
+_TIMED_STEPS = 32  # the most that a length's mean time stands for
+_HALF_LIFE = 512  # steps, of a timing's weight
+_OUTLIER = 2  # a step this far from the fit was held up, or seen early after one that was
+_OPTIMISM = 0.15  # a length with no timing is tried if the fit puts it this close to the best
 
 
 def candidate_lengths(longest: int, max_requests: int) -> list[int]:
@@ -19,12 +24,39 @@ def candidate_lengths(longest: int, max_requests: int) -> list[int]:
     return sorted(list(by_worth)[:max_requests])
 
 
+@dataclass
+class _Timing:
+    """The mean step of one length, among batches of about one size."""
+
+    seconds: float = 0.0
+    tokens: float = 0.0
+    context: float = 0.0
+    _weight: float = 0.0
+    _updated: int = 0
+
+    def weight(self, now: int) -> float:
+        return self._weight * 0.5 ** ((now - self._updated) / _HALF_LIFE)
+
+    def add(self, step: Step, seconds: float, now: int) -> None:
+        self._weight, self._updated = min(self.weight(now) + 1, _TIMED_STEPS), now
+        self.seconds += (seconds - self.seconds) / self._weight
+        self.tokens += (step.decode_tokens - self.tokens) / self._weight
+        self.context += (step.decode_context - self.context) / self._weight
+
+
 class DraftPolicy:
+    """Each length is timed at each batch size, since no one curve fits them all.
+
+    The host bounds small batches, and large ones read every expert. A fit over all steps only
+    fills the gaps, and carries a timing over to another context.
+    """
+
     def __init__(self, most_requests: Mapping[int, int]) -> None:
         """For each candidate length, the largest batch that has a full CUDA graph."""
         self._most_requests = dict(sorted(most_requests.items()))
         self._lengths: dict[int, list[int]] = {}  # by batch size
         self._cost = CostModel(size=5, memory=512)
+        self._timings: dict[tuple[int, int], _Timing] = defaultdict(_Timing)
         # By draft position: how often all earlier drafts were accepted, and then this one too.
         self._reached = [0.0] * max(most_requests)
         self._accepted = [0.0] * max(most_requests)
@@ -35,6 +67,10 @@ class DraftPolicy:
         """For a step with no prefill."""
         features = _features(step.decode_tokens, step.decode_context, step.drafted_before)
         self._cost.observe(features, seconds)
+        fit = self._cost.predict(features)
+        if self._cost.trusted and fit / _OUTLIER < seconds < fit * _OUTLIER:
+            timing = self._timings[_batch_class(step.decodes), step.drafted_before]
+            timing.add(step, seconds, self._steps)
 
     def observe_drafts(self, outcomes: Sequence[tuple[int, int]]) -> None:
         """One step's (drafted, accepted) for each request."""
@@ -65,12 +101,7 @@ class DraftPolicy:
         return self._chosen[1]
 
     def _fastest(self, lengths: list[int], requests: int, context: float) -> int:
-        """The longest of those with the least seconds a token.
-
-        It runs often, with cold caches, so `_features` is written out in one loop.
-        """
-        fixed, by_token, by_root, by_key, by_draft = self._cost.weights
-        by_token = by_token / 1e2 + by_key * context / 1e7
+        """The longest of those with the least seconds a token."""
         best, least = 0, math.inf
         gained, survival, rate, position = 1.0, 1.0, 0.5, 0
         for length in lengths:
@@ -80,13 +111,28 @@ class DraftPolicy:
                 survival *= rate
                 gained += survival
                 position += 1
-            tokens = requests * (length + 1)
-            seconds = fixed + by_token * tokens + by_root * tokens**0.5 / 10 + by_draft * length / 5
+            seconds = self._seconds(requests, context, length)
             if seconds / gained <= least:
                 best, least = length, seconds / gained
         return best
 
+    def _seconds(self, requests: int, context: float, length: int) -> float:
+        """Less than expected where little is known, so that close rivals get timed."""
+        seconds = self._cost.predict(_features(requests * (length + 1), context, length))
+        timing = self._timings[_batch_class(requests), length]
+        if fit := timing.seconds and self._cost.predict(
+            _features(timing.tokens, timing.context, length)
+        ):
+            seconds *= timing.seconds / fit
+        return seconds * (1 - _OPTIMISM / (1 + timing.weight(self._steps)))
 
-def _features(tokens: int, context: float, drafted: int) -> tuple[float, ...]:
+
+def _batch_class(requests: int) -> int:
+    """The next of 1, 2, 3, 4, 6, 8, 12, 16..., as a batch is padded to a graph of such a size."""
+    stride = 1 << max((requests - 1).bit_length() - 2, 0)
+    return -(-requests // stride) * stride
+
+
+def _features(tokens: float, context: float, drafted: int) -> tuple[float, ...]:
     """The root stands for the experts that a step reads, which more tokens come to share."""
     return (1.0, tokens / 1e2, math.sqrt(tokens) / 10, tokens * context / 1e7, drafted / 5)

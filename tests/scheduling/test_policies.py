@@ -1,3 +1,5 @@
+import itertools
+import random
 import subprocess
 import sys
 
@@ -8,7 +10,7 @@ from hypothesis import strategies as st
 from glmpatch.scheduling.admission import AdmissionPolicy, Prompt, ShortestFirstQueue
 from glmpatch.scheduling.chunks import ChunkPolicy
 from glmpatch.scheduling.cost import CostModel, StepTimer
-from glmpatch.scheduling.drafts import candidate_lengths
+from glmpatch.scheduling.drafts import DraftPolicy, candidate_lengths
 from glmpatch.scheduling.step import Step
 
 GRAPHS = range(64, 8193, 64)
@@ -142,3 +144,39 @@ def test_a_chunk_is_shared_out_whole(chunk, facts):
         grants = policy.share(chunk, prompts)
         assert sum(grants.values()) == min(chunk, sum(prompt.work for prompt in prompts))
         assert all(0 <= grants[prompt.request] <= prompt.work for prompt in prompts)
+
+
+# Milliseconds a step on an H200, by requests and draft length. The host bounds one request's.
+STEP_MS = {
+    1: {0: 5.3, 1: 7.3, 2: 8.6, 3: 9.6, 5: 11.7},
+    4: {0: 7.0, 1: 9.0, 2: 11.1, 3: 12.8, 5: 16.6},
+    16: {0: 12.2, 1: 17.6, 2: 22.0, 3: 24.0, 5: 26.5},
+}
+CHANCES = (0.84, 0.66, 0.49, 0.34, 0.28)
+
+
+def share_of_best_speed(policy, requests, steps, rng, stalls=()):
+    """Serves a batch with two steps in flight. Compares with the best fixed length."""
+    costs, in_flight, lengths = STEP_MS[requests], [], []
+    for index in range(steps):
+        in_flight.append(policy.choose(requests, 1000))
+        if len(in_flight) > 2:
+            lengths.append(length := in_flight.pop(0))
+            seconds = costs[length] / 1e3 * rng.gauss(1, 0.1 if requests == 1 else 0.02)
+            step = Step(requests, requests * (length + 1), 1000, 0, 0, length)
+            policy.observe_time(step, seconds + 2 * (index in stalls))
+            draws = [rng.random() for _ in range(requests)]
+            policy.observe_drafts([(length, sum(d < c for c in CHANCES[:length])) for d in draws])
+
+    def speed(lengths):
+        return sum(1 + sum(CHANCES[:each]) for each in lengths) / sum(map(costs.get, lengths))
+
+    return speed(lengths) / max(speed([length]) for length in costs)
+
+
+@pytest.mark.parametrize("stalls", [(), (2, 3, 12, 13)])
+@pytest.mark.parametrize("batches", list(itertools.permutations(STEP_MS)))
+def test_each_batch_finds_its_best_length_whatever_ran_before(batches, stalls):
+    policy, rng = DraftPolicy(dict.fromkeys(STEP_MS[1], 32)), random.Random(0)
+    for requests in batches:
+        assert share_of_best_speed(policy, requests, 600, rng, stalls) > 0.97
