@@ -28,11 +28,11 @@ from glmpatch.errors import GlmpatchError
 from glmpatch.serving.files import make_writable, write_json
 
 _SETTINGS = (STEERED, *RIVALS, LARGEST, *ALONE, *DRAFT_SETTINGS)
-_ROUND_S = 180  # allowed for one: a start, its loads, and the stop
+_ROUND_S = 240  # allowed for one: a start, its loads, and the stop
 
 
 def _rounds(settings: list[Setting], paired: bool) -> list[list[Setting]]:
-    """The settings of one server each, or of two. Two servers for long prompts would not fit."""
+    """The settings of one server each, or of two. Only two with drafts fit together."""
     servers = [
         [setting for setting in settings if setting.server == server]
         for server in dict.fromkeys(setting.server for setting in settings)
@@ -40,8 +40,8 @@ def _rounds(settings: list[Setting], paired: bool) -> list[list[Setting]]:
     rounds = []
     while servers:
         rounds.append(servers.pop(0))
-        if paired and servers and servers[-1][0].drafts:
-            rounds[-1] += servers.pop()
+        if paired and servers and rounds[-1][0].drafts:
+            rounds[-1] += servers.pop(0)
     return rounds
 
 
@@ -97,14 +97,17 @@ def _simulate(args: argparse.Namespace) -> int:
     from bench.scheduler.simulation import simulate
 
     scores = {each.name: simulate(each) for each in dict.fromkeys((*SWEEP, *_SETTINGS))}
-    best = sorted(SWEEP, key=lambda each: report.rank(scores[each.name]["mixed"]), reverse=True)
     print("Simulated, on a model of one rank on an H200. None of this is a measurement.")
-    for setting in (STEERED, *ALONE, *best[:5], LARGEST):
-        mixed, lone = scores[setting.name]["mixed"], scores[setting.name]["lone"]
-        print(
-            f"{setting.name}: {mixed['within_limits']} of {mixed['requests']} within limits, "
-            f"slowest first token {mixed['ttft_max_ms']:.0f} ms, {lone['ttft_max_ms']:.0f} ms alone"
-        )
+    for load in workloads.RATES:
+        ranks = {each: report.rank(scores[each.name][load]) for each in SWEEP}
+        best = sorted(ranks, key=ranks.__getitem__, reverse=True)
+        for setting in (STEERED, *ALONE, *best[:5], LARGEST):
+            got, lone = scores[setting.name][load], scores[setting.name]["lone"]
+            print(
+                f"{setting.name}: {got['within_limits']} of {got['requests']} within limits, "
+                f"slowest first token {got['ttft_max_ms']:.0f} ms, {lone['ttft_max_ms']:.0f} ms "
+                f"alone ({load})"
+            )
     print(*report.verdicts(scores), sep="\n")
     return 0
 
@@ -128,7 +131,7 @@ def main() -> int:
     add("mode", nargs="?", choices=modes, default="measure", help="only measure needs a GPU")
     add("--only", nargs="+", default=["*"], metavar="GLOB", help="the settings to measure")
     add("--minutes", type=float, default=8, help="start no further server that may end later")
-    add("--paired", action="store_true", help="start two servers at once; needs 140 GB")
+    add("--paired", action="store_true", help="start two draft servers at once; needs 140 GB")
     add("--out", type=Path, default=Path(__file__).parents[1] / "results", metavar="DIR")
     add("--server-args", type=shlex.split, default=[], metavar="WORDS", help="for every server")
     args = parser.parse_args()

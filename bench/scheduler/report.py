@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from bench.scheduler.workloads import DRAFT_SETTINGS, LARGEST, RIVALS, STEERED, TARGET_S
+from bench.scheduler.workloads import DRAFT_SETTINGS, LARGEST, RATES, RIVALS, STEERED, TARGET_S
 
 Scores = dict[str, dict[str, dict[str, float]]]
 """By setting's name, then load, then figure."""
 
 _PLOTTED = {
-    "mixed": "within_limits",
+    **dict.fromkeys(RATES, "within_limits"),
     "lone": "ttft_max_ms",
     **{f"drafts_b{requests}": "output_tokens_per_s" for requests in (1, 4, 16)},
 }
@@ -18,14 +18,15 @@ _PLOTTED = {
 def verdicts(scores: Scores) -> Iterator[str]:
     """A line for each target whose settings have all been run."""
     ours = scores.get(STEERED.name, {})
-    if ours and all(rival.name in scores for rival in RIVALS):
-        best = max((scores[rival.name]["mixed"] for rival in RIVALS), key=rank)
-        for figure, least in (("within_limits", 1.2), ("output_tokens_per_s", 0.95)):
-            ratio = ours["mixed"][figure] / max(best[figure], 1)
-            yield _line(f"mixed: {figure} over the best stock setting's", ratio, least)
-    if ours:
-        ratio = ours["mixed"]["itl_p99_ms"] / 1e3 / TARGET_S
-        yield _line("mixed: p99 inter-token time over its target", ratio, most=1.15)
+    for load in filter(ours.__contains__, RATES):
+        if all(rival.name in scores for rival in RIVALS):
+            stock = (each for name, each in scores.items() if name.startswith("stock"))
+            best = max((each[load] for each in stock if load in each), key=rank)
+            for figure, least in (("within_limits", 1.2), ("output_tokens_per_s", 0.95)):
+                ratio = ours[load][figure] / max(best[figure], 1)
+                yield _line(f"{load}: {figure} over the best stock setting's", ratio, least)
+        ratio = ours[load]["itl_p99_ms"] / 1e3 / TARGET_S
+        yield _line(f"{load}: p99 inter-token time over its target", ratio, most=1.15)
     if ours and LARGEST.name in scores:
         ratio = ours["lone"]["ttft_max_ms"] / scores[LARGEST.name]["lone"]["ttft_max_ms"]
         yield _line("lone: first-token time over the largest chunk's", ratio, most=1.03)

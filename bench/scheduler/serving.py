@@ -20,6 +20,7 @@ from glmpatch.serving.process import running_server
 
 _TIMEOUT_S = 300
 _ENCODING_S = 0.5  # the time that the threads get to start before the load does
+_TOKEN_BYTES = 53_941  # of cache, over 78 layers
 _Loads = dict[str, dict[str, float]]
 
 
@@ -47,11 +48,7 @@ class _Server:
         self._gpu_is_free.touch()
 
     def measure(self, setting: Setting) -> _Loads:
-        server, loads = self.started.result(), workloads.loads(setting)
-        if setting == workloads.LARGEST:  # a rival only for the lone prompt
-            del loads["mixed"]
-        elif setting != workloads.STEERED:
-            loads.pop("lone", None)
+        server, loads = self.started.result(), workloads.measured_loads(setting)
         if setting.drafts:
             call = {"method": "set_acceptance", "args": [setting.acceptance]}
             Client(server.url).request("/collective_rpc", call)
@@ -136,8 +133,9 @@ def server_args(setting: Setting) -> list[str]:
         # As at TP=8, the worker has its own process, so launching never delays a completion.
         "distributed-executor-backend": "mp",
         "max-model-len": 8192 if setting.drafts else workloads.MAX_MODEL_LEN,
-        # The same on any card, and small enough for two servers on an H200.
-        "kv-cache-memory-bytes": 1_600_000_000 if setting.drafts else 9_000_000_000,
+        # The same on any card. Two servers with drafts fit on an H200.
+        "kv-cache-memory-bytes": _TOKEN_BYTES
+        * (30_000 if setting.drafts else workloads.CACHE_TOKENS),
         "gpu-memory-utilization": 0.1,
         "max-num-seqs": workloads.MAX_REQUESTS,
         "max-num-batched-tokens": 1024 if setting.drafts else setting.chunk,
@@ -148,7 +146,8 @@ def server_args(setting: Setting) -> list[str]:
         "speculative-config": json.dumps(speculation),
         "compilation-config": json.dumps(graphs),
     }
-    return [f"--{name}={value}" for name, value in options.items()]
+    flags = ["--long-prefill-token-threshold-adaptive"] * setting.adaptive
+    return [f"--{name}={value}" for name, value in options.items()] + flags
 
 
 def send(url: str, traces: Sequence[Trace]) -> None:

@@ -68,6 +68,7 @@ def build_config(setting: Setting, dense: bool = False, **scheduler_options: Any
         "max_num_batched_tokens": setting.chunk,
         "max_num_seqs": workloads.MAX_REQUESTS,
         "long_prefill_token_threshold": setting.threshold,
+        "long_prefill_token_threshold_adaptive": setting.adaptive,
         "async_scheduling": True,
     } | scheduler_options
     config = configs.VllmConfig(
@@ -194,7 +195,7 @@ def simulate(setting: Setting) -> dict[str, dict[str, float]]:
     """The scores of each load."""
     loads = workloads.loads(setting)
     with only_patches(setting.patches):
-        engine = Engine(setting)
+        engine = Engine(setting, workloads.CACHE_TOKENS // _BLOCK)
         for traces in loads.values():
             engine.run(traces)
     return {name: workloads.score(traces) for name, traces in loads.items() if name != "warm-up"}

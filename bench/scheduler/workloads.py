@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-VERSION = 2
+VERSION = 3
 """Of the loads. Results of different versions cannot be compared; rows with none are of 1."""
 
 # The limits are fixed here, before any run. A request meets them or not as a whole.
@@ -17,8 +17,13 @@ _FIRST_TOKEN_LIMIT_S = 1.0
 _LONG_FIRST_TOKEN_LIMIT_S = 30.0
 _LONG = 32_768
 
+RATES = {"mixed": 1, "busy": 2}
+"""The loads of chats among long prompts, and how fast their requests come."""
+
 MAX_MODEL_LEN = 66_560
 MAX_REQUESTS = 32
+# With much less, long prompts that wait for room hold up stock's queue. A B200 has far more.
+CACHE_TOKENS = 268_800
 LARGEST_CHUNK = 8192
 _GRAPHS = (16, 32, 64, *range(128, 1025, 64), 1536, 2048, 4096, LARGEST_CHUNK)
 REQUEST_GRAPHS = (1, 2, 4, 8, 12, 16, 24, MAX_REQUESTS)
@@ -38,6 +43,7 @@ class Setting:
     interval: int = 1
     drafts: int = 0
     acceptance: str = "published"
+    adaptive: bool = False  # the threshold rises to a fair share of the chunk
 
     @property
     def name(self) -> str:
@@ -46,7 +52,8 @@ class Setting:
             side = self.patches[0]
         if self.drafts:
             return f"{side}-{self.acceptance}-k{self.drafts}"
-        return f"{side}-chunk{self.chunk}-threshold{self.threshold}-interval{self.interval}"
+        name = f"{side}-chunk{self.chunk}-threshold{self.threshold}-interval{self.interval}"
+        return name + "-adaptive" * self.adaptive
 
     @property
     def server(self) -> "Setting":
@@ -62,14 +69,18 @@ STEERED = Setting(("timed_chunks", "short_first"))
 ALONE = [Setting(("timed_chunks",)), Setting(("short_first",), chunk=960)]
 """Each policy without the other. `short_first` gets the rivals' chunk."""
 SWEEP = [
-    Setting(chunk=chunk, threshold=int(chunk * share), interval=interval)
+    Setting(chunk=chunk, threshold=int(chunk * share), interval=interval, adaptive=adaptive)
     for chunk in (384, 512, 640, 768, 896, 960, 1024, 2048, LARGEST_CHUNK)
-    for share in (0, 1 / 32, 1 / 8, 1 / 4, 1 / 3, 1 / 2, 3 / 4)
-    for interval in (1, 2, 4)
-    if share != 1 / 32 or chunk == LARGEST_CHUNK
+    for share in (0, 3 / 4, *(1 / parts for parts in (2, 3, 4, 6, 8, 9, 10, 12, 32)))
+    for interval, adaptive in ((1, False), (1, True), (2, False), (4, False))
+    if (share or not adaptive) and (share != 1 / 32 or chunk > 1024)
 ]
-RIVALS = [Setting(chunk=960, threshold=320), Setting(chunk=960, threshold=240)]
-"""SWEEP's best in simulation, and the one that leaves most room for short prompts."""
+RIVALS = [
+    Setting(chunk=960, threshold=320),
+    Setting(chunk=960, threshold=106, adaptive=True),
+    Setting(chunk=960, threshold=160, adaptive=True),
+]
+"""SWEEP's best in simulation on the mixed load and on the busy one, and one between them."""
 LARGEST = Setting()
 
 DRAFT_SETTINGS = [
@@ -101,29 +112,36 @@ def loads(setting: Setting) -> dict[str, list[Trace]]:
     if setting.drafts:
         # Fewer streams need more tokens to average their luck out. Collapsed ones have none.
         published = setting.acceptance == "published"
-        tokens = {1: 4000, 4: 1500, 16: 800} if published else dict.fromkeys((1, 4, 16), 400)
+        tokens = {1: 7000, 4: 2500, 16: 1000} if published else dict.fromkeys((1, 4, 16), 400)
         return {"warm-up": _streams(3, 200)} | {
             f"drafts_b{requests}": _streams(requests, each) for requests, each in tokens.items()
         }
     chats = [Trace(4 + index / 2, 200 * (1 + index), 96) for index in range(6)]
     return {
         "warm-up": [Trace(0, 40_960, 1), Trace(3.9, 24_576, 1), *chats],
-        "mixed": _mixed(seconds=60, seed=0),
+        **{name: _mixed(seconds=60, seed=0, rate=rate) for name, rate in RATES.items()},
         "lone": [Trace(0, 65_536, 1)],
     }
+
+
+def measured_loads(setting: Setting) -> dict[str, list[Trace]]:
+    """A load takes a GPU a minute, so a setting runs only those that it is compared on."""
+    skipped = {STEERED: (), RIVALS[0]: ("lone",), LARGEST: ("mixed", "busy")}
+    names = skipped.get(setting, ("mixed", "lone"))
+    return {name: traces for name, traces in loads(setting).items() if name not in names}
 
 
 def _streams(count: int, tokens: int) -> list[Trace]:
     return [Trace((count + index / count) * 1e-4, 256, tokens) for index in range(count)]
 
 
-def _mixed(seconds: int, seed: int) -> list[Trace]:
-    """Chats, 1.5 a second, and one 32K to 64K prompt for every 10 seconds, all at random times."""
+def _mixed(seconds: int, seed: int, rate: int) -> list[Trace]:
+    """At a rate of 1: 1.5 chats a second, and a 32K to 64K prompt in 10, all at random times."""
     rng = random.Random(seed)
     traces, now = [], 0.0
-    while (now := now + rng.expovariate(1.5)) < seconds:
+    while (now := now + rng.expovariate(1.5 * rate)) < seconds:
         traces.append(Trace(now, rng.randint(100, 1500), rng.randint(64, 192)))
-    for _ in range(seconds // 10):
+    for _ in range(seconds * rate // 10):
         traces.append(Trace(rng.uniform(0, seconds), rng.randint(_LONG, 2 * _LONG), 16))
     return sorted(traces, key=lambda trace: trace.arrival)
 

@@ -90,7 +90,7 @@ def test_a_run_stops_in_time_and_the_next_goes_on_from_there(tmp_path, monkeypat
     # One server has the GPU at a time, and none is measured twice.
     assert events == [(event, name) for name in names for event in ("up", "down")]
     rows = json.loads((tmp_path / "scheduler-x.json").read_text())
-    assert [row["setting"] for row in rows if row["case"] == "scheduler/mixed"] == names
+    assert [row["setting"] for row in rows if row["case"] == "scheduler/busy"] == names
 
 
 def test_results_of_older_loads_are_kept_but_not_counted(tmp_path, monkeypatch, events):
@@ -99,7 +99,8 @@ def test_results_of_older_loads_are_kept_but_not_counted(tmp_path, monkeypatch, 
     monkeypatch.setattr("sys.argv", ["", "--only", STEERED.name, f"--out={tmp_path}"])
     assert command.main() == 0
     first, *new = json.loads(path.read_text())
-    assert (first, [row["case"] for row in new]) == (old, ["scheduler/mixed", "scheduler/lone"])
+    assert first == old
+    assert [row["case"] for row in new] == [f"scheduler/{n}" for n in ("mixed", "busy", "lone")]
 
 
 def test_one_setting_can_be_measured_alone(tmp_path, events):
@@ -108,9 +109,9 @@ def test_one_setting_can_be_measured_alone(tmp_path, events):
 
 
 def test_paired_servers_start_together_and_acceptance_needs_no_start(tmp_path, monkeypatch, events):
-    monkeypatch.setattr("sys.argv", ["", "--only", "glmpatch-*", "--paired", f"--out={tmp_path}"])
+    monkeypatch.setattr("sys.argv", ["", "--only", "*-k5", "--paired", f"--out={tmp_path}"])
     assert command.main() == 0
-    kinds = ["up", "up", "published", "collapsed", "down", "down"]
+    kinds = ["up", "up", *["published", "collapsed"] * 2, "down", "down"]
     assert [event for event, _ in events] == kinds
 
 
