@@ -107,8 +107,10 @@ def measure_rounds(
 
 def server_env(setting: Setting) -> dict[str, str]:
     """Only the scheduler differs between the sides: the kernel patches are the same on both."""
+    off = [patch.name for patch in SCHEDULER_PATCHES if patch.name not in setting.patches]
     return {
         "GLMPATCH_ENABLE": ",".join(setting.patches),
+        "GLMPATCH_DISABLE": ",".join([*os.environ.get("GLMPATCH_DISABLE", "").split(), *off]),
         "GLMPATCH_ITL_MS": f"{workloads.TARGET_S * 1e3:g}",
     }
 

@@ -35,7 +35,8 @@ _BLOCK = 64
 
 @contextlib.contextmanager
 def only_patches(names: Sequence[str]) -> Iterator[None]:
-    switches = {"GLMPATCH": "on", "GLMPATCH_ENABLE": ",".join(names), "GLMPATCH_DISABLE": ""}
+    off = ",".join(patch.name for patch in SCHEDULER_PATCHES if patch.name not in names)
+    switches = {"GLMPATCH": "on", "GLMPATCH_ENABLE": ",".join(names), "GLMPATCH_DISABLE": off}
     try:
         with mock.patch.dict(os.environ, switches):
             activation.activate(SCHEDULER_PATCHES)

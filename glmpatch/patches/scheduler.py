@@ -63,6 +63,15 @@ class SteeredScheduler(AsyncScheduler):
 
     clock = staticmethod(time.monotonic)
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """Where it cannot steer, the scheduler is vLLM's own, unless it is a user's subclass."""
+        if cls is SteeredScheduler and (
+            obstacle := steering_obstacle(args[0] if args else kwargs["vllm_config"])
+        ):
+            _decline(obstacle)
+            return AsyncScheduler(*args, **kwargs)
+        return super().__new__(cls)
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._largest: int = self.max_num_scheduled_tokens
@@ -84,8 +93,7 @@ class SteeredScheduler(AsyncScheduler):
         self._warned = False
         self._by_priority = self.scheduler_config.policy == "priority"
         self._decisions: dict[str, int] = {}
-        if obstacle := steering_obstacle(self.vllm_config):
-            _decline(obstacle)
+        if steering_obstacle(self.vllm_config):
             return
         if is_applied("timed_chunks"):
             graphs = self.vllm_config.compilation_config.prefill_cudagraph_capture_token_sizes
@@ -97,7 +105,9 @@ class SteeredScheduler(AsyncScheduler):
                 largest = min(self._largest, self._dense_until)
                 self._dense_chunks = ChunkPolicy(_target_seconds(), largest, graphs or (), ranks)
             receipts.note("timed_chunks", "target_ms", self._chunks.target_s * 1e3)
-        if is_applied("short_first"):
+        if is_applied("short_first") and self.cache_aware_window:
+            receipts.declined("short_first", "cache-aware admission orders the queue")
+        elif is_applied("short_first"):
             self.waiting = self._queue = ShortestFirstQueue(self._describe_waiting)
             if self.queued_workload_tally is not None:
                 self.waiting = TalliedRequestQueue(self._queue, self.queued_workload_tally)
@@ -160,7 +170,7 @@ class SteeredScheduler(AsyncScheduler):
 
     def _share_by_work(self, chunk: int, queue: ShortestFirstQueue[Request]) -> Request | None:
         seats = self._seats - len(self.running) - self.num_waiting_for_streaming_input
-        waiting = queue.front(chunk, seats) if seats > 0 else []
+        waiting = queue.front(chunk, seats, _is_ready) if seats > 0 else []
         if len(self._prefills) == 1 and not waiting:  # the usual step of a long prompt
             request = self._prefills[0]
             self._caps[request] = self._admission.give_all(request, min(_work(request), chunk))
@@ -176,6 +186,8 @@ class SteeredScheduler(AsyncScheduler):
         grants = self._admission.share(chunk, running + waiting)
         queue.promoted = self._admission.aged
         head = queue.peek_request() if waiting else None
+        if head is not None and not _is_ready(head):  # vLLM passes it by
+            head = waiting[0].request
         starting = [prompt for prompt in waiting if grants[prompt.request]]
         if running and starting and not self._may_admit(head, running + starting):
             # Tokens kept for a prompt that cannot start would stall those that hold the cache.
@@ -286,6 +298,12 @@ class SteeredScheduler(AsyncScheduler):
                 chunks.target_s * 1e3,
                 _DENSE_ADVICE if chunks is self._dense_chunks else "",
             )
+
+
+def _is_ready(request: Request) -> bool:
+    """False while its grammar compiles."""
+    structured = request.structured_output_request
+    return structured is None or structured.is_grammar_ready
 
 
 def _work(request: Request) -> int:

@@ -1,4 +1,4 @@
-"""The scheduler's patches. They are off by default until a GPU has shown that they win."""
+"""The scheduler's patches. One is on by default only if a GPU has shown that it wins alone."""
 
 from glmpatch.patching.record import Patch, Target
 
@@ -56,7 +56,6 @@ SCHEDULER_PATCHES = (
             ),
         ),
         remove_when="vLLM lets a short prompt pass a long one that is being prefilled.",
-        default_on=False,
     ),
     Patch(
         name="draft_length",

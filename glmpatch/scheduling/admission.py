@@ -35,15 +35,21 @@ class ShortestFirstQueue(Generic[_Request]):
         self._by_age: list[Prompt[_Request]] = []
         self.promoted: _Request | None = None  # goes first while it is in the queue
 
-    def front(self, tokens: int, seats: int) -> list[Prompt[_Request]]:
+    def front(
+        self, tokens: int, seats: int, ready: Callable[[_Request], bool] = lambda _: True
+    ) -> list[Prompt[_Request]]:
         """The prompts that could start in a step: the shortest, up to a budget, and the oldest."""
-        prompts = []
-        for prompt in itertools.islice(self._by_work, max(seats, 0)):
+        prompts: list[Prompt[_Request]] = []
+        for prompt in self._by_work:
+            if len(prompts) >= seats:
+                break
+            if not ready(prompt.request):
+                continue
             prompts.append(prompt)
             if (tokens := tokens - prompt.work) <= 0:
                 break
-        if prompts and self._by_age[0] not in prompts:
-            prompts.append(self._by_age[0])
+        if prompts and (oldest := self._by_age[0]) not in prompts and ready(oldest.request):
+            prompts.append(oldest)
         return prompts
 
     def add_request(self, request: _Request) -> None:

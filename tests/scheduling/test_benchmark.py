@@ -51,7 +51,9 @@ def events(tmp_path, monkeypatch):
 
     @contextlib.contextmanager
     def stand_in(model, *, args, env, log_path, cancel):
-        name, enabled = log_path.stem, env["GLMPATCH_ENABLE"].split(",")
+        name, enabled = log_path.stem, set(env["GLMPATCH_ENABLE"].split(","))
+        enabled |= {patch.name for patch in SCHEDULER_PATCHES if patch.default_on}
+        enabled -= set(env["GLMPATCH_DISABLE"].split(","))
         while not Path(env["BENCH_GPU_IS_FREE"]).exists():
             if cancel.wait(0.01):
                 raise GlmpatchError("the start was cancelled")

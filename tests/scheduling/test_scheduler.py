@@ -3,21 +3,24 @@
 import itertools
 import random
 import statistics
+from concurrent.futures import Future
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from prometheus_client import generate_latest
+from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.metrics.loggers import StatLoggerManager
 from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.request import RequestStatus
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
+from vllm.v1.structured_output.request import StructuredOutputRequest
 
 import glmpatch
 from bench.scheduler.simulation import Engine, build_config, only_patches
 from bench.scheduler.step_costs import DRAFT_S
-from bench.scheduler.workloads import ACCEPTANCE, Setting, Trace, score
+from bench.scheduler.workloads import ACCEPTANCE, MAX_MODEL_LEN, Setting, Trace, score
 from glmpatch.errors import GlmpatchError
 from glmpatch.patches import scheduler, scheduler_graphs
 
@@ -156,6 +159,29 @@ def test_a_short_prompt_passes_a_long_one_and_then_decodes_in_every_step():
     assert later == [{long.request_id: 1023, short.request_id: 1}] * 19
 
 
+def test_a_grammar_that_is_compiling_holds_up_nobody_and_then_passes():
+    engine = engine_with("short_first", chunk=1024)
+    long = engine.add(Trace(0, 60_000, 1))
+    steps(engine, 3)
+    structured, grammar = engine.add(Trace(0, 1500, 1)), Future()
+    params = StructuredOutputsParams(json_object=True)
+    structured.structured_output_request = StructuredOutputRequest(params, grammar)
+    structured.status = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
+    assert [each.num_scheduled_tokens for each in steps(engine, 2)] == [{long.request_id: 1024}] * 2
+    plain = engine.add(Trace(0, 4000, 100))
+    assert engine.step().num_scheduled_tokens == {plain.request_id: 1024}
+    grammar.set_result(object())
+    assert engine.step().num_scheduled_tokens == {structured.request_id: 1024}
+
+
+def test_a_users_own_order_of_admission_wins():
+    with only_patches(["short_first"]):
+        engine = Engine(Setting(chunk=1024), cache_aware_admission_window=8)
+        assert "cache-aware" in glmpatch.status()["short_first"]["declined"][0]
+    long, _ = engine.add(Trace(0, 9000, 1)), engine.add(Trace(0, 100, 1))
+    assert engine.step().num_scheduled_tokens == {long.request_id: 1024}
+
+
 def test_a_cached_prefix_counts_as_done():
     engine = engine_with("short_first", chunk=512)
     engine.add(Trace(0, 20_000, 1), [5] * 20_000)
@@ -232,14 +258,26 @@ def test_a_users_own_table_of_lengths_wins():
     [
         ({"scheduler_cls": AsyncScheduler}, "--scheduler-cls"),
         ({"async_scheduling": False}, "async scheduling is off"),
+        ({"enable_chunked_prefill": False}, "chunked prefill is off"),
     ],
 )
 def test_it_declines_with_the_reason(options, reason):
     with only_patches(ALL):
-        engine = Engine(Setting(drafts=3), **options)
+        engine = Engine(Setting(chunk=MAX_MODEL_LEN, drafts=3), **options)
         assert all(reason in glmpatch.status()[name]["declined"][0] for name in ALL)
     assert not isinstance(engine.scheduler, scheduler.SteeredScheduler)
     assert engine.scheduler.dynamic_sd_lookup is None
+
+
+def test_a_users_subclass_is_kept_and_not_steered():
+    class Own(scheduler.SteeredScheduler):
+        pass
+
+    with only_patches(ALL):
+        engine = Engine(Setting(chunk=1024), scheduler_cls=Own)
+    long, _ = engine.add(Trace(0, 9000, 1)), engine.add(Trace(0, 100, 1))
+    assert type(engine.scheduler) is Own
+    assert engine.step().num_scheduled_tokens == {long.request_id: 1024}
 
 
 def test_with_no_patch_the_scheduler_is_stock():
