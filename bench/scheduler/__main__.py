@@ -59,19 +59,25 @@ def _measure(args: argparse.Namespace) -> int:
     from glmpatch.tuning.case import first_gpu
 
     start = time.monotonic()
-    chosen = [each for each in _SETTINGS if any(fnmatchcase(each.name, g) for g in args.only)]
+    in_turns = args.mode == "turns"
+    known = [each for each in DRAFT_SETTINGS if not each.patches] if in_turns else _SETTINGS
+    chosen = [each for each in known if any(fnmatchcase(each.name, glob) for glob in args.only)]
     if not chosen:
-        raise GlmpatchError(f"--only matches none of: {', '.join(s.name for s in _SETTINGS)}")
+        raise GlmpatchError(f"--only matches none of: {', '.join(each.name for each in known)}")
     gpu = first_gpu().name
     path = recording.results_file(args.out, "scheduler", gpu)
     rows = json.loads(path.read_bytes()) if path.exists() else []
     scores = _scores(rows)
     logs = Path(tempfile.mkdtemp(prefix="glmpatch-scheduler-"))
-    missing = [each for each in chosen if each.name not in scores]
-    rounds = _rounds(missing, args.paired)
+    missing = [
+        each
+        for each in chosen
+        if not any(load.startswith("turns") == in_turns for load in scores.get(each.name, ()))
+    ]
+    rounds = _rounds(missing, args.paired and not in_turns)
     print(f"The servers' logs are in {logs}", flush=True)
     write_checkpoint(logs / "rank", "rank")  # only its config: the weights are made at load
-    results = measure_rounds(logs / "rank", rounds, args.server_args, logs)
+    results = measure_rounds(logs / "rank", rounds, args.server_args, logs, in_turns)
     common = {"gpu": gpu, "loads": workloads.VERSION, **recording.stamp()}
     with contextlib.closing(results):
         for done, found in enumerate(results, 1):
@@ -125,10 +131,10 @@ def _overhead(args: argparse.Namespace) -> int:
 
 
 def main() -> int:
-    modes = {"measure": _measure, "simulate": _simulate, "overhead": _overhead}
+    modes = {"measure": _measure, "turns": _measure, "simulate": _simulate, "overhead": _overhead}
     parser = argparse.ArgumentParser(prog="python -m bench.scheduler", description=__doc__)
     add = parser.add_argument
-    add("mode", nargs="?", choices=modes, default="measure", help="only measure needs a GPU")
+    add("mode", nargs="?", choices=modes, default="measure", help="the first two need a GPU")
     add("--only", nargs="+", default=["*"], metavar="GLOB", help="the settings to measure")
     add("--minutes", type=float, default=8, help="start no further server that may end later")
     add("--paired", action="store_true", help="start two draft servers at once; needs 140 GB")

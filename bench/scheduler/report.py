@@ -12,6 +12,7 @@ _PLOTTED = {
     **dict.fromkeys(RATES, "within_limits"),
     "lone": "ttft_max_ms",
     **{f"drafts_b{requests}": "output_tokens_per_s" for requests in (1, 4, 16)},
+    **{f"turns_b{requests}": "steered_percent" for requests in (1, 4, 16)},
 }
 
 
@@ -31,12 +32,18 @@ def verdicts(scores: Scores) -> Iterator[str]:
         ratio = ours["lone"]["ttft_max_ms"] / scores[LARGEST.name]["lone"]["ttft_max_ms"]
         yield _line("lone: first-token time over the largest chunk's", ratio, most=1.03)
     for acceptance, least in (("published", 0.97), ("collapsed", 1.3)):
-        settings = [setting for setting in DRAFT_SETTINGS if setting.acceptance == acceptance]
-        if all(setting.name in scores for setting in settings):
-            for load in scores[settings[0].name]:
-                *fixed, steered = (scores[s.name][load]["output_tokens_per_s"] for s in settings)
-                what = f"{load}, {acceptance} acceptance: speed over the best fixed length run"
-                yield _line(what, steered / max(fixed), least)
+        *fixed, steered = (
+            scores.get(each.name, {}) for each in DRAFT_SETTINGS if each.acceptance == acceptance
+        )
+        for load in fixed[0]:
+            what = f"{load}, {acceptance} acceptance: speed over the best fixed length run"
+            if not all(load in each for each in fixed):
+                continue
+            if load in steered:
+                best_speed = max(each[load]["output_tokens_per_s"] for each in fixed)
+                yield _line(what, steered[load]["output_tokens_per_s"] / best_speed, least)
+            elif load.startswith("turns"):
+                yield _line(what, min(each[load]["steered_percent"] for each in fixed) / 100, least)
 
 
 def rank(mixed: dict[str, float]) -> tuple[float, float]:

@@ -12,7 +12,7 @@ from pathlib import Path
 import requests
 
 from bench.scheduler import workloads
-from bench.scheduler.workloads import Setting, Trace
+from bench.scheduler.workloads import DRAFTING, Setting, Trace
 from glmpatch.errors import GlmpatchError, printable
 from glmpatch.patches.scheduler_records import SCHEDULER_PATCHES
 from glmpatch.serving.client import Client
@@ -29,6 +29,7 @@ class _Server:
 
     def __init__(self, model: Path, setting: Setting, args: Sequence[str], log: Path) -> None:
         self._log, self._cancel, self._stack = log, threading.Event(), ExitStack()
+        self._setting = setting
         self._gpu_is_free = log.with_suffix(".go")
         path = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")]
         environment = server_env(setting) | {
@@ -48,19 +49,31 @@ class _Server:
         self._gpu_is_free.touch()
 
     def measure(self, setting: Setting) -> _Loads:
-        server, loads = self.started.result(), workloads.measured_loads(setting)
+        loads = workloads.measured_loads(setting)
+        self.set_acceptance(setting)
+        scores = {name: self.serve(traces) for name, traces in loads.items()}
+        self.check_patches()
+        del scores["warm-up"]
+        return scores
+
+    def set_acceptance(self, setting: Setting) -> None:
         if setting.drafts:
             call = {"method": "set_acceptance", "args": [setting.acceptance]}
-            Client(server.url).request("/collective_rpc", call)
-        for traces in loads.values():
-            send(server.url, traces)
-        for receipt in server.receipts():
+            Client(self.started.result().url).request("/collective_rpc", call)
+
+    def serve(self, traces: Sequence[Trace]) -> dict[str, float]:
+        send(self.started.result().url, traces)
+        return workloads.score(traces)
+
+    def check_patches(self) -> None:
+        for receipt in self.started.result().receipts():
             for name in (patch.name for patch in SCHEDULER_PATCHES):
                 state = receipt["patches"][name]
                 active = state["state"] == "applied" and not state["declined"]
-                if active != (name in setting.patches):
-                    raise GlmpatchError(f"{setting.name} had {name} as {state}. See {self._log}.")
-        return {name: workloads.score(each) for name, each in loads.items() if name != "warm-up"}
+                if active != (name in self._setting.patches):
+                    raise GlmpatchError(
+                        f"{self._setting.name} had {name} as {state}. See {self._log}."
+                    )
 
     def stop(self) -> None:
         self._cancel.set()
@@ -79,9 +92,16 @@ def measure(model: Path, setting: Setting, extra_args: Sequence[str], log: Path)
 
 
 def measure_rounds(
-    model: Path, rounds: Sequence[Sequence[Setting]], args: Sequence[str], logs: Path
+    model: Path,
+    rounds: Sequence[Sequence[Setting]],
+    args: Sequence[str],
+    logs: Path,
+    in_turns: bool = False,
 ) -> Generator[dict[Setting, _Loads], None, None]:
-    """Yield each round's scores. Its servers start together, and then take their loads in turn."""
+    """Yield each round's scores. Its servers start together, and serve one at a time.
+
+    With `in_turns`, a `draft_length` server stays up throughout, and alternates with each setting.
+    """
     with ExitStack() as stack:
 
         def start(settings: Sequence[Setting]) -> dict[Setting, _Server]:
@@ -91,18 +111,42 @@ def measure_rounds(
                 stack.callback(servers[each].stop)
             return servers
 
+        steered = start([DRAFTING] if in_turns and rounds else [])
         upcoming = map(start, rounds)
         servers = next(upcoming, {})
         for settings in rounds:
-            for server in servers.values():
+            for server in (steered | servers).values():
                 server.take_gpu()
             following = next(upcoming, {})
-            for server in servers.values():
+            for server in (steered | servers).values():
                 server.started.result()
-            yield {setting: servers[setting.server].measure(setting) for setting in settings}
+            yield {
+                each: _take_turns(each, servers[each.server], steered[DRAFTING])
+                if in_turns
+                else servers[each.server].measure(each)
+                for each in settings
+            }
             with ThreadPoolExecutor() as pool:
                 list(pool.map(_Server.stop, servers.values()))
             servers = following
+
+
+def _take_turns(setting: Setting, fixed: _Server, steered: _Server) -> _Loads:
+    """The host bounds a small batch, and its speed drifts by more than the sides differ."""
+    for server in (fixed, steered):
+        server.set_acceptance(setting)
+        server.serve(workloads.loads(setting)["warm-up"])
+    scores = {}
+    for load in workloads.turn_loads(setting.acceptance):
+        speeds: dict[_Server, list[float]] = {fixed: [], steered: []}
+        for turn in range(workloads.TURNS):
+            for server in (steered, fixed) if turn % 2 else (fixed, steered):
+                traces = workloads.turn_loads(setting.acceptance)[load]
+                speeds[server].append(server.serve(traces)["output_tokens_per_s"])
+        scores[load] = workloads.score_turns(speeds[fixed], speeds[steered])
+    for server in (fixed, steered):
+        server.check_patches()
+    return scores
 
 
 def server_env(setting: Setting) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -83,13 +84,16 @@ RIVALS = [
 """SWEEP's best in simulation on the mixed load and on the busy one, and one between them."""
 LARGEST = Setting()
 
+DRAFTING = Setting(("draft_length",), drafts=5)
 DRAFT_SETTINGS = [
     # In simulation, a length of 1 is at least 13% behind the best at every batch size.
     *(Setting(drafts=length) for length in range(2, 6)),
-    Setting(("draft_length",), drafts=5),
+    DRAFTING,
     Setting(drafts=5, acceptance="collapsed"),
-    Setting(("draft_length",), drafts=5, acceptance="collapsed"),
+    replace(DRAFTING, acceptance="collapsed"),
 ]
+TURNS = 6
+"""How often `draft_length` and a fixed length each serve a load when they take turns."""
 
 
 @dataclass
@@ -129,6 +133,24 @@ def measured_loads(setting: Setting) -> dict[str, list[Trace]]:
     skipped = {STEERED: (), RIVALS[0]: ("lone",), LARGEST: ("mixed", "busy")}
     names = skipped.get(setting, ("mixed", "lone"))
     return {name: traces for name, traces in loads(setting).items() if name not in names}
+
+
+def turn_loads(acceptance: str) -> dict[str, list[Trace]]:
+    """One turn of each load. It takes seconds, in which the host's speed changes little."""
+    published = acceptance == "published"
+    tokens = {1: 1200, 4: 600, 16: 400} if published else dict.fromkeys((1, 4, 16), 100)
+    return {f"turns_b{requests}": _streams(requests, each) for requests, each in tokens.items()}
+
+
+def score_turns(fixed: Sequence[float], steered: Sequence[float]) -> dict[str, float]:
+    """From each side's output tokens a second, turn by turn. The error is the standard one."""
+    percents = 100 * np.divide(steered, fixed)
+    return {
+        "output_tokens_per_s": statistics.harmonic_mean(fixed),
+        "steered_tokens_per_s": statistics.harmonic_mean(steered),
+        "steered_percent": statistics.geometric_mean(percents),
+        "percent_error": statistics.stdev(percents.tolist()) / len(percents) ** 0.5,
+    }
 
 
 def _streams(count: int, tokens: int) -> list[Trace]:

@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -115,6 +116,30 @@ def test_paired_servers_start_together_and_acceptance_needs_no_start(tmp_path, m
     assert command.main() == 0
     kinds = ["up", "up", *["published", "collapsed"] * 2, "down", "down"]
     assert [event for event, _ in events] == kinds
+
+
+def test_taking_turns_cancels_a_host_that_slows_down(tmp_path, monkeypatch, capsys, events):
+    slowdown = (1.01**sent for sent in itertools.count())
+
+    def send(url, traces):
+        seconds = next(slowdown) * (1 if url.startswith("glmpatch") else 1.5)
+        for trace in traces:
+            trace.times = [seconds]
+
+    monkeypatch.setattr(serving, "send", send)
+    monkeypatch.setattr("sys.argv", ["", "--only", "*-k2", f"--out={tmp_path}"])
+    assert command.main() == 0  # these rows must not pass for turns
+    events.clear()
+    monkeypatch.setattr("sys.argv", ["", "turns", "--minutes=600", f"--out={tmp_path}"])
+    assert command.main() == 0
+    verdicts = [line for line in capsys.readouterr().out.splitlines() if line.startswith("met")]
+    assert [("turns_b" in line, ": 1.500 (" in line) for line in verdicts] == [(True, True)] * 6
+    up = list(itertools.accumulate({"up": 1, "down": -1}.get(event, 0) for event, _ in events))
+    assert (max(up), up[-1]) == (2, 0)
+    assert events.count(("up", "glmpatch-published-k5")) == 1
+    assert ("collapsed", "glmpatch-published-k5") in events
+    events.clear()
+    assert (command.main(), events) == (0, [])
 
 
 def test_streams_are_timed_from_their_arrival_and_a_refusal_is_an_error():
