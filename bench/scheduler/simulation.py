@@ -183,6 +183,8 @@ class Engine:
         if names:
             self._steps += 1
             seconds = self.seconds(scheduled.total_num_scheduled_tokens, scored)
+            if prefill_ends:
+                seconds = max(seconds, step_costs.PREFILL_S)
             if self._dense and 0 < len(prefill_ends) < len(names) and max(prefill_ends) <= 2048:
                 seconds = max(seconds, step_costs.DENSE_S)
             done_at = max(self.now, self._gpu_free_at) + seconds * self._rng.gauss(1, 0.02)

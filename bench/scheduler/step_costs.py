@@ -1,11 +1,12 @@
 """What a step of `rank` costs on an H200 with glmpatch's kernels. The simulation's GPU.
 
-Only the tables' points were measured. A real server's steps of 960 tokens took about 4% longer.
+Only the tables' points were measured.
 """
 
 import numpy as np
 
 DRAFT_S = 0.3e-3  # for each draft position: step/mtp5_b1 less step/b6, over five
+PREFILL_S = 0.043  # the host's time for a step with a prefill, whose attention has no graph
 DENSE_S = 0.15  # the host's time for decodes beside a prefill with dense attention
 
 # Microseconds a layer, by tokens: from bench/results/layers-h200.json and the shipped H200 plan.
@@ -16,13 +17,15 @@ _STOCK_ATTENTION_FROM = 1024
 # Microseconds a step: what the layers above leave of `bench.step`'s times with stock's indexer.
 _REST = {1: 3430, 6: 3290, 32: 4660, 96: 6570, 8192: 87_300}
 _INDEXER = 3.4e-4  # microseconds for each key that a token scores; from stock on an H100
+_SERVED = 1.045  # a real server's steps of 960 tokens, over the sum of the above
 
 
 def seconds(tokens: int, padded: int, scored: int) -> float:
     """Attention runs outside the graph, so it alone is spared the padding."""
     attention = _OUR_ATTENTION if tokens < _STOCK_ATTENTION_FROM else _STOCK_ATTENTION
     layers = 75 * _at(_MOE, padded) + 78 * _at(attention, tokens)
-    return (layers + _at(_REST, padded) + _INDEXER * scored) / 1e6
+    served = _SERVED if 192 < tokens < _STOCK_ATTENTION_FROM else 1
+    return served * (layers + _at(_REST, padded) + _INDEXER * scored) / 1e6
 
 
 def _at(table: dict[int, float] | dict[int, int], tokens: int) -> float:
