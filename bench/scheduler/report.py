@@ -66,5 +66,6 @@ def plot(scores: Scores, title: str, path: Path) -> None:
         values = {name: each[load][_PLOTTED[load]] for name, each in scores.items() if load in each}
         colours = ["tab:gray" if name.startswith("stock") else "tab:blue" for name in values]
         axes.bar_label(axes.barh(list(values), list(values.values()), color=colours), fmt="%.0f")
+        axes.margins(x=0.1)  # room for the labels
         axes.set_xlabel(f"{load}: {_PLOTTED[load]}")
     figure.savefig(path)
