@@ -80,8 +80,9 @@ RIVALS = [
     Setting(chunk=960, threshold=320),
     Setting(chunk=960, threshold=106, adaptive=True),
     Setting(chunk=960, threshold=160, adaptive=True),
+    Setting(chunk=2048, threshold=64, adaptive=True),
 ]
-"""SWEEP's best in simulation on the mixed load and on the busy one, and one between them."""
+"""SWEEP's best in simulation: first on the mixed load, last on the busy one, and two between."""
 LARGEST = Setting()
 
 DRAFTING = Setting(("draft_length",), drafts=5)
