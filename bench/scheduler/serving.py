@@ -151,12 +151,8 @@ def _take_turns(setting: Setting, fixed: _Server, steered: _Server) -> _Loads:
 
 def server_env(setting: Setting) -> dict[str, str]:
     """Only the scheduler differs between the sides: the kernel patches are the same on both."""
-    off = [patch.name for patch in SCHEDULER_PATCHES if patch.name not in setting.patches]
-    return {
-        "GLMPATCH_ENABLE": ",".join(setting.patches),
-        "GLMPATCH_DISABLE": ",".join([*os.environ.get("GLMPATCH_DISABLE", "").split(), *off]),
-        "GLMPATCH_ITL_MS": f"{workloads.TARGET_S * 1e3:g}",
-    }
+    switches = workloads.switches(setting.patches, os.environ.get("GLMPATCH_DISABLE", "").split())
+    return switches | {"GLMPATCH_ITL_MS": f"{workloads.TARGET_S * 1e3:g}"}
 
 
 def server_args(setting: Setting) -> list[str]:

@@ -35,8 +35,7 @@ _BLOCK = 64
 
 @contextlib.contextmanager
 def only_patches(names: Sequence[str]) -> Iterator[None]:
-    off = ",".join(patch.name for patch in SCHEDULER_PATCHES if patch.name not in names)
-    switches = {"GLMPATCH": "on", "GLMPATCH_ENABLE": ",".join(names), "GLMPATCH_DISABLE": off}
+    switches = {"GLMPATCH": "on", **workloads.switches(names)}
     try:
         with mock.patch.dict(os.environ, switches):
             activation.activate(SCHEDULER_PATCHES)
@@ -165,7 +164,8 @@ class Engine:
 
     def seconds(self, tokens: int, scored: int) -> float:
         padded = next((size for size in self.setting.graphs if size >= tokens), tokens)
-        return step_costs.seconds(tokens, tokens if tokens <= 192 else padded, scored)
+        decoding = tokens <= step_costs.LARGEST_DECODE
+        return step_costs.seconds(tokens, tokens if decoding else padded, scored)
 
     def _execute(self, scheduled: Any) -> tuple[float, Any, Any]:
         names, sampled, scored = list(scheduled.num_scheduled_tokens), [], 0

@@ -8,6 +8,7 @@ import numpy as np
 DRAFT_S = 0.3e-3  # for each draft position: step/mtp5_b1 less step/b6, over five
 PREFILL_S = 0.043  # the host's time for a step with a prefill, whose attention has no graph
 DENSE_S = 0.15  # the host's time for decodes beside a prefill with dense attention
+LARGEST_DECODE = 192  # tokens: 32 requests with 5 drafts
 
 # Microseconds a layer, by tokens: from bench/results/layers-h200.json and the shipped H200 plan.
 _MOE = {1: 18.6, 6: 51.2, 32: 146.6, 96: 224.1, 512: 305.8, 8192: 1993.0}
@@ -24,7 +25,7 @@ def seconds(tokens: int, padded: int, scored: int) -> float:
     """Attention runs outside the graph, so it alone is spared the padding."""
     attention = _OUR_ATTENTION if tokens < _STOCK_ATTENTION_FROM else _STOCK_ATTENTION
     layers = 75 * _at(_MOE, padded) + 78 * _at(attention, tokens)
-    served = _SERVED if 192 < tokens < _STOCK_ATTENTION_FROM else 1
+    served = _SERVED if LARGEST_DECODE < tokens < _STOCK_ATTENTION_FROM else 1
     return served * (layers + _at(_REST, padded) + _INDEXER * scored) / 1e6
 
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from glmpatch.patches.scheduler_records import SCHEDULER_PATCHES
+
 VERSION = 3
 """Of the loads. Results of different versions cannot be compared; rows with none are of 1."""
 
@@ -95,6 +97,12 @@ DRAFT_SETTINGS = [
 ]
 TURNS = 6
 """How often `draft_length` and a fixed length each serve a load when they take turns."""
+
+
+def switches(patches: Sequence[str], also_off: Sequence[str] = ()) -> dict[str, str]:
+    """The variables that turn these scheduler patches on and the others off."""
+    off = [patch.name for patch in SCHEDULER_PATCHES if patch.name not in patches]
+    return {"GLMPATCH_ENABLE": ",".join(patches), "GLMPATCH_DISABLE": ",".join([*also_off, *off])}
 
 
 @dataclass
