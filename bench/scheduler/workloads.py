@@ -147,7 +147,7 @@ def measured_loads(setting: Setting) -> dict[str, list[Trace]]:
 def turn_loads(acceptance: str) -> dict[str, list[Trace]]:
     """One turn of each load. It takes seconds, in which the host's speed changes little."""
     published = acceptance == "published"
-    tokens = {1: 1200, 4: 600, 16: 400} if published else dict.fromkeys((1, 4, 16), 100)
+    tokens = {1: 2000, 4: 600, 16: 400} if published else dict.fromkeys((1, 4, 16), 100)
     return {f"turns_b{requests}": _streams(requests, each) for requests, each in tokens.items()}
 
 

@@ -134,6 +134,29 @@ KERNEL_PATCHES = (
         remove_when="Tuning finds vLLM's projections as fast at every token count.",
     ),
     Patch(
+        name="draft_graph",
+        reason="Replays MTP's later drafts as one CUDA graph on Hopper, as vLLM does on Blackwell.",
+        targets=(
+            Target(
+                "vllm.v1.attention.backends.mla.flashmla_sparse",
+                "FlashMLASparseMetadataBuilder.__init__",
+                ("self", "kv_cache_spec", "layer_names", "vllm_config", "device"),
+                "glmpatch.patches.draft_graph:refresh_on_the_gpu",
+            ),
+            Target(
+                "vllm.v1.attention.backend",
+                "AttentionMetadataBuilder.update_draft_decode_metadata",
+                ("self", "metadata"),
+            ),
+            Target(
+                "vllm.v1.attention.ops.metadata",
+                "compute_token_to_req_indices",
+                ("query_start_loc", "out", "num_mapped_tokens", "num_tokens"),
+            ),
+        ),
+        remove_when="FlashMLA's sparse backend updates a draft's metadata in place.",
+    ),
+    Patch(
         name="o_proj",
         reason="Starts reading o_proj's weights while attention is still running.",
         targets=(

@@ -1,0 +1,104 @@
+"""`FOLDER`: drafts each step of a real engine in one graph and then eagerly, and saves both.
+
+Both run in one process on the same inputs, since two engines with random weights drift apart.
+"""
+
+import contextlib
+import os
+import random
+import sys
+from pathlib import Path
+from unittest import mock
+
+os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+
+import torch
+from vllm import LLM, SamplingParams
+from vllm.config import CUDAGraphMode
+from vllm.model_executor.layers.attention.sparse_mla_attention import SparseMLACommonMetadataBuilder
+from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
+
+import glmpatch
+from glmpatch.checkpoint import configs, generated
+
+# (prompt, output) tokens: on both sides of the top 2,048, ending so that batches of 4 to 1 run.
+REQUESTS = [(50, 20), (2030, 40), (700, 60), (5000, 80)]
+
+
+def no_graph(requests, tokens, *_, **__):
+    return BatchExecutionDescriptor(CUDAGraphMode.NONE, num_tokens=tokens, num_reqs=requests)
+
+
+@contextlib.contextmanager
+def one_by_one(speculator):
+    """vLLM builds each draft's metadata on the host, as it does without the patch."""
+    with (
+        mock.patch.object(speculator, "supports_decode_metadata_update", False),
+        mock.patch.object(speculator.decode_cudagraph_manager, "dispatch", no_graph),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def with_a_stale_map(speculator):
+    """The fault that the patch must not have: every token reads the first request's keys."""
+
+    def first_request(builder, batch):
+        return builder.req_id_per_token_buffer[: batch.num_actual_tokens].zero_()
+
+    with (
+        one_by_one(speculator),
+        mock.patch.object(SparseMLACommonMetadataBuilder, "_build_req_id_per_token", first_request),
+    ):
+        yield
+
+
+def record_drafts(speculator):
+    """Fills a list for each way with every step's (drafts, last hidden state), a row a request."""
+    ways = {"graph": contextlib.nullcontext, "faulty": with_a_stale_map, "eager": one_by_one}
+    found, propose = {name: [] for name in ways}, speculator.propose
+
+    def propose_in_each_way(batch, metadata, slots, hidden, *args, **kwargs):
+        hidden = hidden.clone()
+        for name, way in ways.items():
+            with way(speculator):
+                drafts = propose(batch, metadata, slots, hidden, *args, **kwargs)
+            found[name].append((drafts.cpu(), speculator.hidden_states[: len(drafts)].cpu()))
+        return drafts
+
+    speculator.propose = propose_in_each_way
+    return found
+
+
+def main(folder):
+    generated.write_folder(folder / "model", configs.model_config("mini-rank"))
+    llm = LLM(
+        str(folder / "model"),
+        load_format=generated.LOAD_FORMAT,
+        skip_tokenizer_init=True,
+        kv_cache_dtype="fp8",
+        max_model_len=8192,
+        max_num_seqs=4,
+        max_num_batched_tokens=8192,
+        gpu_memory_utilization=0.05,
+        kv_cache_memory_bytes=200_000_000,
+        speculative_config={"method": "mtp", "num_speculative_tokens": 4, "moe_backend": "triton"},
+        compilation_config={
+            "decode_cudagraph_capture_request_sizes": [1, 4],
+            "prefill_cudagraph_capture_token_sizes": [32],
+        },
+    )
+    speculator = llm.llm_engine.model_executor.driver_worker.model_runner.speculator
+    assert speculator.supports_decode_metadata_update, "vLLM drafts one by one"
+    found, rng = record_drafts(speculator), random.Random(0)
+    llm.generate(
+        [{"prompt_token_ids": rng.choices(range(300, 19000), k=size)} for size, _ in REQUESTS],
+        [SamplingParams(temperature=0, max_tokens=n, ignore_eos=True) for _, n in REQUESTS],
+    )
+    found = {way: list(map(torch.cat, zip(*steps, strict=True))) for way, steps in found.items()}
+    launched = [name for name, patch in glmpatch.status().items() if patch["launches"]]
+    torch.save(found | {"launched": launched}, folder / "drafts.pt")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
