@@ -14,6 +14,12 @@ _PLOTTED = {
     **{f"drafts_b{requests}": "output_tokens_per_s" for requests in (1, 4, 16)},
     **{f"turns_b{requests}": "steered_percent" for requests in (1, 4, 16)},
 }
+_LABELS = {
+    "within_limits": "requests within the limits",
+    "ttft_max_ms": "first token, ms (less is better)",
+    "output_tokens_per_s": "output tokens a second",
+    "steered_percent": "draft_length's speed, as % of that setting's",
+}
 
 
 def verdicts(scores: Scores) -> Iterator[str]:
@@ -64,8 +70,9 @@ def plot(scores: Scores, title: str, path: Path) -> None:
     figure.suptitle(title)
     for axes, load in zip(figure.subplots(len(loads), squeeze=False)[:, 0], loads, strict=True):
         values = {name: each[load][_PLOTTED[load]] for name, each in scores.items() if load in each}
-        colours = ["tab:gray" if name.startswith("stock") else "tab:blue" for name in values]
+        ours = [load.startswith("turns") or not name.startswith("stock") for name in values]
+        colours = ["tab:blue" if each else "tab:gray" for each in ours]
         axes.bar_label(axes.barh(list(values), list(values.values()), color=colours), fmt="%.0f")
         axes.margins(x=0.1)  # room for the labels
-        axes.set_xlabel(f"{load}: {_PLOTTED[load]}")
+        axes.set_xlabel(f"{load}: {_LABELS[_PLOTTED[load]]}")
     figure.savefig(path)

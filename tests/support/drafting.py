@@ -56,17 +56,21 @@ def with_a_stale_map(speculator):
 def record_drafts(speculator):
     """Fills a list for each way with every step's (drafts, last hidden state), a row a request."""
     ways = {"graph": contextlib.nullcontext, "faulty": with_a_stale_map, "eager": one_by_one}
-    found, propose = {name: [] for name in ways}, speculator.propose
+    found, later_drafts = {name: [] for name in ways}, speculator._run_multi_step_decode
+    drafts, hidden = speculator.draft_tokens, speculator.hidden_states
+    state = (drafts, hidden, speculator.sample_src_positions, speculator.input_buffers.positions)
 
-    def propose_in_each_way(batch, metadata, slots, hidden, *args, **kwargs):
-        hidden = hidden.clone()
+    # The first draft runs once: stock's indexer gives its keys in a different order each time.
+    def draft_in_each_way(batch, *args):
+        after_the_first = [tensor.clone() for tensor in state]
         for name, way in ways.items():
+            for tensor, saved in zip(state, after_the_first, strict=True):
+                tensor.copy_(saved)
             with way(speculator):
-                drafts = propose(batch, metadata, slots, hidden, *args, **kwargs)
-            found[name].append((drafts.cpu(), speculator.hidden_states[: len(drafts)].cpu()))
-        return drafts
+                later_drafts(batch, *args)
+            found[name].append((drafts[: batch.num_reqs].cpu(), hidden[: batch.num_reqs].cpu()))
 
-    speculator.propose = propose_in_each_way
+    speculator._run_multi_step_decode = draft_in_each_way
     return found
 
 
