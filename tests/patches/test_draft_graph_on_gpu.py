@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -27,8 +26,7 @@ def share_alike(one, other):
 @pytest.mark.timeout(START_TIMEOUT_S)
 @pytest.mark.parametrize("attention", SWITCHED_OFF)
 def test_one_graph_drafts_what_vllm_drafts_one_by_one(tmp_path, attention):
-    path = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
-    env = {"GLMPATCH": "on", "GLMPATCH_DISABLE": SWITCHED_OFF[attention], "PYTHONPATH": path}
+    env = {"GLMPATCH": "on", "GLMPATCH_DISABLE": SWITCHED_OFF[attention]}
     command = [sys.executable, "-m", "support.drafting", tmp_path]
     subprocess.run(command, env=os.environ | env, check=True)
     found = torch.load(tmp_path / "drafts.pt")

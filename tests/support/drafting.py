@@ -60,7 +60,7 @@ def record_drafts(speculator):
     drafts, hidden = speculator.draft_tokens, speculator.hidden_states
     state = (drafts, hidden, speculator.sample_src_positions, speculator.input_buffers.positions)
 
-    # The first draft runs once: stock's indexer gives its keys in a different order each time.
+    # The first draft runs once: past 2,048 keys, stock's does not repeat to the last bit.
     def draft_in_each_way(batch, *args):
         after_the_first = [tensor.clone() for tensor in state]
         for name, way in ways.items():
