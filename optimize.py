@@ -1,6 +1,6 @@
 """Verify glmpatch against stock vLLM, then measure both. See docs/serving-benchmarks.md."""
 
-from glmpatch.serving.benchmark.optimize import main
+from glmpatch.evaluation.benchmark.optimize import main
 
 if __name__ == "__main__":
     raise SystemExit(main())

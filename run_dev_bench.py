@@ -1,6 +1,6 @@
 """Measure a server's latency, throughput and cost. See docs/serving-benchmarks.md."""
 
-from glmpatch.serving.benchmark.command import main
+from glmpatch.evaluation.benchmark.command import main
 
 if __name__ == "__main__":
     raise SystemExit(main())

@@ -13,10 +13,10 @@ from typing import Any
 
 import modal
 
+from glmpatch.cloud import jobs, resources, weights
+from glmpatch.cloud.resources import CACHE, RUNS, WEIGHTS, commit
+from glmpatch.cloud.settings import NODE_GPUS, Settings, cost_notice
 from glmpatch.errors import GlmpatchError
-from glmpatch.serving.cloud import jobs, resources, weights
-from glmpatch.serving.cloud.resources import CACHE, RUNS, WEIGHTS, commit
-from glmpatch.serving.cloud.settings import NODE_GPUS, Settings, cost_notice
 
 try:
     SETTINGS = Settings.read(os.environ)
@@ -95,7 +95,7 @@ def check_job(job: jobs.Job) -> int:
 )
 def plan() -> None:
     """Make the kernel plan on one GPU, so that eight do not wait for it."""
-    from glmpatch.serving.cloud.node import make_plan
+    from glmpatch.cloud.node import make_plan
 
     print(_PLAN_COST, flush=True)
     try:
@@ -124,7 +124,7 @@ class Server:
 
     @modal.enter()
     def start(self) -> None:
-        from glmpatch.serving.cloud.node import Node, start_unless_it_keeps_failing
+        from glmpatch.cloud.node import Node, start_unless_it_keeps_failing
 
         print(_SERVER_COST, flush=True)
         self.node = Node(

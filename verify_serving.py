@@ -1,6 +1,6 @@
 """Check that a server gives the same answers as stock vLLM. See docs/correctness.md."""
 
-from glmpatch.serving.gate.command import main
+from glmpatch.evaluation.gate.command import main
 
 if __name__ == "__main__":
     raise SystemExit(main())

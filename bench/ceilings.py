@@ -2,7 +2,7 @@
 
 import torch
 
-from glmpatch.tuning.trials.timing import graph_time_us
+from glmpatch.ops.testbed.timing import graph_time_us
 
 
 def bytes_per_us() -> float:

@@ -14,10 +14,10 @@ import modal
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # Modal adds only this file's folder.
 
+from glmpatch.cloud import kernel_job, resources
+from glmpatch.cloud.settings import cost_notice, gpu_name
 from glmpatch.errors import GlmpatchError
-from glmpatch.serving.cloud import kernel_job, resources
-from glmpatch.serving.cloud.settings import cost_notice, gpu_name
-from glmpatch.serving.files import make_writable
+from glmpatch.host.files import make_writable
 
 LIMIT_S = 90 * 60
 _COST = cost_notice("Tests and benchmarks", 1, LIMIT_S)

@@ -11,8 +11,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from glmpatch.serving.cloud.kernel_job import commit_of
-from glmpatch.serving.files import make_writable, write_json
+from glmpatch.cloud.kernel_job import commit_of
+from glmpatch.host.files import make_writable, write_json
 
 Row = dict[str, Any]
 FORMAT = 1

@@ -16,7 +16,7 @@ import glmpatch
 from bench import ceilings
 from bench.step import CASES, Case
 from glmpatch.checkpoint import generated
-from glmpatch.serving.files import write_json
+from glmpatch.host.files import write_json
 
 _SAMPLES, _STEPS = 5, 12
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from glmpatch import _moved
 from glmpatch.errors import GlmpatchError
 from glmpatch.patches import PATCHES as _PATCHES
 from glmpatch.patching import activation as _activation
@@ -32,6 +33,7 @@ def status() -> dict[str, dict[str, Any]]:
     return _activation.status()
 
 
+_moved.install()
 try:
     activate()
 except GlmpatchError as _error:

@@ -2,14 +2,11 @@
 
 import argparse
 import importlib
-import io
-import os
-import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from glmpatch import __version__
-from glmpatch.errors import GlmpatchError, printable
+from glmpatch.host.exits import exit_code_of
 
 # Each module has add_arguments(parser) and run(args) -> exit code.
 _COMMANDS = {
@@ -19,29 +16,8 @@ _COMMANDS = {
     "doctor": ("glmpatch.serving.doctor", "check this machine, and whether the model fits"),
     "tune": ("glmpatch.tuning.command", "make the kernel plan for this GPU"),
     "bundle": ("glmpatch.serving.bundle", "write a self-contained submission/ folder"),
-    "demo": ("glmpatch.serving.demo", "serve a synthetic checkpoint, patched and stock"),
+    "demo": ("glmpatch.evaluation.demo", "serve a synthetic checkpoint, patched and stock"),
 }
-
-
-def exit_code_of(action: Callable[[], int]) -> int:
-    """Run an entry point. A user's error or Ctrl-C becomes an exit code, with no traceback."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A path or an answer may not fit the locale.
-        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
-    try:
-        return action()
-    except GlmpatchError as error:
-        problem = str(error)
-    except BrokenPipeError:  # As after `| head`. Python would flush into the pipe again at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
-    except OSError as error:
-        if error.filename is None:
-            raise
-        problem = f"cannot use {printable(error.filename)}: {error.strerror}"
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
-    print(f"glmpatch: {problem}", file=sys.stderr)
-    return 1
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from glmpatch.serving.gpus import gpu_count
+from glmpatch.host.gpus import gpu_count
 
 _ROOT = Path(__file__).resolve().parent.parent
 _HAS_GPU = gpu_count() > 0

@@ -7,7 +7,8 @@ import tomllib
 
 import pytest
 
-from glmpatch.cli import exit_code_of, main
+from glmpatch.cli import main
+from glmpatch.host.exits import exit_code_of
 from support.launching import ROOT, environment, run
 
 GLMPATCH = [sys.executable, "-m", "glmpatch"]

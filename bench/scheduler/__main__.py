@@ -23,9 +23,9 @@ from bench.scheduler.workloads import (
     SWEEP,
     Setting,
 )
-from glmpatch.cli import exit_code_of
 from glmpatch.errors import GlmpatchError
-from glmpatch.serving.files import make_writable, write_json
+from glmpatch.host.exits import exit_code_of
+from glmpatch.host.files import make_writable, write_json
 
 _SETTINGS = (STEERED, *RIVALS, LARGEST, *ALONE, *DRAFT_SETTINGS)
 _ROUND_S = 240  # allowed for one: a start, its loads, and the stop

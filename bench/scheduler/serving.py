@@ -14,8 +14,8 @@ import requests
 from bench.scheduler import workloads
 from bench.scheduler.workloads import DRAFTING, Setting, Trace
 from glmpatch.errors import GlmpatchError, printable
-from glmpatch.patches.scheduler_records import SCHEDULER_PATCHES
-from glmpatch.serving.client import Client
+from glmpatch.evaluation.client import Client
+from glmpatch.scheduling.records import SCHEDULER_PATCHES
 from glmpatch.serving.process import running_server
 
 _TIMEOUT_S = 300

@@ -27,8 +27,8 @@ import glmpatch
 from bench.scheduler import step_costs, workloads
 from bench.scheduler.workloads import Setting, Trace
 from glmpatch.checkpoint.configs import model_config
-from glmpatch.patches.scheduler_records import SCHEDULER_PATCHES
 from glmpatch.patching import activation
+from glmpatch.scheduling.records import SCHEDULER_PATCHES
 
 _BLOCK = 64
 

@@ -13,9 +13,9 @@ from vllm.model_executor.models.deepseek_v2 import DeepseekV2MoE
 from vllm.model_executor.models.utils import extract_layer_index
 
 from glmpatch.checkpoint import nvfp4
-from glmpatch.patches._adoption import Choices, on_every_rank, require_plain_glm
-from glmpatch.patches._moe_weights import Matrix, Surround
-from glmpatch.patches.moe import MOST_TOKENS_BESIDE_STOCK, check_block
+from glmpatch.ops.adoption import Choices, on_every_rank, require_plain_glm
+from glmpatch.ops.moe.adapter import MOST_TOKENS_BESIDE_STOCK, check_block
+from glmpatch.ops.moe.weights import Matrix, Surround
 from glmpatch.patching import receipts
 from glmpatch_kernels.nvfp4_moe import layout
 from glmpatch_kernels.nvfp4_moe.config import MoeConfig

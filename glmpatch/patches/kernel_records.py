@@ -19,7 +19,7 @@ _RUN_BLOCK = Target(
     "vllm.model_executor.models.deepseek_v2",
     "DeepseekV2MoE.forward",
     ("hidden_states", "already_sequence_parallel"),
-    "glmpatch.patches.moe:run_block",
+    "glmpatch.ops.moe.adapter:run_block",
 )
 _ATTEND = Target(
     _ATTENTION,
@@ -28,7 +28,7 @@ _ATTEND = Target(
         *("positions", "q_c", "q_nope", "q_pe", "index_q_fp8", "index_k"),
         *("index_weights_out", "kv_c", "k_pe", "ql_nope", "mqa_q", "output"),
     ),
-    "glmpatch.patches.sparse_mla:run_attention",
+    "glmpatch.ops.sparse_mla.adapter:run_attention",
 )
 
 
@@ -66,13 +66,13 @@ KERNEL_PATCHES = (
         name="moe",
         reason="Runs the whole NVFP4 MoE block in three launches, with BF16 activations.",
         targets=(
-            _after_loading("glmpatch.patches.moe:adopt_blocks"),
-            _expert_conversion("glmpatch.patches.moe:skip_conversion"),
+            _after_loading("glmpatch.ops.moe.adapter:adopt_blocks"),
+            _expert_conversion("glmpatch.ops.moe.adapter:skip_conversion"),
             Target(
                 _MODELOPT,
                 "ModelOptNvFp4FusedMoE.get_fused_moe_quant_config",
                 ("layer",),
-                "glmpatch.patches.moe:hide_quant_config",
+                "glmpatch.ops.moe.adapter:hide_quant_config",
             ),
             _RUN_BLOCK,
         ),
@@ -89,7 +89,7 @@ KERNEL_PATCHES = (
         name="sparse_mla",
         reason="Attends with 8 heads unpadded, and folds the merge into the value projection.",
         targets=(
-            _after_loading("glmpatch.patches.sparse_mla:adopt_layers"),
+            _after_loading("glmpatch.ops.sparse_mla.adapter:adopt_layers"),
             _ATTEND,
             Target(
                 "vllm.model_executor.layers.attention.attention",
@@ -103,12 +103,12 @@ KERNEL_PATCHES = (
         name="indexer",
         reason="Selects a decode step's keys exactly, whatever their scores, in two launches.",
         targets=(
-            _after_loading("glmpatch.patches.indexer:adopt_layers"),
+            _after_loading("glmpatch.ops.indexer.adapter:adopt_layers"),
             Target(
                 "vllm.model_executor.layers.sparse_attn_indexer",
                 "sparse_attn_indexer",
                 INDEXER_PARAMETERS,
-                "glmpatch.patches.indexer:run_indexer",
+                "glmpatch.ops.indexer.adapter:run_indexer",
             ),
             Target(
                 "vllm.v1.worker.workspace",
@@ -122,12 +122,12 @@ KERNEL_PATCHES = (
         name="projections",
         reason="Goes from the hidden state to the queries and cached keys in three launches.",
         targets=(
-            _after_loading("glmpatch.patches.projections:adopt_layers"),
+            _after_loading("glmpatch.ops.projections.adapter:adopt_layers"),
             Target(
                 _ATTENTION,
                 "DeepseekV32Attention.forward",
                 ("positions", "hidden_states"),
-                "glmpatch.patches.projections:run_projections",
+                "glmpatch.ops.projections.adapter:run_projections",
             ),
             replace(_ATTEND, replacement=None),
         ),
@@ -160,12 +160,12 @@ KERNEL_PATCHES = (
         name="o_proj",
         reason="Starts reading o_proj's weights while attention is still running.",
         targets=(
-            _after_loading("glmpatch.patches.o_proj:adopt_layers"),
+            _after_loading("glmpatch.ops.o_proj.adapter:adopt_layers"),
             Target(
                 "vllm.model_executor.layers.linear",
                 "RowParallelLinear.forward",
                 ("input_",),
-                "glmpatch.patches.o_proj:run_linear",
+                "glmpatch.ops.o_proj.adapter:run_linear",
             ),
         ),
         remove_when="Tuning finds vLLM's GEMM as fast at every token count.",

@@ -28,14 +28,14 @@ OPS = {
             shape_fields=("hidden", "experts", "top_k", "expert_width"),
             tokens=(*_DECODE, 256, 512, 2048, 8192),
             packages=("glmpatch_kernels.nvfp4_moe",),
-            trial="glmpatch.tuning.trials.moe:MoeTrial",
+            trial="glmpatch.ops.moe.trial:MoeTrial",
         ),
         Op(
             name="sparse_mla",
             shape_fields=("heads", "kv_lora", "rope", "v_head", "index_topk"),
             tokens=(*_DECODE, 256, 768),
             packages=("glmpatch_kernels.sparse_mla",),
-            trial="glmpatch.tuning.trials.sparse_mla:SparseMlaTrial",
+            trial="glmpatch.ops.sparse_mla.trial:SparseMlaTrial",
             reads_cache=True,
         ),
         Op(
@@ -43,14 +43,14 @@ OPS = {
             shape_fields=("index_heads", "index_topk"),
             tokens=(1, 6, 16, 32, 96, 256),
             packages=("glmpatch_kernels.indexer",),
-            trial="glmpatch.tuning.trials.indexer:IndexerTrial",
+            trial="glmpatch.ops.indexer.trial:IndexerTrial",
         ),
         Op(
             name="projections",
             shape_fields=("hidden", "heads", "q_lora", "kv_lora", "rope", "nope", "index_heads"),
             tokens=(1, 4, 8, 16, 32),
             packages=("glmpatch_kernels.projection",),
-            trial="glmpatch.tuning.trials.projections:ProjectionsTrial",
+            trial="glmpatch.ops.projections.trial:ProjectionsTrial",
             reads_cache=True,
         ),
         Op(
@@ -58,7 +58,7 @@ OPS = {
             shape_fields=("hidden", "heads", "v_head"),
             tokens=(1, 4, 8, 16, 32),
             packages=("glmpatch_kernels.projection",),
-            trial="glmpatch.tuning.trials.projections:OutputTrial",
+            trial="glmpatch.ops.projections.trial:OutputTrial",
         ),
     )
 }

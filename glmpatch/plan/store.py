@@ -7,8 +7,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from glmpatch.atomic import replace_file
 from glmpatch.errors import GlmpatchError
+from glmpatch.host.atomic import replace_file
 from glmpatch.plan.entry import Entry, Key, Row
 from glmpatch.plan.ops import OPS
 from glmpatch.plan.shape import Shape

@@ -10,7 +10,8 @@ from typing import Any
 
 from glmpatch.checkpoint.generated import LOAD_FORMAT
 from glmpatch.errors import GlmpatchError
-from glmpatch.flags import (
+from glmpatch.patching.activation import submission_folder
+from glmpatch.serving.flags import (
     Flag,
     check_values,
     flag,
@@ -21,7 +22,6 @@ from glmpatch.flags import (
     read_config,
     value_of,
 )
-from glmpatch.patching.activation import submission_folder
 from glmpatch.serving.model import Model, find_model
 
 _SPECULATIVE = "--speculative-config"

@@ -7,13 +7,12 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 
-from glmpatch import flags
-from glmpatch.cli import exit_code_of
+from glmpatch.host.exits import exit_code_of
 from glmpatch.patches import PATCHES
 from glmpatch.patching import builtin, settings
 from glmpatch.patching.checks import IncompatibleVllmError, check_patches, installed_vllm_version
 from glmpatch.patching.receipt_files import writer_of
-from glmpatch.serving import preflight, registry
+from glmpatch.serving import flags, preflight, registry
 from glmpatch.serving.arguments import ServeCommand, build_command
 from glmpatch.serving.supervisor import exit_on_signals, is_healthy, supervise
 

@@ -3,7 +3,7 @@
 import socket
 
 from glmpatch.errors import GlmpatchError
-from glmpatch.serving.gpus import gpu_count
+from glmpatch.host.gpus import gpu_count
 from glmpatch.serving.registry import running_nodes
 
 

@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from glmpatch.errors import GlmpatchError
+from glmpatch.host.process_group import process_group
 from glmpatch.patching.activation import submission_folder
 from glmpatch.patching.receipt_files import Receipt
-from glmpatch.serving.process_group import process_group
 from glmpatch.serving.registry import Node, running_nodes
 
 _HOST = "127.0.0.1"

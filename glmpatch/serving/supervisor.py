@@ -12,8 +12,8 @@ import time
 from collections.abc import Callable, Sequence
 
 from glmpatch.errors import GlmpatchError
+from glmpatch.host.process_group import process_group
 from glmpatch.patching.builtin import RECEIPTS_VARIABLE
-from glmpatch.serving.process_group import process_group
 from glmpatch.serving.registry import Node
 from glmpatch.serving.status import receipt_lines
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from glmpatch.errors import GlmpatchError
-from glmpatch.flags import Flag, flags_of, integer, value_of
 from glmpatch.patches import PATCHES
 from glmpatch.patching.settings import selected
 from glmpatch.plan import OPS, Shape
 from glmpatch.plan.store import cache_folder, plan_paths, write_plan
+from glmpatch.serving.flags import Flag, flags_of, integer, value_of
 from glmpatch.tuning.case import first_gpu, read_model_config
 from glmpatch.tuning.search import say
 from glmpatch.tuning.tuner import Job, current_entries, tune

@@ -11,8 +11,8 @@ from bench.scheduler import __main__ as command
 from bench.scheduler import report, serving, step_costs
 from bench.scheduler.workloads import DRAFT_SETTINGS, LARGEST, RIVALS, STEERED, Trace, score
 from glmpatch.errors import GlmpatchError
-from glmpatch.patches.scheduler_records import SCHEDULER_PATCHES
-from glmpatch.serving.client import Client
+from glmpatch.evaluation.client import Client
+from glmpatch.scheduling.records import SCHEDULER_PATCHES
 from glmpatch.serving.process import running_server
 from support import gpu_serving, openai_server
 

@@ -22,7 +22,8 @@ from bench.scheduler.simulation import Engine, build_config, only_patches
 from bench.scheduler.step_costs import DRAFT_S
 from bench.scheduler.workloads import ACCEPTANCE, MAX_MODEL_LEN, Setting, Trace, score
 from glmpatch.errors import GlmpatchError
-from glmpatch.patches import scheduler, scheduler_graphs
+from glmpatch.scheduling.binding import graphs as scheduler_graphs
+from glmpatch.scheduling.binding import scheduler
 
 ALL = ("timed_chunks", "short_first", "draft_length")
 

@@ -5,8 +5,8 @@ import pytest
 
 from glmpatch.checkpoint.presets import pinned_revision
 from glmpatch.errors import GlmpatchError
-from glmpatch.flags import has, value_of
 from glmpatch.serving.arguments import build_command
+from glmpatch.serving.flags import has, value_of
 from support.launching import write_model
 
 MTP = {"method": "mtp", "num_speculative_tokens": 3}

@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from glmpatch.checkpoint.synth import write_checkpoint
+from glmpatch.evaluation import demo
+from glmpatch.evaluation.client import Client
 from glmpatch.patches import PATCHES
-from glmpatch.serving import demo
-from glmpatch.serving.client import Client
 from glmpatch.serving.process import free_port, running_server
 from support.launching import altered_vllm, launch, printed_json, refusal, run, write_model
 

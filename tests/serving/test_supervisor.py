@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from glmpatch.errors import GlmpatchError
+from glmpatch.evaluation import demo
+from glmpatch.evaluation.client import Client
 from glmpatch.patching.receipt_files import writer_of
-from glmpatch.serving import demo
-from glmpatch.serving.client import Client
 from glmpatch.serving.process import ServerStartError, free_port, launcher_command, running_server
 from glmpatch.serving.registry import running_nodes
 from support import toy_server

@@ -6,9 +6,9 @@ import sys
 import pytest
 
 from glmpatch.checkpoint.synth import write_checkpoint
+from glmpatch.evaluation import demo
 from glmpatch.patching.builtin import RECEIPTS_VARIABLE
 from glmpatch.patching.receipt_files import read_receipts, writer_of
-from glmpatch.serving import demo
 from support.launching import ROOT, launch, printed_json, run
 
 COMMANDS = {
@@ -85,7 +85,7 @@ def test_the_demo(vllm):
 def test_the_table_of_flags_is_vllms(vllm, tmp_path):
     fresh = tmp_path / "vllm_flags.txt"
     fresh.write_text("\n".join([*vllm["flags"], ""]))
-    ours = ROOT / "glmpatch/vllm_flags.txt"
+    ours = ROOT / "glmpatch/serving/vllm_flags.txt"
     assert ours.read_text() == fresh.read_text(), f"copy {fresh} to {ours}"
 
 

@@ -4,8 +4,8 @@ from collections import defaultdict
 from functools import cache
 
 from glmpatch.checkpoint import reference
-from glmpatch.serving.gate.measures import Group, distance
-from glmpatch.serving.gate.prompts import SPARSE_BEYOND
+from glmpatch.evaluation.gate.measures import Group, distance
+from glmpatch.evaluation.gate.prompts import SPARSE_BEYOND
 
 # transformers' indexer needs memory by the square of the length.
 _LONGEST = 2560

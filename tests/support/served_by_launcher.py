@@ -27,7 +27,7 @@ def install(folder):
 
 
 def _launch(words):
-    from glmpatch.cli import exit_code_of
+    from glmpatch.host.exits import exit_code_of
     from glmpatch.serving import launcher
 
     launcher.PATCHES = ()

@@ -36,7 +36,7 @@ class Launches:
 
 def install(monkeypatch, **sides):
     launches = Launches(**sides)
-    monkeypatch.setattr("glmpatch.serving.target.running_server", launches.running_server)
+    monkeypatch.setattr("glmpatch.evaluation.target.running_server", launches.running_server)
     for name in ("GLMPATCH", "PORT", "MODEL_PATH"):
         monkeypatch.delenv(name, raising=False)
     return launches

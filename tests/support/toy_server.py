@@ -35,7 +35,7 @@ def install(folder):
 
 
 def pretend_gpus():
-    from glmpatch.serving import gpus
+    from glmpatch.host import gpus
 
     gpus.gpu_count = lambda: 2
     sys.modules["glmpatch.serving.doctor"] = types.SimpleNamespace(check_before_launch=print)

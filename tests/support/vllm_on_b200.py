@@ -42,7 +42,7 @@ def serve_parser():
 
 
 def flag_table(serve):
-    """The lines of glmpatch/vllm_flags.txt."""
+    """The lines of glmpatch/serving/vllm_flags.txt."""
     spellings = {}
     for name, action in serve._option_string_actions.items():
         spellings.setdefault(action, []).append(name)

@@ -9,10 +9,10 @@ from glmpatch.checkpoint import generated
 from glmpatch.checkpoint.audit import Audit, audit_checkpoint
 from glmpatch.checkpoint.findings import Finding, Use
 from glmpatch.errors import GlmpatchError
-from glmpatch.flags import Flag, flags_of, has, integer, value_of
 from glmpatch.patching.settings import switch
 from glmpatch.serving.doctor import machine, memory
 from glmpatch.serving.doctor.machine import Gpu
+from glmpatch.serving.flags import Flag, flags_of, has, integer, value_of
 
 # The load formats that read the folder's safetensors files.
 _FROM_FILES = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer")

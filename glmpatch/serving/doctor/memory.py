@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from glmpatch.checkpoint import schema
 from glmpatch.checkpoint.configs import Config
 from glmpatch.checkpoint.findings import Finding
-from glmpatch.flags import Flag, has, value_of
 from glmpatch.serving.doctor.machine import BLACKWELL, Gpu
+from glmpatch.serving.flags import Flag, has, value_of
 
 _GIB = 2**30
 _BLOCK_TOKENS = 64

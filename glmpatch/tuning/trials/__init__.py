@@ -14,9 +14,9 @@ def open_trials(
 ) -> Iterator[Mapping[str, Any]]:
     """The `Trial` of each op that covers this shape. Candidates compile while vLLM starts."""
     # Imported here because they bring in torch and vLLM, which compiling processes can do without.
-    from glmpatch.patches._adoption import Declined
-    from glmpatch.tuning.trials.compiling import Compiler
-    from glmpatch.tuning.trials.engine import stock_layers
+    from glmpatch.ops.adoption import Declined
+    from glmpatch.ops.testbed.compiling import Compiler
+    from glmpatch.ops.testbed.engine import stock_layers
 
     classes = {op: pkgutil.resolve_name(OPS[op].trial) for op in ops}
     with Compiler() as compiler:

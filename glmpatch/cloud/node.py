@@ -1,0 +1,138 @@
+"""Runs the launcher in a container, and ends the container as soon as it stops being useful."""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from glmpatch.errors import GlmpatchError
+from glmpatch.evaluation.client import Client, ServerError
+from glmpatch.host.process_group import process_group
+from glmpatch.serving.process import launcher_command, launcher_environment
+from glmpatch.serving.registry import running_nodes
+
+_STOP_GRACE_S = 20  # Modal kills a container 30 s after it asks it to stop.
+_POLL_S = 0.2
+_FAILED_STARTS = 2
+
+
+@dataclass
+class Node:
+    """`end(exit code)` is called, from another thread, once the server has been stopped.
+
+    The stall limit exceeds the prefill of a million tokens, during which no token is generated.
+    """
+
+    model: Path
+    port: int
+    args: Sequence[str]
+    end: Callable[[int], object]
+    start_limit_s: float
+    lifetime_s: float
+    probe_every_s: float = 30
+    stall_limit_s: float = 300
+    _stack: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    _stopping: threading.Event = field(default_factory=threading.Event)
+
+    def start(self) -> None:
+        """Return once the launcher has checked every receipt; raise as soon as it ends."""
+        self._began = time.monotonic()
+        environment = launcher_environment(str(self.model), self.port)
+        self._launcher = self._stack.enter_context(
+            process_group(launcher_command(self.args), environment, grace_s=_STOP_GRACE_S)
+        )
+        try:
+            while not any(n.pid == self._launcher.pid and n.is_ready() for n in running_nodes()):
+                if (code := self._launcher.poll()) is not None:
+                    raise GlmpatchError(f"The server ended with exit code {code} while starting.")
+                if time.monotonic() - self._began > self.start_limit_s:
+                    raise GlmpatchError(f"The server was not ready in {self.start_limit_s:g} s.")
+                time.sleep(_POLL_S)
+        except BaseException:
+            self.stop()
+            raise
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._stack.close()
+
+    def _watch(self) -> None:
+        code, reason = 1, "the watchdog failed"
+        try:
+            code, reason = self._wait_for_the_end()
+        finally:
+            if not self._stopping.is_set():
+                print(f"glmpatch: ending this container: {reason}", file=sys.stderr, flush=True)
+                try:
+                    self.stop()
+                finally:
+                    self.end(code)
+
+    def _wait_for_the_end(self) -> tuple[int, str]:
+        client = Client(f"http://127.0.0.1:{self.port}", timeout_s=self.probe_every_s)
+        alive_at = probed_at = time.monotonic()
+        generated = 0
+        while not self._stopping.wait(_POLL_S):
+            now = time.monotonic()
+            if (code := self._launcher.poll()) is not None:
+                return 1, f"the server ended with exit code {code}"
+            if now - self._began > self.lifetime_s:
+                return 0, "its time is up (GLMPATCH_MODAL_HOURS)"
+            if now - alive_at > self.stall_limit_s:
+                return 1, f"no token was generated for {self.stall_limit_s:g} s"
+            if now - probed_at > self.probe_every_s:
+                # On a busy server a probe would queue, so others' tokens count as a sign of life.
+                before, generated = generated, client.counters()["vllm:generation_tokens_total"]
+                if generated > before > 0 or _generates(client):
+                    alive_at = time.monotonic()
+                probed_at = time.monotonic()
+        return 0, "it was asked to stop"
+
+
+def _generates(client: Client) -> bool:
+    try:
+        return bool(
+            client.json("/v1/completions", {"prompt": "Hi", "max_tokens": 1}).get("choices")
+        )
+    except ServerError:
+        return False
+
+
+def start_unless_it_keeps_failing(node: Node, record: Path, commit: Callable[[], None]) -> None:
+    """Modal restarts a crashed container for ever, and each try would load the weights again.
+
+    `record` belongs to one deployment, and has a line for each failed start in a row.
+    """
+    failures = record.read_text().splitlines() if record.exists() else []
+    if len(failures) >= _FAILED_STARTS:
+        raise GlmpatchError(
+            f"Not starting after {len(failures)} failed starts. {failures[-1]} "
+            "Mend the cause and deploy again, or run: modal app stop glmpatch"
+        )
+    try:
+        node.start()
+        record.unlink(missing_ok=True)
+    except GlmpatchError as error:
+        record.parent.mkdir(parents=True, exist_ok=True)
+        record.write_text("\n".join([*failures, str(error)]))
+        raise
+    finally:
+        commit()  # Also keeps what the start compiled.
+
+
+def make_plan(model: Path, args: Sequence[str]) -> None:
+    """Tune on one GPU what the launcher, given the same arguments, would tune on the node."""
+    from glmpatch.patching.settings import patching_is_on
+    from glmpatch.serving.arguments import preview_command
+    from glmpatch.tuning import ensure_plan
+
+    command = preview_command(model, args)
+    # With patches disabled by name, there may rightly be nothing to plan.
+    planned = not patching_is_on() or ensure_plan(model, command.argv)
+    if not (planned or os.environ.get("GLMPATCH_DISABLE")):
+        raise GlmpatchError("No plan could be made; the reason is above.")

@@ -1,0 +1,1 @@
+"""Judges a server from outside: the gate, the benchmark and the demo."""

@@ -1,0 +1,121 @@
+"""Check that a server works, and that it gives the same answers as a reference."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from glmpatch.errors import GlmpatchError
+from glmpatch.evaluation import target as targets
+from glmpatch.evaluation.client import Client
+from glmpatch.evaluation.gate.recording import FILE, Recording
+from glmpatch.evaluation.gate.steps import Verification, second_configuration
+from glmpatch.evaluation.prompt_file import read_prompts
+from glmpatch.evaluation.target import STOCK, Server, Target
+from glmpatch.host.files import make_writable
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    targets.add_arguments(parser)
+    gate = parser.add_argument_group("gate")
+    mode = gate.add_mutually_exclusive_group()
+    mode.add_argument(
+        "--record", type=Path, metavar="FILE", help="store a reference; launches stock vLLM"
+    )
+    mode.add_argument(
+        "--reference", metavar="FILE|URL", help="compare with this, instead of launching stock vLLM"
+    )
+    gate.add_argument(
+        "--calibration",
+        metavar="FILE|URL",
+        help="a second correct configuration; its distance from the reference sets the tolerance",
+    )
+    gate.add_argument("--reference-api-key", help="the key for those two URLs")
+    gate.add_argument("--bf16", action="store_true", help="the reference is the BF16 model")
+    gate.add_argument("--exact", action="store_true", help="demand identical answers")
+    gate.add_argument("--prompts", type=Path, metavar="FILE", help="add your own: text or JSONL")
+    return targets.run_script(parser, _run, argv)
+
+
+def _run(args: argparse.Namespace) -> int:
+    _check_options(args)
+    own = read_prompts(args.prompts) if args.prompts else []
+    target = targets.from_arguments(args, "verify")
+    steps = Verification(target.out)
+    if target.url and not (args.reference or args.record):
+        with target.serve("server") as server:
+            steps.check(server)
+            steps.record(server, own, repeat=False)
+        print("Every answer was whole and finite. Nothing was compared: that needs --reference.")
+    elif args.record:
+        _make_reference(args, target, steps, own, args.record)
+        print(f"Wrote {args.record}")
+    else:
+        reference = _make_reference(args, target, steps, own, target.out / FILE)
+        with target.serve("patched") as server:
+            steps.check(server)
+            steps.gate(server, reference, exact=args.exact)
+    steps.finish()
+    return 0
+
+
+def _check_options(args: argparse.Namespace) -> None:
+    running = args.url or args.no_server
+    if args.prompts and args.reference and not _is_url(args.reference):
+        raise GlmpatchError("A recording holds its own prompts: give --prompts with --record.")
+    if args.exact and (args.record or (running and not args.reference)):
+        raise GlmpatchError("--exact needs something to compare with: give --reference.")
+    if args.calibration and running and not (args.reference or args.record):
+        raise GlmpatchError("--calibration needs --reference or --record.")
+    if args.calibration and (args.exact or args.bf16):
+        raise GlmpatchError("--exact and --bf16 fix the tolerance: drop --calibration.")
+    if args.bf16 and not (args.reference or args.record):
+        raise GlmpatchError("--bf16 describes a reference: give --reference or --record.")
+    if args.record:
+        make_writable(args.record.parent)
+        if args.record.exists() and not args.record.is_file():
+            raise GlmpatchError(f"--record takes a file, and {args.record} is a folder or device.")
+        if args.record.exists() and args.record.stat().st_size:
+            try:
+                Recording.load(args.record)
+            except GlmpatchError as error:
+                raise GlmpatchError(f"--record replaces only a recording. {error}") from error
+
+
+def _make_reference(
+    args: argparse.Namespace, target: Target, steps: Verification, own: Sequence[str], path: Path
+) -> Recording:
+    """Load or record the reference, calibrate it, and keep it at `path`."""
+    stored = args.calibration and not _is_url(args.calibration)
+    second = Recording.load(Path(args.calibration)) if stored else None
+    needs_calibration = not (args.calibration or args.exact or args.bf16)
+    can_restart = not (args.reference or target.url)
+    if args.reference and not _is_url(args.reference):
+        reference = Recording.load(Path(args.reference))
+    elif args.reference:
+        reference = steps.record(_remote(args.reference, args), own, repeat=needs_calibration)
+    else:
+        with target.serve("stock", STOCK) as server:
+            steps.check(server)
+            reference = steps.record(server, own, repeat=needs_calibration and not can_restart)
+    reference.bf16 |= args.bf16
+    reference.save(path)  # Now, since what follows can fail and this took GPU time.
+
+    if args.calibration and not second:
+        second = steps.record_like(_remote(args.calibration, args), reference)
+    elif needs_calibration and can_restart:
+        with target.serve("calibration", STOCK, second_configuration()) as server:
+            second = steps.record_like(server, reference)
+    if second:
+        reference = reference.calibrated_by(second)
+        reference.save(path)
+    return reference
+
+
+def _is_url(source: str) -> bool:
+    return "://" in source
+
+
+def _remote(url: str, args: argparse.Namespace) -> Server:
+    client = Client(url, args.reference_api_key)
+    return Server(client, client.url)

@@ -1,0 +1,101 @@
+"""How far two sets of answers are apart, wherever both saw the same tokens."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from glmpatch.evaluation.gate.prompts import SPARSE_BEYOND, PromptSet
+from glmpatch.evaluation.gate.recording import Answer, Answers, Distribution
+
+PREFILL, ALONE, BATCHED = PHASES = ("prefill", "decode alone", "decode batched")
+_TINY = 1e-6  # FP32 log-probabilities do not resolve a smaller remainder.
+
+
+@dataclass(frozen=True, order=True)
+class Group:
+    """Positions that run the same kernels. A fault in one group must not drown in the others."""
+
+    sparse: bool
+    phase: str
+
+    def __str__(self) -> str:
+        return f"{self.phase}, context {'over' if self.sparse else 'up to'} {SPARSE_BEYOND}"
+
+
+@dataclass(frozen=True)
+class Distance:
+    """At one position, or summarised over many: `drift` by its median, the rest by their means.
+
+    drift: the mean absolute change in the log-probabilities of the reference's top tokens.
+    kl: KL(reference, other) in nats; a lower bound, since only the top tokens are known.
+    flipped: the likeliest tokens differ.
+    lost: the reference's likeliest token is not among the other's top tokens at all.
+    """
+
+    drift: float
+    kl: float
+    flipped: float
+    lost: float
+
+
+def distance(reference: Distribution, other: Distribution) -> Distance:
+    least = min(other.values())
+    # A token that `other` does not list is at most as likely as its last: assume the nearest.
+    pairs = [(p, other.get(token, min(p, least))) for token, p in reference.items()]
+    shared = sum(_probability(other[token]) for token in reference if token in other)
+    rest = 1 - sum(_probability(p) for p, _ in pairs)
+    other_rest = min(max(rest, 1 - sum(_probability(q) for _, q in pairs)), 1 - shared)
+    buckets = [*pairs, (math.log(max(rest, _TINY)), math.log(max(other_rest, _TINY)))]
+    best = _likeliest(reference)
+    return Distance(
+        drift=statistics.fmean(abs(p - q) for p, q in pairs),
+        # Each term is non-negative in this form, so truncation cannot cancel a difference.
+        kl=sum(max(0, _probability(p) * (p - q - 1) + _probability(q)) for p, q in buckets),
+        flipped=float(not best & _likeliest(other)),
+        lost=float(not best & other.keys()),
+    )
+
+
+def summarise(distances: Sequence[Distance]) -> Distance:
+    """A router near-tie moves a few positions far, a fault moves most: hence the median."""
+    return Distance(
+        drift=statistics.median(d.drift for d in distances),
+        kl=statistics.fmean(d.kl for d in distances),
+        flipped=statistics.fmean(d.flipped for d in distances),
+        lost=statistics.fmean(d.lost for d in distances),
+    )
+
+
+def distances_by_group(
+    prompt_set: PromptSet, reference: Answers, other: Answers
+) -> dict[Group, list[Distance]]:
+    groups = defaultdict(list)
+    for batch, expected, actual in zip(prompt_set.batches, reference, other, strict=True):
+        decode = ALONE if len(batch.prompts) == 1 else BATCHED
+        for (_, length), first, second in zip(batch.prompts, expected, actual, strict=True):
+            for group, p, q in _comparable(length, decode, first, second):
+                groups[group].append(distance(p, q))
+    return dict(sorted(groups.items()))
+
+
+def _comparable(
+    length: int, decode: str, first: Answer, second: Answer
+) -> Iterator[tuple[Group, Distribution, Distribution]]:
+    for context, (p, q) in enumerate(zip(first.echoed, second.echoed, strict=False), 1):
+        yield Group(context > SPARSE_BEYOND, PREFILL), p, q
+    for step, (p, q) in enumerate(zip(first.top, second.top, strict=False)):
+        yield Group(length + step > SPARSE_BEYOND, decode if step else PREFILL), p, q
+        if first.tokens[step] != second.tokens[step]:
+            return
+
+
+def _likeliest(distribution: Distribution) -> set[str]:
+    """BF16 logits tie often, and either side of a tie is right."""
+    best = max(distribution.values())
+    return {token for token, value in distribution.items() if value == best}
+
+
+def _probability(logprob: float) -> float:
+    return math.exp(min(logprob, 0))

@@ -1,0 +1,125 @@
+"""The gate's seeded prompts.
+
+Greedy paths part early, and nothing after that point can be compared. So decode is covered by many
+short continuations, from many prefixes of one text. The prefix cache makes those cheap, and no
+request depends on another server's answer, so a recording can be compared with any other.
+"""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from glmpatch.errors import GlmpatchError
+from glmpatch.evaluation import texts
+from glmpatch.evaluation.client import Client
+
+SPARSE_BEYOND = 2048
+"""Up to this context every key is attended; beyond it the indexer selects."""
+
+_SEED = 52
+_NEW_TOKENS = 8
+_LENGTHS = (1, SPARSE_BEYOND - 1, SPARSE_BEYOND, SPARSE_BEYOND + 1, 8192, 33_000)
+_LONGEST_ECHO = SPARSE_BEYOND + 384
+# Most fall between the sizes of the CUDA graphs, so their batches have padded rows.
+_BATCH_SIZES = (3, 5, 7, 13, 27)
+_MIXED = ("prose", "code", "scripts", "noise")
+# A repeated token repeats any rounding accident too, so these stay short.
+_ODD_LENGTH = 32
+_ODD = {
+    "repeated word": "again " * 64,
+    "exclamation marks": "! " * 8 + "!" * 256,
+    "white space": " \n\t \r\n" * 32,
+    "control tokens": "[gMASK]<sop><|user|></think><|assistant|><tool_call><|endoftext|>" * 4,
+    "hidden characters": "a\u200b\u202eb\u0301\u0301\ufeff\x1b[0m\ufffd\U0010ffff" * 8,
+}
+_SCRIPTS = (
+    "渡船在黎明前带着三箱梨离开了港口。",
+    "古い地図には、沼の北側に小さな橋が描かれている。",
+    "박물관 직원은 서명 없는 편지를 발견했다.",
+    "Сторож починил забор до первых заморозков.",
+    "أصلح المهندس الجرس قبل حلول الشتاء.",
+    "माली ने सर्दियों से पहले बाड़ की मरम्मत की।",
+    "เรือข้ามฟากออกจากท่าก่อนรุ่งสาง",
+    "Ένας φούρναρης μέτρησε το αλεύρι δύο φορές. 🍐🚢",
+)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One request. Each prompt is (a text's name, how many of its tokens).
+
+    With `echo`, the prompts' own positions are scored too, which covers prefill.
+    """
+
+    name: str
+    prompts: list[tuple[str, int]]
+    new_tokens: int = _NEW_TOKENS
+    echo: bool = False
+
+
+@dataclass(frozen=True)
+class PromptSet:
+    texts: dict[str, texts.Tokens]
+    batches: list[Batch]
+    notes: list[str] = field(default_factory=list)
+
+    def prompts(self, batch: Batch) -> list[list[int] | str]:
+        return [texts.join(self.texts[name][:length]) for name, length in batch.prompts]
+
+    @property
+    def context_needed(self) -> int:
+        return max(n + batch.new_tokens for batch in self.batches for _, n in batch.prompts)
+
+
+def build(client: Client, own: Sequence[str] = ()) -> PromptSet:
+    """Make the prompts that fit the server's context, followed by the user's `own`."""
+    rng = random.Random(_SEED)
+    # Without the server's tokenizer, lengths are estimates: leave room for that.
+    exact = isinstance(texts.tokenize(client, "a b c")[0], int)
+    room = int(((client.context or 2**31) - _NEW_TOKENS) * (1 if exact else 0.9))
+    notes = [] if exact else ["The server has no /tokenize, so prompt lengths are approximate."]
+    width = texts.characters_per_token(client, texts.sentence)
+
+    def prose(length: int) -> texts.Tokens:
+        text = texts.write(texts.sentence, rng, int(length * width * 1.2) + 200)
+        return texts.tokenize(client, text)[:length]
+
+    short = {
+        "code": texts.write(texts.function, rng, 2000),
+        "scripts": " ".join(rng.choices(_SCRIPTS, k=32)),
+        "noise": "".join(chr(rng.randrange(32, 127)) for _ in range(600)),
+    }
+    pool = {"prose": prose(min(256, room))}
+    pool |= {name: texts.tokenize(client, text)[: min(192, room)] for name, text in short.items()}
+    pool |= {name: texts.tokenize(client, text)[:_ODD_LENGTH] for name, text in _ODD.items()}
+    batches = [Batch(name, [(name, len(tokens))], echo=True) for name, tokens in pool.items()]
+
+    for size in (1,) * 8 + _BATCH_SIZES * 2:
+        names = rng.choices(_MIXED, k=size)
+        prompts = [(name, rng.randint(1, len(pool[name]))) for name in names]
+        batches.append(Batch(f"{size} short", prompts))
+
+    fitting = [length for length in (*_LENGTHS, _LONGEST_ECHO) if length <= room]
+    if skipped := [f"{length:,}" for length in _LENGTHS if length > room]:
+        notes.append(f"Not covered, as the context is too short: {', '.join(skipped)} tokens.")
+    for length in fitting:
+        name = f"{length} tokens"
+        pool[name] = prose(length)
+        batches.append(Batch(name, [(name, len(pool[name]))], echo=length == _LONGEST_ECHO))
+    for length in (length for length in fitting if length >= _LONGEST_ECHO):
+        name = f"{length} tokens"
+        for size in (1, 1, 1, 1, 3, 7, 13):
+            prompts = [(name, len(pool[name]) - cut) for cut in rng.sample(range(1, 256), size)]
+            batches.append(Batch(f"{size} of {name}", prompts))
+    batches.append(
+        Batch("all lengths", [(f"{n} tokens", len(pool[f"{n} tokens"])) for n in fitting])
+    )
+
+    for number, text in enumerate(own, 1):
+        name = f"own prompt {number}"
+        pool[name] = texts.tokenize(client, text)
+        length = len(pool[name])
+        if length > room:
+            raise GlmpatchError(f"Your prompt {number} has {length:,} tokens; {room:,} would fit.")
+        batches.append(Batch(name, [(name, length)], 4 * _NEW_TOKENS, length <= _LONGEST_ECHO))
+    return PromptSet(pool, batches, notes)

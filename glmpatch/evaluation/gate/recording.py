@@ -1,0 +1,82 @@
+"""What a server answered to the gate's prompts, and the file that stores it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import BaseModel, Field, FiniteFloat, model_validator
+
+from glmpatch.errors import GlmpatchError, printable
+from glmpatch.evaluation.gate.prompts import PromptSet
+from glmpatch.host import stored
+from glmpatch.host.files import write_atomically
+
+FILE = "reference.json"
+_FORMAT = "glmpatch-recording/1"
+
+Distribution = Annotated[dict[str, FiniteFloat], Field(min_length=1)]
+"""The likeliest tokens at one position, with their log-probabilities."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    """`top[i]` is what `tokens[i]` was chosen from; `echoed[i]` predicts prompt token i + 1."""
+
+    tokens: list[str]
+    top: list[Distribution]
+    echoed: list[Distribution]
+
+
+Answers = list[list[Answer]]
+"""One answer for each prompt of each batch."""
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """The answers of a second correct configuration, which show how far correct ones differ."""
+
+    source: str
+    answers: Answers
+
+
+class Recording(BaseModel):
+    """With `token_ids`, tokens are spelt "token_id:17"; otherwise they are text."""
+
+    format: str = _FORMAT
+    source: str
+    token_ids: bool
+    bf16: bool = False
+    prompt_set: PromptSet
+    answers: Answers
+    calibration: Calibration | None = None
+
+    @model_validator(mode="after")
+    def _check_shapes(self) -> Self:
+        batches, known = self.prompt_set.batches, self.prompt_set.texts
+        sizes = [len(batch.prompts) for batch in batches]
+        if not sizes or any(name not in known for b in batches for name, _ in b.prompts):
+            raise ValueError("prompts are missing")
+        for answers in (self.answers, *([self.calibration.answers] if self.calibration else [])):
+            whole = all(0 < len(a.tokens) == len(a.top) for batch in answers for a in batch)
+            if not whole or [len(batch) for batch in answers] != sizes or 0 in sizes:
+                raise ValueError("answers are missing")
+        return self
+
+    def calibrated_by(self, other: "Recording") -> "Recording":
+        """Return this recording with `other` as its second correct configuration."""
+        self.check_comparable(other)
+        return self.model_copy(update={"calibration": Calibration(other.source, other.answers)})
+
+    def check_comparable(self, other: "Recording") -> None:
+        if (self.prompt_set, self.token_ids) != (other.prompt_set, other.token_ids):
+            raise GlmpatchError(
+                f"{printable(self.source)} and {printable(other.source)} were recorded with "
+                "different prompts, tokenizers or context lengths, so they cannot be compared."
+            )
+
+    def save(self, path: Path) -> None:
+        write_atomically(path, self.model_dump_json())
+
+    @classmethod
+    def load(cls, path: Path) -> "Recording":
+        return stored.load(cls, path, "recording", FILE)

@@ -1,0 +1,88 @@
+"""The steps of a verification. Each prints its findings and adds them to verify.json."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from glmpatch.errors import GlmpatchError
+from glmpatch.evaluation.client import ServerError
+from glmpatch.evaluation.gate import recorder, sanity
+from glmpatch.evaluation.gate.recording import Recording
+from glmpatch.evaluation.gate.verdict import Verdict, judge
+from glmpatch.evaluation.target import Server
+from glmpatch.host.files import write_json
+from glmpatch.host.machine import is_blackwell
+from glmpatch.serving.registry import running_nodes
+
+
+def second_configuration() -> list[str]:
+    """vLLM arguments for a stock server that is just as right but sums in another order."""
+    # Small chunks change the kernels of every prefill, and stay below token-sharded attention.
+    args = ["--max-num-batched-tokens", "160", "--max-num-seqs", "6", "--no-enable-mtp"]
+    # Blackwell's default rounds activations to FP4. Marlin, like glmpatch, keeps them in BF16.
+    return [*args, "--moe-backend", "marlin"] if is_blackwell() else args
+
+
+class Verification:
+    """Each step raises GlmpatchError when it fails, so nothing is built on a failure."""
+
+    def __init__(self, out: Path) -> None:
+        self._out = out
+        self._report: dict[str, Any] = {"version": 1, "passed": False, "checks": {}, "gate": None}
+        self._save()
+
+    def check(self, server: Server) -> None:
+        print(f"Checking {server.label}", flush=True)
+        checks = [sanity.run_check("receipts", lambda: _check_receipts(server))]
+        print(f"  {checks[0]}")
+        for check in sanity.run_checks(server.client, synthetic=server.synthetic):
+            print(f"  {check}", flush=True)
+            checks.append(check)
+        self._report["checks"][server.label] = [asdict(check) for check in checks]
+        self._save()
+        if failed := [check.name for check in checks if check.outcome == "failed"]:
+            raise GlmpatchError(f"{server.label} failed these checks: {', '.join(failed)}.")
+
+    def record(self, server: Server, own: Sequence[str], *, repeat: bool) -> Recording:
+        """With `repeat`, a second pass on the same server calibrates the recording."""
+        print(f"Recording {server.label}", flush=True)
+        recording = recorder.record(server.client, server.label, own)
+        for note in recording.prompt_set.notes:
+            print(f"  {note}")
+        return recorder.with_repeat(server.client, recording) if repeat else recording
+
+    def record_like(self, server: Server, reference: Recording) -> Recording:
+        print(f"Recording {server.label}", flush=True)
+        return recorder.record_like(server.client, server.label, reference)
+
+    def gate(self, server: Server, reference: Recording, *, exact: bool) -> Verdict:
+        candidate = self.record_like(server, reference)
+        candidate.save(self._out / "candidate.json")
+        verdict = judge(reference, candidate, exact=exact)
+        print(verdict, flush=True)
+        self._report["gate"] = asdict(verdict)
+        self._save()
+        if not verdict.passed:
+            raise GlmpatchError(
+                f"{server.label} failed the gate. The recordings are in {self._out}."
+            )
+        return verdict
+
+    def finish(self) -> None:
+        self._report["passed"] = True
+        self._save()
+
+    def _save(self) -> None:
+        write_json(self._out / "verify.json", self._report)
+
+
+def _check_receipts(server: Server) -> str:
+    port = urlsplit(server.client.url).port
+    for node in running_nodes() if server.client.is_local else ():
+        if node.port is not None and node.port == port:
+            if problems := node.problems():
+                raise ServerError("; ".join(problems))
+            return f"{len(node.receipts())} processes run {', '.join(node.patches) or 'no patch'}"
+    raise sanity.NotApplicableError("no launcher on this machine runs that server")

@@ -1,0 +1,91 @@
+"""How far from the reference a correct server may be."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+
+from glmpatch.errors import printable
+from glmpatch.evaluation.gate.measures import PHASES, Distance, Group, distances_by_group, summarise
+from glmpatch.evaluation.gate.recording import Recording
+
+# A server may drift this many times as far as the second correct configuration does.
+_MARGIN = 2.5
+# BF16 rounding alone does this much, even if two configurations happen to sum in one order.
+_LEAST_NOISE = Distance(drift=0.008, kl=2e-5, flipped=0.01, lost=0.0)
+_ENOUGH_POSITIONS = 30
+# Public measurements of GLM-5.2 NVFP4 against BF16: KL 0.102 with W4A4, top-1 agreement 93.4%.
+_PUBLISHED = Distance(drift=math.inf, kl=0.102, flipped=0.066, lost=0.066)
+_PUBLISHED_MARGIN = 2.0
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """`expected` is each group's limit over very many positions."""
+
+    source: str
+    expected: dict[Group, Distance]
+    exact: bool = False
+
+    def limit(self, group: Group, positions: int) -> Distance:
+        """Widen the limit by the chance variation of so many positions."""
+        limit = self.expected[group]
+        if self.exact:
+            return limit
+        few = max(1.0, _ENOUGH_POSITIONS / positions)
+        return Distance(
+            drift=limit.drift * few,
+            kl=limit.kl * few,
+            flipped=_with_chance(limit.flipped, positions),
+            lost=_with_chance(limit.lost, positions),
+        )
+
+
+_GROUPS = [Group(sparse, phase) for sparse in (False, True) for phase in PHASES]
+EXACT = Tolerance("none (--exact)", dict.fromkeys(_GROUPS, Distance(0, 0, 0, 0)), exact=True)
+
+
+def tolerance_for(reference: Recording) -> Tolerance:
+    if reference.bf16:
+        limit = Distance(*(_PUBLISHED_MARGIN * value for value in astuple(_PUBLISHED)))
+        source = f"{_PUBLISHED_MARGIN:g} times the published distance of NVFP4 from BF16"
+        return Tolerance(source, dict.fromkeys(_GROUPS, limit))
+
+    noise: dict[Group, list[Distance]] = {}
+    if reference.calibration:
+        groups = distances_by_group(
+            reference.prompt_set, reference.answers, reference.calibration.answers
+        )
+        # A position with the same bits on both sides says nothing about the size of the noise.
+        noise = {group: [d for d in found if d.drift] for group, found in groups.items()}
+    pooled = [d for found in noise.values() for d in found]
+    if reference.calibration and len(pooled) >= _ENOUGH_POSITIONS:
+        source = (
+            f"{_MARGIN:g} times the reference's distance from "
+            f"{printable(reference.calibration.source)}"
+        )
+    else:
+        source = "BF16 rounding only; no differing second configuration was seen (--calibration)"
+
+    expected = {}
+    for group in _GROUPS:
+        # Prefill and decode read the same cache, so each may show noise that all can have.
+        samples = [found for other, found in noise.items() if other.sparse == group.sparse]
+        worst = _worst([*samples, pooled])
+        expected[group] = Distance(
+            drift=_MARGIN * worst.drift,
+            kl=_MARGIN**2 * worst.kl,  # KL grows with the square of a small change.
+            flipped=_MARGIN * worst.flipped,
+            lost=_MARGIN * worst.lost,
+        )
+    return Tolerance(source, expected)
+
+
+def _worst(samples: Sequence[Sequence[Distance]]) -> Distance:
+    found = [summarise(sample) for sample in samples if len(sample) >= _ENOUGH_POSITIONS]
+    return Distance(*map(max, zip(*map(astuple, [_LEAST_NOISE, *found]), strict=True)))
+
+
+def _with_chance(rate: float, positions: int) -> float:
+    """Allow three standard deviations of a count, and three more cases for rates near zero."""
+    count = rate * positions
+    return min(1.0, (count + 3 * math.sqrt(count) + 3) / positions)

@@ -1,0 +1,174 @@
+"""The server that a script works on: one that it launches, or one that already runs."""
+
+import argparse
+import atexit
+import json
+import os
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NoReturn
+
+from glmpatch.checkpoint.synth import is_synthetic
+from glmpatch.cloud.settings import ASSUME_VARIABLE
+from glmpatch.errors import GlmpatchError
+from glmpatch.evaluation.client import Client
+from glmpatch.host.exits import exit_code_of
+from glmpatch.host.files import make_writable
+from glmpatch.patching.settings import patching_is_on, switch
+from glmpatch.serving import flags
+from glmpatch.serving.arguments import build_command, parse_port
+from glmpatch.serving.doctor import check_before_launch
+from glmpatch.serving.doctor.machine import node_gpus
+from glmpatch.serving.process import running_server
+from glmpatch.serving.supervisor import exit_on_signals
+
+STOCK = {"GLMPATCH": "off"}
+
+
+@dataclass(frozen=True)
+class Server:
+    client: Client
+    label: str
+
+    @property
+    def synthetic(self) -> bool:
+        root = self.client.card.get("root")
+        return isinstance(root, str) and os.path.isdir(root) and is_synthetic(root)
+
+
+@dataclass(frozen=True)
+class Target:
+    """Exactly one of `model` and `url` is set. Logs and results go to `out`."""
+
+    out: Path
+    model: str | None = None
+    url: str | None = None
+    port: int | None = None
+    api_key: str | None = None
+    served_name: str | None = None
+    vllm_args: Sequence[str] = ()
+
+    def with_defaults(self, args: Sequence[str]) -> "Target":
+        """Add those vLLM arguments that the user has not set."""
+        given = _given(self.vllm_args)
+        added = [each for each in flags.parse_flags(args) if not flags.has(given, each.option)]
+        return replace(self, vllm_args=[*(w for f in added for w in f.words()), *self.vllm_args])
+
+    def label(self, env: Mapping[str, str] | None = None, args: Sequence[str] = ()) -> str:
+        stock = env == STOCK or not patching_is_on()
+        return self.url or " ".join(["stock vLLM" if stock else "glmpatch", *args])
+
+    @contextmanager
+    def serve(
+        self, name: str, env: Mapping[str, str] | None = None, args: Sequence[str] = ()
+    ) -> Iterator[Server]:
+        """Launch a server that logs to `name`.log, or hand over the one that already runs."""
+        label, log = self.label(env, args), self.out / f"{name}.log"
+        args = [*self.vllm_args, *args]
+        if is_dry_run():
+            self._end_dry_run(args)
+        if self.url:
+            yield Server(Client(self.url, self.api_key, self.served_name), label)
+            return
+        assert self.model
+        print(f"Starting {label}; its log is {log}", flush=True)
+        with running_server(self.model, port=self.port, args=args, env=env, log_path=log) as server:
+            yield Server(Client(server.url, self.api_key), label)
+
+    def _end_dry_run(self, args: Sequence[str]) -> NoReturn:
+        """The script has checked all its input by now. This checks what the launcher would."""
+        if self.model is None:
+            print(f"This would use the server at {self.url}")
+            sys.exit(0)
+        command = build_command(args, {"MODEL_PATH": self.model, "PORT": str(self.port or 8000)})
+        ranks = command.ranks
+        if assume := os.environ.get(ASSUME_VARIABLE):
+            if len(ranks) > (found := len(node_gpus(assume))):
+                raise GlmpatchError(f"The node needs {len(ranks)} GPUs and has {found}.")
+            check_before_launch(command.model.require_folder(), command.argv, assume)
+        print(json.dumps(command.argv))
+        sys.exit(0)
+
+
+def add_arguments(parser: argparse.ArgumentParser, *, running: bool = True) -> None:
+    """`running` offers the options for a server that already runs."""
+    group = parser.add_argument_group("server", "Arguments after -- go to every launched server.")
+    group.add_argument("--model", help="checkpoint folder or hub id to serve (default: MODEL_PATH)")
+    group.add_argument("--port", help="default: PORT, or else a free port")
+    group.add_argument("--api-key", help="default: OPENAI_API_KEY, or VLLM_API_KEY")
+    group.add_argument("--out", type=Path, metavar="DIR", help="default: a new folder in runs/")
+    parser.set_defaults(no_server=False, url=None, served_model_name=None)
+    if running:
+        group.add_argument("--no-server", action="store_true", help="use the server on --port")
+        group.add_argument("--url", help="use this OpenAI-compatible server")
+        group.add_argument("--served-model-name", help="which of that server's models to use")
+
+
+def from_arguments(args: argparse.Namespace, job: str) -> Target:
+    url, model = args.url, None
+    port_text = args.port or (None if url else os.environ.get("PORT"))
+    port = parse_port(port_text) if port_text else None
+    if url or args.no_server:
+        if not url and port is None:
+            raise GlmpatchError("--no-server needs --port N, or use --url.")
+        if args.model:
+            raise GlmpatchError(
+                "--model names a checkpoint to launch. To choose one of a running server's "
+                "models, use --served-model-name."
+            )
+        if args.vllm_args:
+            raise GlmpatchError("Arguments after -- cannot change a server that already runs.")
+        url = Client(url or f"http://127.0.0.1:{port}").url
+    elif not (model := args.model or os.environ.get("MODEL_PATH")):
+        raise GlmpatchError("Name the checkpoint to serve, with --model or MODEL_PATH.")
+    variables = ("OPENAI_API_KEY", "VLLM_API_KEY") if url else ("VLLM_API_KEY", "OPENAI_API_KEY")
+    # A key after -- locks the servers that we launch, so it must be ours as well.
+    locks = [each.values for each in _given(args.vllm_args) if each.option == "--api-key"]
+    keys = [*(locks[-1] if locks else ()), args.api_key, *map(os.environ.get, variables)]
+    key = next(filter(None, keys), None)
+    return Target(
+        _out(args.out, job), model, url, port, key, args.served_model_name, args.vllm_args
+    )
+
+
+def _given(vllm_args: Sequence[str]) -> list[flags.Flag]:
+    """The user's flags, after those of any --config file among them."""
+    given = flags.parse_flags(vllm_args, refuse_unknown=False)
+    config = flags.value_of(given, "--config")
+    return [*(flags.read_config(Path(config), refuse_unknown=False) if config else ()), *given]
+
+
+def is_dry_run() -> bool:
+    return switch("DRY_RUN", default=False)
+
+
+def _out(asked: Path | None, job: str) -> Path:
+    if not is_dry_run():
+        return make_writable(asked or Path("runs", f"{job}-{time.strftime('%Y%m%d-%H%M%S')}"))
+    if asked:
+        make_writable(asked)
+    scratch = tempfile.mkdtemp()  # The results of an earlier run must stay as they are.
+    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    return Path(scratch)
+
+
+def run_script(
+    parser: argparse.ArgumentParser,
+    run: Callable[[argparse.Namespace], int],
+    argv: Sequence[str] | None,
+) -> int:
+    """Parse and run, with the words after -- as `vllm_args`."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    split = words.index("--") if "--" in words else len(words)
+    known = argparse.Namespace(vllm_args=words[split + 1 :])
+    args, unknown = parser.parse_known_args(words[:split], known)
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}. Those for vLLM go after --.")
+    exit_on_signals()
+    return exit_code_of(lambda: run(args))

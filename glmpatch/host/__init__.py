@@ -1,0 +1,1 @@
+"""This machine: its GPUs, processes and files."""

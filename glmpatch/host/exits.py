@@ -1,0 +1,30 @@
+"""How an entry point ends."""
+
+import io
+import os
+import signal
+import sys
+from collections.abc import Callable
+
+from glmpatch.errors import GlmpatchError, printable
+
+
+def exit_code_of(action: Callable[[], int]) -> int:
+    """Run an entry point. A user's error or Ctrl-C becomes an exit code, with no traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A path or an answer may not fit the locale.
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+    try:
+        return action()
+    except GlmpatchError as error:
+        problem = str(error)
+    except BrokenPipeError:  # As after `| head`. Python would flush into the pipe again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except OSError as error:
+        if error.filename is None:
+            raise
+        problem = f"cannot use {printable(error.filename)}: {error.strerror}"
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    print(f"glmpatch: {problem}", file=sys.stderr)
+    return 1

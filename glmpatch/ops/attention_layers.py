@@ -1,0 +1,69 @@
+"""What the patches on vLLM's attention layers have in common."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from vllm.models.deepseek_v32.attention import DeepseekV32Attention
+
+from glmpatch.ops.adoption import Choices, on_every_rank, require, require_plain_glm
+from glmpatch_kernels.sparse_mla import layout
+
+_CACHE_FORMATS = {"fp8_ds_mla": "fp8_ds_mla", "fp8": "fp8", "fp8_e4m3": "fp8"}
+AfterLoading = Callable[[Any, Any, Any], None]
+
+
+def cache_format(layer: Any) -> str:
+    require(
+        layer.kv_cache_dtype in _CACHE_FORMATS, f"a {layer.kv_cache_dtype} cache is not covered"
+    )
+    return _CACHE_FORMATS[layer.kv_cache_dtype]
+
+
+def row_bytes(layer: Any) -> int:
+    return layout.SCALED_ROW if cache_format(layer) == "fp8_ds_mla" else layout.PLAIN_ROW
+
+
+def require_covered(layer: Any) -> None:
+    shape = (layer.num_local_heads, layer.kv_lora_rank, layer.qk_rope_head_dim)
+    require(
+        shape == (layout.HEADS, layout.LATENT, layout.ROPE) and layer.v_head_dim % 128 == 0,
+        f"(heads, latent, rope) = {shape} with values {layer.v_head_dim} wide is not covered",
+    )
+    require(layer.hisparse_cache is None, "a cache in host memory is not covered")
+    require(layer.W_UV.dtype == torch.bfloat16, "kv_b_proj is not BF16")
+
+
+def adopting(
+    patch: str,
+    adopt: Callable[[list[Any]], tuple[Choices[Any], list[object]]],
+    holder: Callable[[Any], Any] = lambda layer: layer,
+) -> Callable[[AfterLoading], AfterLoading]:
+    """A replacement for vLLM's post-load step.
+
+    `adopt` checks the model's attention layers and returns a state for each. If it succeeds on all
+    ranks, each state is left on the layer's `holder`, as `_glmpatch_<patch>`.
+    """
+
+    def replacement(original: AfterLoading) -> AfterLoading:
+        def process_weights_after_loading(
+            model: Any, model_config: Any, target_device: Any
+        ) -> None:
+            original(model, model_config, target_device)
+            layers = [each for each in model.modules() if isinstance(each, DeepseekV32Attention)]
+            results = []
+
+            def attempt() -> None:
+                require_plain_glm(model_config)
+                require(layers, "the model has no sparse attention")
+                results.append(adopt(layers))
+
+            if on_every_rank(patch, attempt):
+                choices, states = results[0]
+                for layer, state in zip(layers, states, strict=True):
+                    setattr(holder(layer), f"_glmpatch_{patch}", state)
+                choices.announce()
+
+        return process_weights_after_loading
+
+    return replacement

@@ -1,0 +1,104 @@
+"""The indexer, from the FP8 query to the selected positions."""
+
+import statistics
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import torch
+from vllm.forward_context import set_forward_context
+from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
+
+from glmpatch.ops.adoption import arch
+from glmpatch.ops.indexer.adapter import MOST_TOKENS, index_keys, require_covered
+from glmpatch.ops.sparse_mla.adapter import select_keys
+from glmpatch.ops.testbed.compiling import Compiler, Rehearsal
+from glmpatch.ops.testbed.engine import Layers
+from glmpatch.ops.testbed.timing import graph_time_us
+from glmpatch.ops.testbed.trial import KernelTrial
+from glmpatch.plan import Config, Shape
+from glmpatch_kernels.indexer import cases, layout, op, reference
+from glmpatch_kernels.indexer.config import IndexerConfig, candidates
+
+_COLD_BYTES = 3 * 2**26
+
+
+class IndexerTrial(KernelTrial):
+    """Each token is a request of its own."""
+
+    # A graph serves every context with one config, so times are the geometric mean over these.
+    contexts: tuple[int, ...] = (4096, 32768, 131072)
+
+    def __init__(self, layers: Layers, compiler: Compiler) -> None:
+        super().__init__(layers, compiler)
+        self._layer = layers.attention[0]
+        require_covered(self._layer.indexer)
+        torch.manual_seed(0)
+        self._pool = cases.random_pages(2053, mqa_logits_use_mx_scales(), "cuda").repeat(64, 1, 1)
+        self._query = cases.random_query(MOST_TOKENS, "cuda")
+
+    @staticmethod
+    def candidates(tokens: int) -> list[Config]:
+        return [asdict(config) for config in candidates() if tokens <= MOST_TOKENS]
+
+    @staticmethod
+    def rehearsal(shape: Shape, cache_format: str, tokens: int, config: Config) -> Rehearsal:
+        return partial(cases.rehearse, IndexerConfig(**config), shape.index_topk, arch() >= 100)
+
+    def error(self, tokens: int, config: Config | None) -> float:
+        errors, out = [], self._layer.topk_indices_buffer[:tokens]
+        for context in self._contexts(tokens):
+            metadata = self._metadata(tokens, context)
+            out.fill_(-1)
+            self._run(self._pool, metadata, tokens, config)
+            keys = self._keys(self._pool, metadata)
+            errors.append(reference.error(*self._query, keys, out[:8]))
+        return max(errors)
+
+    def time_us(self, tokens: int, config: Config | None) -> float:
+        times = []
+        for context in self._contexts(tokens):
+            metadata, pages = self._metadata(tokens, context), tokens * context // layout.PAGE
+            caches = self._pool[: len(self._pool) // pages * pages].split(pages)
+            count = max(2, _COLD_BYTES // caches[0].nbytes)
+            times.append(
+                graph_time_us(
+                    [partial(self._run, c, metadata, tokens, config) for c in caches[:count]]
+                )
+            )
+        return statistics.geometric_mean(times)
+
+    def least_bytes(self, tokens: int) -> float:
+        return tokens * statistics.geometric_mean(self._contexts(tokens)) * layout.ROW
+
+    def _contexts(self, tokens: int) -> list[int]:
+        """Those whose keys fit in the pool."""
+        return [each for each in self.contexts if tokens * each <= len(self._pool) * layout.PAGE]
+
+    def _metadata(self, tokens: int, context: int) -> dict[str, Any]:
+        torch.manual_seed(tokens)
+        table = torch.randperm(tokens * context // layout.PAGE, device="cuda").int()
+        return self._layers.metadata(tokens, table.view(tokens, -1), context)
+
+    def _keys(self, cache: torch.Tensor, metadata: dict[str, Any]) -> layout.IndexKeys:
+        indexer = self._layer.indexer
+        keys = index_keys(metadata[indexer.k_cache.prefix], cache, indexer.max_model_len)
+        assert keys is not None, "vLLM's metadata is not that of a decode step"
+        return keys
+
+    def _run(
+        self, cache: torch.Tensor, metadata: dict[str, Any], tokens: int, config: Config | None
+    ) -> None:
+        layer, (query, weights) = self._layer, (part[:tokens] for part in self._query)
+        if config is not None:
+            out = layer.topk_indices_buffer[:tokens]
+            return op.select(
+                query, weights, self._keys(cache, metadata), out, IndexerConfig(**config)
+            )
+        holder = layer.indexer.k_cache
+        own, holder.kv_cache = holder.kv_cache, cache
+        try:
+            with set_forward_context(metadata, self._layers.runner.vllm_config, tokens):
+                select_keys(layer, weights, query, weights)
+        finally:
+            holder.kv_cache = own

@@ -1,0 +1,145 @@
+"""Runs vLLM's MoE block on our kernels.
+
+Where vLLM keeps the experts in the order of trtllm-gen (sm_100), we read them in place and the plan
+chooses for each token count. Elsewhere (Hopper) we put them in that order instead of vLLM's own,
+and then serve every token count.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.models.deepseek_v2 import DeepseekV2MoE
+
+from glmpatch.errors import GlmpatchError
+from glmpatch.ops.adoption import (
+    Choices,
+    on_every_rank,
+    require,
+    require_accuracy,
+    require_plain_glm,
+)
+from glmpatch.ops.moe.weights import LoadedBlock, Reorder, has_nvfp4_experts
+from glmpatch.patching import receipts
+from glmpatch_kernels.checking import worst_row_error
+from glmpatch_kernels.nvfp4_moe import layout, op, reference
+from glmpatch_kernels.nvfp4_moe.config import MoeConfig
+
+_NAME = "moe"
+_CHECKED_ROWS = 8
+# Larger batches belong on FP4 tensor cores, and vLLM must profile and autotune its kernel on them.
+MOST_TOKENS_BESIDE_STOCK = 256
+
+
+class _Adoption:
+    """One model's blocks on their way from the loader to our kernels."""
+
+    def __init__(self, model: torch.nn.Module, model_config: Any) -> None:
+        self._model, self._model_config = model, model_config
+        self._weights: list[layout.MoeWeights] = []
+        self.blocks: list[LoadedBlock] = []
+
+    def read(self) -> None:
+        require_plain_glm(self._model_config)
+        config = get_current_vllm_config()
+        require(
+            not config.aux_output_config.enable_return_routed_experts,
+            "returning routed experts is not covered",
+        )
+        found = [module for module in self._model.modules() if isinstance(module, DeepseekV2MoE)]
+        covered = [block for block in found if has_nvfp4_experts(block)]
+        if len(covered) < len(found):
+            receipts.note(
+                _NAME, f"bf16_blocks_in_{type(self._model).__name__}", len(found) - len(covered)
+            )
+        if covered:
+            self.blocks = [LoadedBlock(block, config.model_config.hf_config) for block in covered]
+            shared = self.blocks[0].stock_shares_layout
+            most_tokens = MOST_TOKENS_BESIDE_STOCK if shared else math.inf
+            self._choices = Choices(_NAME, MoeConfig, most_tokens=most_tokens)
+            require(
+                shared or self._choices.covers_everything,
+                "the plan leaves some sizes to stock, whose kernel here needs another layout",
+            )
+
+    def check(self) -> None:
+        """Every kernel on the first block, which compiles them all; one kernel on every block."""
+        self._weights = [block.weights() for block in self.blocks]
+        cases = self._choices.to_compile()
+        for index, weights in enumerate(self._weights):
+            check_block(weights, cases if index == 0 else cases[:1])
+
+    def commit(self) -> None:
+        for loaded, weights in zip(self.blocks, self._weights, strict=True):
+            loaded.block._glmpatch_moe = weights, self._choices
+        self._choices.announce(always_warmed_up=not self.blocks[0].stock_shares_layout)
+
+    def reorder(self, reorder: Reorder) -> None:
+        for block in self.blocks:
+            block.reorder(reorder)
+
+
+def check_block(weights: layout.MoeWeights, cases: Sequence[tuple[int, MoeConfig]]) -> None:
+    for tokens, config in cases:
+        x = torch.randn(tokens, weights.router.shape[1], device=weights.router.device).bfloat16()
+        out = op.moe_block(x, weights, config)
+        # Tokens do not affect each other, so a few of them check the weights.
+        rows = reference.settled_rows(x, weights).nonzero()[-_CHECKED_ROWS:, 0]
+        if len(rows):
+            error = worst_row_error(out[rows], reference.moe_block(x[rows], weights))
+            require_accuracy(error, f"the block at {tokens} tokens")
+
+
+def adopt_blocks(original: Callable[..., None]) -> Callable[..., None]:
+    def process_weights_after_loading(model: Any, model_config: Any, target_device: Any) -> None:
+        adoption = _Adoption(model, model_config)
+        if not (on_every_rank(_NAME, adoption.read) and adoption.blocks):
+            return original(model, model_config, target_device)
+        if adoption.blocks[0].stock_shares_layout:
+            original(model, model_config, target_device)
+            if on_every_rank(_NAME, adoption.check):
+                adoption.commit()
+            return None
+        # Checked before vLLM's conversion is given up, so that a failure can still go to stock.
+        adoption.reorder(layout.to_stored_order)
+        if on_every_rank(_NAME, adoption.check):
+            adoption.commit()
+            for block in adoption.blocks:
+                block.experts._glmpatch_conversions = 0
+        else:
+            adoption.reorder(layout.to_checkpoint_order)
+        return original(model, model_config, target_device)
+
+    return process_weights_after_loading
+
+
+def skip_conversion(original: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+    def process_weights_after_loading(method: Any, layer: Any) -> None:
+        if not hasattr(layer, "_glmpatch_conversions"):
+            return original(method, layer)
+        layer._glmpatch_conversions += 1
+        if layer._glmpatch_conversions > 1:
+            raise GlmpatchError("Reloading weights needs GLMPATCH_DISABLE=moe.")
+
+    return process_weights_after_loading
+
+
+def hide_quant_config(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    # DeepGEMM's warm-up asks every block for this, and Humming's comes from the skipped conversion.
+    def get_fused_moe_quant_config(method: Any, layer: Any) -> Any:
+        return None if hasattr(layer, "_glmpatch_conversions") else original(method, layer)
+
+    return get_fused_moe_quant_config
+
+
+def run_block(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def forward(block: Any, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        weights, choices = block.__dict__.get("_glmpatch_moe", (None, None))
+        if weights is None or (config := choices[max(1, len(hidden_states))]) is None:
+            return original(block, hidden_states, *args, **kwargs)
+        receipts.launched(_NAME, "decode" if config.slots == 8 else "grouped")
+        return op.moe_block(hidden_states, weights, config)
+
+    return forward

@@ -1,0 +1,53 @@
+"""Runs attention's output projection for small batches."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from glmpatch.ops.adoption import Choices, require, require_accuracy
+from glmpatch.ops.attention_layers import adopting
+from glmpatch.patching import receipts
+from glmpatch_kernels.checking import worst_row_error
+from glmpatch_kernels.projection import op
+from glmpatch_kernels.projection.config import MOST_TOKENS, GemmConfig
+
+_NAME = "o_proj"
+
+
+def require_covered(linear: Any) -> None:
+    require(linear.weight.dtype == torch.bfloat16, "o_proj is not BF16")
+    require(linear.weight.shape[1] % 2048 == 0, "o_proj's input is not a multiple of 2,048 wide")
+    require(linear.bias is None and not linear.reduce_results, "o_proj does more than multiply")
+
+
+def error(weight: torch.Tensor, tokens: int, run: Callable[[torch.Tensor], torch.Tensor]) -> float:
+    x = torch.randn(tokens, weight.shape[1], device=weight.device).bfloat16()
+    return worst_row_error(run(x), x.float() @ weight.float().T)
+
+
+def _adopt(layers: list[Any]) -> tuple[Choices[GemmConfig], list[object]]:
+    choices = Choices(_NAME, GemmConfig, most_tokens=MOST_TOKENS)
+    every = choices.to_compile()
+    for layer in layers:
+        require_covered(layer.o_proj)
+        for tokens, config in every if layer is layers[0] else every[:1]:
+            weight = layer.o_proj.weight.data
+            found = error(weight, tokens, partial(op.linear, weight=weight, config=config))
+            require_accuracy(found, f"o_proj at {tokens} tokens")
+    return choices, [choices] * len(layers)
+
+
+adopt_layers = adopting(_NAME, _adopt, holder=lambda layer: layer.o_proj)
+
+
+def run_linear(original: Callable[..., Any]) -> Callable[..., Any]:
+    def forward(linear: Any, input_: torch.Tensor) -> Any:
+        choices = linear.__dict__.get("_glmpatch_o_proj")
+        if not (choices and (config := choices[len(input_)])):
+            return original(linear, input_)
+        receipts.launched(_NAME, "linear")
+        return op.linear(input_, linear.weight.data, config), None
+
+    return forward

@@ -1,0 +1,1 @@
+"""Binds the policies to vLLM's scheduler."""

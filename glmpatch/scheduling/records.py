@@ -1,0 +1,82 @@
+"""The scheduler's patches. One is on by default only if a GPU has shown that it wins alone."""
+
+from glmpatch.patching.record import Patch, Target
+
+_SCHEDULER = "vllm.v1.core.sched.scheduler"
+_GRAPH_SIZES = ("vllm.config.vllm", "VllmConfig._set_cudagraph_sizes", ("self",))
+
+# Shared by all three. Each replacement does no harm when it is applied more than once.
+_STEERING = (
+    Target(
+        "vllm.config.scheduler",
+        "SchedulerConfig.get_scheduler_cls",
+        ("self",),
+        "glmpatch.scheduling.binding.scheduler:use_steered_scheduler",
+    ),
+    Target(
+        "vllm.v1.metrics.loggers",
+        "StatLoggerManager.record",
+        ("self", "scheduler_stats", "iteration_stats", "mm_cache_stats", "engine_idx"),
+        "glmpatch.scheduling.binding.metrics:export_decisions",
+    ),
+    Target(_SCHEDULER, "Scheduler.schedule", ("self", "throttle_prefills")),
+    Target(_SCHEDULER, "Scheduler._update_after_schedule", ("self", "scheduler_output")),
+    Target(
+        _SCHEDULER,
+        "Scheduler._reserve_prefill_lookahead",
+        ("self", "request", "num_computed_tokens", "num_new_tokens"),
+    ),
+    Target(
+        _SCHEDULER,
+        "Scheduler.update_from_output",
+        ("self", "scheduler_output", "model_runner_output"),
+    ),
+)
+
+SCHEDULER_PATCHES = (
+    Patch(
+        name="timed_chunks",
+        reason="Sizes each prefill chunk to hold an inter-token target, from measured steps.",
+        targets=(
+            *_STEERING,
+            Target(*_GRAPH_SIZES, "glmpatch.scheduling.binding.scheduler:check_target"),
+        ),
+        remove_when="vLLM budgets a step by time.",
+        default_on=False,
+    ),
+    Patch(
+        name="short_first",
+        reason="Prefills the prompt with the least uncached work first, with ageing.",
+        targets=(
+            *_STEERING,
+            Target(
+                "vllm.v1.core.kv_cache_manager",
+                "KVCacheManager.get_num_cached_tokens",
+                ("self", "request"),
+            ),
+        ),
+        remove_when="vLLM lets a short prompt pass a long one that is being prefilled.",
+    ),
+    Patch(
+        name="draft_length",
+        reason="Chooses MTP's draft length from measured step cost and live acceptance.",
+        targets=(
+            *_STEERING,
+            Target(*_GRAPH_SIZES, "glmpatch.scheduling.binding.graphs:declare_lengths"),
+            Target(
+                "vllm.config.vllm",
+                "VllmConfig.get_decode_cudagraph_query_lens",
+                ("self", "decode_query_len"),
+                "glmpatch.scheduling.binding.graphs:capture_every_length",
+            ),
+            Target(
+                "vllm.v1.worker.gpu_worker",
+                "Worker.compile_or_warm_up_model",
+                ("self",),
+                "glmpatch.scheduling.binding.graphs:check_graphs",
+            ),
+        ),
+        remove_when="vLLM chooses the draft length from acceptance.",
+        default_on=False,
+    ),
+)

@@ -1,0 +1,340 @@
+"""Both Modal apps, built and run with no account and no network."""
+
+import importlib.util
+import inspect
+import json
+import os
+import queue
+import shutil
+import signal
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from glmpatch.checkpoint.presets import pinned_revision
+from glmpatch.checkpoint.synth import write_checkpoint
+from glmpatch.cloud import jobs, kernel_job, weights
+from glmpatch.cloud.node import Node, start_unless_it_keeps_failing
+from glmpatch.cloud.settings import PRESETS, Settings
+from glmpatch.errors import GlmpatchError
+from glmpatch.serving.process import free_port
+from support import served_by_launcher
+from support.processes import is_alive
+
+modal = pytest.importorskip("modal")
+pytestmark = pytest.mark.filterwarnings("ignore:.*executing locally")
+
+ROOT = Path(__file__).parents[2]
+SHA = "ab" * 20
+
+
+def load(path):
+    spec = importlib.util.spec_from_file_location(f"app_{Path(path).stem}", ROOT / path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    write_checkpoint(folder, "tiny")
+    return folder
+
+
+@pytest.fixture
+def hub(tiny, monkeypatch):
+    """Stands for the hub: every repository holds `tiny`, and arguments must fit the real call."""
+    import huggingface_hub
+
+    state = SimpleNamespace(sha=SHA, revisions=[], after=lambda folder: None)
+    signature = inspect.signature(huggingface_hub.snapshot_download)
+
+    def snapshot_download(*args, **kwargs):
+        given = signature.bind(*args, **kwargs).arguments
+        state.revisions.append(given["revision"])
+        state.after(Path(shutil.copytree(tiny, given["local_dir"], dirs_exist_ok=True)))
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    monkeypatch.setattr(huggingface_hub, "model_info", lambda hub_id: state)
+    return state
+
+
+@pytest.fixture
+def pids(tmp_path, monkeypatch):
+    """The launcher starts a test server in place of vLLM. Afterwards none may be left."""
+    for name, value in served_by_launcher.install(tmp_path / "stand-in").items():
+        monkeypatch.setenv(name, value)
+    folder = tmp_path / "stand-in" / "pids"
+    yield folder
+    assert not [pid.name for pid in folder.iterdir() if is_alive(int(pid.name))]
+
+
+@pytest.fixture
+def serve(tmp_path, monkeypatch):
+    """serve_modal.py, with local folders as its volumes and each remote call run in place."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GLMPATCH_MODAL_ARGS", "--tensor-parallel-size 1")
+    module = load("serve_modal.py")
+    for name in ("WEIGHTS", "CACHE", "RUNS"):
+        monkeypatch.setattr(module, name, str(tmp_path / name))
+    module.called = []
+
+    def remote(name, function, *args):
+        module.called.append(name)
+        return function.local(*args)
+
+    for name in ("download", "check_job", "plan", "run_job"):
+        in_place = SimpleNamespace(remote=partial(remote, name, getattr(module, name)))
+        monkeypatch.setattr(module, name, in_place)
+    runs = tmp_path / "RUNS"
+    volume = SimpleNamespace(
+        listdir=lambda name: [SimpleNamespace(path=f"{name}/{n}") for n in os.listdir(runs / name)],
+        read_file=lambda path: [(runs / path).read_bytes()],
+    )
+    monkeypatch.setattr(module.resources, "runs_volume", volume)
+    monkeypatch.setattr("glmpatch.tuning.ensure_plan", lambda folder, argv: tmp_path / "plan")
+    return module
+
+
+def test_the_settings_of_both_apps():
+    serve, kernels = load("serve_modal.py"), load("bench/kernels.py")
+    server = serve.Server.info()
+    assert (server.gpus, server.unauthenticated, server.port) == ([("B200", 8)], False, serve.PORT)
+    assert server.startup_timeout > serve.START_LIMIT_S >= 1800
+    assert server.cpu and server.memory_mib and server.exit_grace_period
+    assert server.volumes[serve.WEIGHTS].read_only
+    assert not server.volumes[serve.CACHE].read_only
+    assert serve.SERVER_SCALING == {"max_containers": 1, "scaledown_window": 600}
+    assert serve.download.info().gpus == serve.check_job.info().gpus == []
+    for function, gpus, limit in [
+        (serve.plan, 1, 900),
+        (serve.run_job, 8, 7200),
+        (kernels.measure, 1, 5400),
+    ]:
+        info = function.info()
+        assert (info.gpus, info.timeout) == ([("B200", gpus)], limit)
+        assert not info.nonpreemptible and not info.max_retries
+    assert serve.run_job.info().block_network
+    assert "$100.00" in serve._JOB_COST
+
+
+def test_the_image_has_what_modal_would_not_check():
+    from glmpatch.cloud import resources
+
+    assert all((ROOT / name).exists() for name in resources.SHIPPED)
+    assert "vllm==0.35.0" in resources.requirements()
+    assert "cuda:13." in resources.BASE_IMAGE and "-devel-" in resources.BASE_IMAGE
+
+
+def test_both_apps_load_with_no_network_and_nothing_of_vllm(tmp_path):
+    script = f"""
+import runpy, sys
+def offline(event, args):
+    assert event not in ("socket.connect", "socket.getaddrinfo"), args
+sys.addaudithook(offline)
+runpy.run_path({str(ROOT / "bench/kernels.py")!r}, run_name="kernels")
+app = runpy.run_path({str(ROOT / "serve_modal.py")!r}, run_name="serve_modal")
+assert not {{"vllm", "torch", "transformers", "requests", "pydantic", "psutil"}} & set(sys.modules)
+print(app["Server"].info().gpus)
+"""
+    environment = {"HOME": str(tmp_path), "GLMPATCH_MODAL_GPU": "b200+"}
+    done = subprocess.run(
+        [sys.executable, "-I", "-c", script],
+        env=environment,
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert done.stdout.strip() == "[('B200+', 8)]", done.stderr
+
+
+def test_a_container_reads_the_operators_settings_again():
+    ours = Settings.read(
+        {"GLMPATCH_MODAL_MODEL": "mapika", "GLMPATCH_MODAL_ARGS": "--a '{\"b\": 1}'"}
+    )
+    assert (ours.hub_id, ours.vllm_args) == ("Mapika/GLM-5.2-NVFP4", ["--a", '{"b": 1}'])
+    assert Settings.read(ours.environment) == ours
+    assert Settings.read({}).hub_id == "lukealonso/GLM-5.2-NVFP4"
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("GPU", "B2000"),
+        ("GPU", "B200:9"),
+        ("MODEL", "../x"),
+        ("HOURS", "nan"),
+        ("ARGS", "'"),
+        ("ARGS", "--port=1"),
+    ],
+)
+def test_a_bad_setting_is_refused(name, value):
+    with pytest.raises(GlmpatchError, match=name):
+        Settings.read({f"GLMPATCH_MODAL_{name}": value})
+
+
+def test_a_pinned_checkpoint_is_fetched_once(hub, tmp_path):
+    folder = weights.download(tmp_path, PRESETS["nvidia"], list)
+    assert weights.download(tmp_path, PRESETS["nvidia"], list) == folder
+    assert hub.revisions == [pinned_revision(PRESETS["nvidia"])] == [folder.name]
+
+
+def test_an_unpinned_download_resumes_at_its_first_revision_and_must_pass_the_audit(hub, tmp_path):
+    def cut_off(folder):
+        raise OSError("connection reset")
+
+    lorbus = PRESETS["lorbus"]
+    for hub.after, message in [
+        (cut_off, "a rerun resumes"),
+        (lambda folder: next(folder.glob("*.safetensors")).write_bytes(b""), "not fit to serve"),
+    ]:
+        with pytest.raises(GlmpatchError, match=message):
+            weights.download(tmp_path, lorbus, list)
+        with pytest.raises(GlmpatchError, match="prepare"):
+            weights.locate(tmp_path, lorbus)
+        hub.sha = "cd" * 20
+    hub.after = lambda folder: None
+    assert weights.download(tmp_path, lorbus, list) == weights.locate(tmp_path, lorbus)
+    assert hub.revisions == [SHA] * 3
+
+
+def test_a_job_runs_on_the_node_and_its_report_comes_home(serve, hub, pids, capsys):
+    Path("my prompts.txt").write_text("my own words", encoding="utf-16")
+    serve.verify("--exact", "--prompts", "my prompts.txt", "--out", "home")
+    assert serve.called == ["download", "check_job", "plan", "run_job"]
+    assert json.loads(Path("home/verify.json").read_text())["passed"]
+    assert "own prompt 1" in Path("home/reference.json").read_text()
+    assert len(list(pids.iterdir())) == 2
+    assert "at most 120 minutes on 8 GPUs" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("words", [["--no-such-option"], ["--url", "x"], ["--prompts", "missing"]])
+def test_bad_input_starts_no_gpu(serve, hub, words):
+    with pytest.raises(SystemExit):
+        serve.optimize(*words)
+    assert not {"plan", "run_job"} & set(serve.called)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--kv-cache-memory-bytes=1M"], "The largest that fits is --max-model-len"),
+        (["-tp", "16"], "needs 16 GPUs and has 8"),
+        (["--max-num-seqs", "many"], "takes a number"),
+    ],
+)
+def test_a_server_that_could_not_start_gets_no_gpu(serve, hub, capfd, words, message):
+    serve.SETTINGS.vllm_args.extend(words)
+    with pytest.raises(SystemExit, match="no GPU was started"):
+        serve.prepare()
+    assert message in capfd.readouterr().err
+
+
+def test_the_same_out_names_the_same_folder_on_the_volume(tmp_path):
+    first, again, other = (
+        jobs.describe("s.py", ["--out", str(tmp_path / n)])[0].name for n in ("a/x", "a/x", "b/x")
+    )
+    assert first == again != other
+
+
+def test_the_server_answers_and_stops(serve, hub, pids, monkeypatch):
+    from glmpatch.evaluation.client import Client
+
+    monkeypatch.setattr(serve, "PORT", free_port())
+    serve.SETTINGS.vllm_args.append("--host=127.0.0.1")
+    serve.prepare()
+    container = serve.Server._get_user_cls()()
+    container.start()
+    try:
+        assert Client(f"http://127.0.0.1:{serve.PORT}").model == "glm"
+    finally:
+        container.stop()
+
+
+def node(model, end, **limits):
+    limits = {"start_limit_s": 60, "lifetime_s": 60, "probe_every_s": 0.3} | limits
+    return Node(model, free_port(), ["--tensor-parallel-size=1", "--host=127.0.0.1"], end, **limits)
+
+
+@pytest.mark.parametrize(
+    ("accident", "limits", "code", "reason"),
+    [
+        (signal.SIGKILL, {}, 1, "exit code 137"),
+        (signal.SIGUSR1, {"stall_limit_s": 2}, 1, "no token was generated"),
+        (signal.SIGCONT, {"lifetime_s": 1}, 0, "its time is up"),
+    ],
+    ids=["dies", "hangs with its port open", "outlives its limit"],
+)
+def test_the_container_ends_when_the_server(tiny, pids, capfd, accident, limits, code, reason):
+    ended = queue.Queue()
+    running = node(tiny, ended.put, **limits)
+    running.start()
+    try:
+        psutil.Process(int(next(pids.iterdir()).name)).send_signal(accident)
+        assert ended.get(timeout=60) == code
+    finally:
+        running.stop()
+    assert reason in capfd.readouterr().err
+
+
+def test_a_start_that_fails_ends_at_once_and_is_not_tried_for_ever(
+    tiny, pids, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("STAND_IN_EXIT", "3")
+    for message in ("exit code 3", "exit code 3", "Not starting after 2 failed starts"):
+        with pytest.raises(GlmpatchError, match=message):
+            start_unless_it_keeps_failing(node(tiny, print), tmp_path / "a" / "record", list)
+    assert len(list(pids.iterdir())) == 2
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_stopped_script_leaves_no_server_behind(tiny, pids, tmp_path, stop):
+    words = ["--model", tiny, "--out", tmp_path / "out", "--", "--tensor-parallel-size=1"]
+    with subprocess.Popen(
+        [sys.executable, ROOT / "verify_serving.py", *words], stdout=subprocess.PIPE, text=True
+    ) as script:
+        assert any(line.startswith("Checking") for line in script.stdout)
+        script.send_signal(stop)
+        script.communicate(timeout=60)
+    assert script.returncode == 128 + stop
+
+
+def test_cases_choose_the_benchmarks_that_run():
+    def parts(*cases):
+        return {
+            n: words[2:-2] for n, words in kernel_job.commands(cases, Path(), tests=False).items()
+        }
+
+    assert parts() == {"layers": [], "step": []}
+    assert parts("moe/*") == {"layers": ["--cases", "moe/*"]}
+    assert parts("step/b1", "*") == {
+        "layers": ["--cases", "*"],
+        "step": ["--cases", "step/b1", "*"],
+    }
+
+
+def test_kernel_results_come_home_even_if_another_part_fails(tmp_path, monkeypatch):
+    project = tmp_path / "project"
+    (project / "bench").mkdir(parents=True)
+    (project / "bench/__init__.py").touch()
+    (project / "bench/step.py").write_text("raise SystemExit(5)")
+    (project / "bench/layers.py").write_text(
+        "import sys\nprint('[{\"case\": \"moe/t1\"}]', file=open(sys.argv[-1] + '/b200.json', 'w'))"
+    )
+    kernels, asked = load("bench/kernels.py"), {}
+    local = SimpleNamespace(remote=kernels.measure.local)
+    options = SimpleNamespace(with_options=lambda **options: asked.update(options) or local)
+    monkeypatch.setattr(kernels, "measure", options)
+    monkeypatch.setattr(kernels.resources, "ROOT", project)
+    with pytest.raises(SystemExit, match=r"failed: step \(exit code 5\)"):
+        kernels.main(gpu="h200", tests=False, out=str(tmp_path / "home"))
+    assert asked == {"gpu": "H200"}
+    assert json.loads((tmp_path / "home/b200.json").read_text()) == [
+        {"case": "moe/t1", "commit": "unknown"}
+    ]

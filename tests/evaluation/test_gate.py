@@ -1,0 +1,170 @@
+"""The gate's statistics, on servers whose error is known."""
+
+import math
+
+import pytest
+
+from glmpatch.errors import GlmpatchError
+from glmpatch.evaluation.client import Client
+from glmpatch.evaluation.gate import prompts, recorder
+from glmpatch.evaluation.gate.measures import distance
+from glmpatch.evaluation.gate.recording import Recording
+from glmpatch.evaluation.gate.verdict import judge
+from support.openai_server import serving
+
+NOISE = 0.02
+
+
+def rounding(context, decode, batch):
+    """Small everywhere, and large now and then, as when a router's near-tie falls the other way."""
+    return 0.3 if context % 23 == 0 else NOISE
+
+
+def record_like(reference, **options):
+    with serving(**options) as server:
+        return recorder.record_like(Client(server.url), "candidate", reference)
+
+
+@pytest.fixture(scope="module")
+def reference():
+    with serving(error=rounding) as server:
+        first = recorder.record(Client(server.url), "stock")
+    return first.calibrated_by(record_like(first, error=rounding, seed=1))
+
+
+def logs(*probabilities):
+    return {str(token): math.log(p) for token, p in enumerate(probabilities) if p}
+
+
+def test_kl_is_exact_when_the_lists_hold_all_but_one_token():
+    found = distance(logs(0.5, 0.3), logs(0.2, 0.4))
+    assert found.kl == pytest.approx(
+        0.5 * math.log(0.5 / 0.2) + 0.3 * math.log(0.3 / 0.4) + 0.2 * math.log(0.2 / 0.4)
+    )
+    assert found.drift == pytest.approx((math.log(0.5 / 0.2) + math.log(0.4 / 0.3)) / 2)
+    assert (found.flipped, found.lost) == (1, 0)
+
+
+def test_confident_lists_that_share_no_token_are_far_apart():
+    found = distance(logs(0.98, 0.01), logs(0, 0, 0.98, 0.01))
+    assert found.kl > 0.98 * math.log(98) - 1
+    assert (found.flipped, found.lost) == (1, 1)
+
+
+def test_either_side_of_a_tie_agrees():
+    assert distance(logs(0.4, 0.4), logs(0.39, 0.41)).flipped == 0
+
+
+def test_a_correct_server_passes_with_many_positions_in_each_group(reference):
+    verdict = judge(reference, record_like(reference, error=rounding, seed=2))
+    assert verdict.passed, str(verdict)
+    assert 0.5 < verdict.exact_match_rate < 1
+    assert len(verdict.rows) == 6
+    assert min(row.positions for row in verdict.rows) > 40
+
+
+@pytest.mark.parametrize(
+    ("fault", "group"),
+    [
+        (lambda context, decode, batch: 0.15 * decode, "decode"),
+        (lambda context, decode, batch: 0.15 * (context > 2048), "over 2048"),
+        (lambda context, decode, batch: 0.15 * (decode and batch == 1), "decode alone"),
+        (lambda context, decode, batch: 9.0 * (decode and batch == 5), "decode batched"),
+    ],
+    ids=["decode only", "sparse only", "one request only", "one padded batch size"],
+)
+def test_a_confined_fault_fails_and_is_located(reference, fault, group):
+    candidate = record_like(reference, error=lambda *at: rounding(*at) + fault(*at), seed=2)
+    failures = judge(reference, candidate).failures
+    assert failures
+    assert all(group in failure for failure in failures)
+
+
+def test_exact_takes_only_identity(reference):
+    assert judge(reference, record_like(reference, error=rounding), exact=True).passed
+    nearly = record_like(reference, error=lambda *at: rounding(*at) + 1e-6)
+    assert judge(reference, nearly).passed
+    assert not judge(reference, nearly, exact=True).passed
+
+
+def test_a_bf16_reference_allows_quantisation_noise_but_not_garbage(reference):
+    bf16 = reference.model_copy(update={"bf16": True})
+    quantised = record_like(reference, error=lambda *_: 0.25, seed=2)
+    assert not judge(reference, quantised).passed
+    assert judge(bf16, quantised).passed
+    assert not judge(bf16, record_like(reference, error=lambda *_: 2.0, seed=2)).passed
+
+
+def test_an_identical_calibration_is_called_out_and_does_not_demand_identity(reference):
+    verdict = judge(
+        reference.calibrated_by(reference),
+        record_like(reference, error=lambda *at: rounding(*at) + 0.001),
+    )
+    assert verdict.passed
+    assert "no differing second configuration" in verdict.tolerance
+
+
+def set_last(key, value):
+    return lambda choice: choice["logprobs"][key].__setitem__(-1, value)
+
+
+@pytest.mark.parametrize(
+    ("tamper", "message"),
+    [
+        (set_last("token_logprobs", math.nan), "NaN"),
+        (set_last("top_logprobs", {"a": math.inf}), "NaN or infinite"),
+        (set_last("token_logprobs", None), "null"),
+        (set_last("top_logprobs", None), "null"),
+        (lambda choice: choice.update(logprobs=None), "null"),
+        (lambda choice: [part.clear() for part in choice["logprobs"].values()], "empty"),
+        (lambda choice: choice.pop("index"), "not in OpenAI's format"),
+    ],
+)
+def test_a_broken_answer_always_fails(reference, tamper, message):
+    with pytest.raises(GlmpatchError, match=message):
+        record_like(reference, tamper=tamper)
+
+
+def test_a_token_that_is_not_the_likeliest_fails(reference):
+    candidate = record_like(reference, error=rounding, tamper=set_last("tokens", "token_id:0"))
+    assert "not the server's own likeliest" in judge(reference, candidate).failures[0]
+
+
+def test_the_prompts_are_seeded_and_have_the_lengths_that_matter():
+    with serving(context=40960) as server:
+        built = prompts.build(Client(server.url), ["mine"])
+        assert built == prompts.build(Client(server.url), ["mine"])
+    alone = {len(built.prompts(batch)[0]) for batch in built.batches if len(batch.prompts) == 1}
+    assert alone >= {1, 2047, 2048, 2049, 8192, 33000}
+    assert built.prompts(built.batches[-1]) == [list(b"mine")]
+    assert not built.notes
+
+
+def test_lengths_that_do_not_fit_are_named(reference):
+    assert "8,192, 33,000 tokens" in str(judge(reference, reference))
+    with pytest.raises(GlmpatchError, match="same --max-model-len"):
+        record_like(reference, context=512)
+
+
+def test_a_server_with_no_vllm_extensions_can_be_the_reference():
+    with serving(extensions=False, context=1000) as server:
+        plain = recorder.record(Client(server.url), "plain")
+    assert not plain.token_ids
+    assert judge(plain, record_like(plain), exact=True).passed
+
+
+def test_a_recording_survives_its_file_and_damage_is_named(reference, tmp_path):
+    path = tmp_path / "reference.json"
+    reference.save(path)
+    assert Recording.load(path) == Recording.load(tmp_path) == reference
+    text = path.read_text()
+    for damaged, message in [
+        (text[:5000], "damaged"),
+        ('{"passed": true}', "is no recording"),
+        (text.replace("recording/1", "recording/2"), "has format"),
+        (text.replace("-0.", 'NaN,"x":-0.', 1), "finite"),
+        (reference.model_copy(update={"answers": []}).model_dump_json(), "answers are missing"),
+    ]:
+        path.write_text(damaged)
+        with pytest.raises(GlmpatchError, match=message):
+            Recording.load(path)

@@ -1,0 +1,169 @@
+"""The gate on real servers, with MTP and CUDA graphs: it passes ours, and fails planted faults.
+
+Up to six `mini-rank` servers share one GPU and run once for all tests. `-s` shows the figures.
+"""
+
+import json
+import math
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+import pytest
+
+from glmpatch.checkpoint.files import read_marker
+from glmpatch.evaluation.client import Client, ServerError
+from glmpatch.evaluation.gate import recorder, sanity
+from glmpatch.evaluation.gate.measures import summarise
+from glmpatch.evaluation.gate.recording import Recording
+from glmpatch.evaluation.gate.steps import second_configuration
+from glmpatch.evaluation.gate.verdict import judge
+from glmpatch.evaluation.target import STOCK, Server
+from glmpatch.host.files import write_json
+from glmpatch.host.machine import is_blackwell
+from glmpatch.serving.process import running_server
+from support import gpu_serving
+from support.gpu_serving import say
+
+pytestmark = pytest.mark.gpu
+
+FAULTS = {"swapped_scales": "moe", "bf16_bias": "moe", "shifted_indices": "sparse_mla"}
+GRAPHS = {
+    "decode_cudagraph_capture_request_sizes": [1, 4, 8, 16, 32],
+    "prefill_cudagraph_capture_token_sizes": [32, 160],
+}
+ARGS = [
+    "--tensor-parallel-size=1",
+    "--max-model-len=40960",
+    "--max-num-seqs=32",
+    "--max-num-batched-tokens=4096",
+    "--gpu-memory-utilization=0.15",
+    "--kv-cache-memory-bytes=600000000",
+    f"--compilation-config={json.dumps(GRAPHS)}",
+    '--kernel-config={"enable_flashinfer_autotune": false}',
+    '--speculative-config={"method": "mtp", "moe_backend": "triton"}',
+]
+
+
+@dataclass
+class Outcome:
+    recording: Recording
+    checks: list
+    receipts: list
+
+
+def run_server(folder, out, name, env, args):
+    with running_server(
+        str(folder),
+        args=[*ARGS, *args],
+        env=env,
+        log_path=out / f"{name}.log",
+        timeout_s=gpu_serving.START_TIMEOUT_S,
+    ) as server:
+        say(f"{name} is up")
+        write_json(out / f"{name}.receipts.json", server.receipts())
+        client = Client(server.url, timeout_s=120)
+        recording = recorder.record(client, name)
+        recording.save(out / f"{name}.json")
+        say(f"{name} is recorded")
+        if name == "stock":
+            recording = recorder.with_repeat(client, recording)
+            recording.save(out / f"{name}.json")
+        checks = []
+        if name == "patched":
+            checks = list(sanity.run_checks(client, synthetic=Server(client, name).synthetic))
+        return Outcome(recording, checks, server.receipts())
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return gpu_serving.checkpoint(tmp_path_factory, "mini-rank")
+
+
+@pytest.fixture(scope="module")
+def servers(folder, tmp_path_factory, request) -> dict[str, Future]:
+    """Each server's finished future, so that one failure costs only the tests that need it."""
+    out = gpu_serving.output_folder(tmp_path_factory, "gate")
+    setups = {
+        "stock": (STOCK, []),
+        "second": (STOCK, second_configuration()),
+        "patched": ({"GLMPATCH": "on"}, []),
+    }
+    selected = " ".join(item.name for item in request.session.items)
+    setups |= {each: (gpu_serving.with_fault(each), []) for each in FAULTS if each in selected}
+    with ThreadPoolExecutor(len(setups)) as pool:
+        futures = {
+            n: pool.submit(run_server, folder, out, n, *setup) for n, setup in setups.items()
+        }
+        for name, future in futures.items():
+            future.add_done_callback(lambda f, name=name: say(f"{name}: {f.exception() or 'done'}"))
+    return futures
+
+
+@pytest.fixture(params=["second configuration", "second pass"])
+def reference(request, servers):
+    """Calibrated as verify_serving.py does it, and as optimize.py does."""
+    stock = servers["stock"].result().recording
+    if request.param == "second pass":
+        return stock
+    return stock.calibrated_by(servers["second"].result().recording)
+
+
+def test_the_patched_server_passes(servers, reference):
+    verdict = judge(reference, servers["patched"].result().recording)
+    say(verdict)
+    assert verdict.passed, str(verdict)
+    assert len(verdict.rows) == 6
+    assert min(row.positions for row in verdict.rows) >= 40
+    assert not verdict.notes
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_fails(folder, servers, reference, fault):
+    if fault == "swapped_scales" and not read_marker(folder).get("unequal_scales"):
+        pytest.skip("gate and up have equal scales in this checkpoint")
+    if is_blackwell():
+        entries = gpu_serving.kernel_entries(servers["patched"].result().receipts)
+        if not entries[0, FAULTS[fault]]["launches"]:
+            pytest.skip("the plan keeps stock's kernel, which the fault does not touch")
+    error = servers[fault].exception()
+    if isinstance(error, ServerError) and " nan" in str(error).lower():
+        say(f"{fault} failed the gate outright: {error}")
+        return
+    verdict = judge(reference, servers[fault].result().recording)
+    say(verdict)
+    assert not verdict.passed, str(verdict)
+
+
+def test_the_api_works_and_meaning_is_not_claimed(servers):
+    checks = servers["patched"].result().checks
+    assert [c.outcome for c in checks] == ["passed"] * 5 + ["not applicable"] * 3, checks
+
+
+def test_our_kernels_ran_only_in_the_patched_server(servers):
+    for entry in gpu_serving.kernel_entries(servers["stock"].result().receipts).values():
+        assert (entry["state"], entry["launches"]) == ("off", {})
+    for key, entry in gpu_serving.kernel_entries(servers["patched"].result().receipts).items():
+        say(f"{key}: launched {entry['launches']}, declined {entry['declined']}")
+        assert entry["state"] == "applied"
+        if not is_blackwell():  # There, the plan may rightly keep stock's kernels.
+            assert entry["launches"]
+            assert not entry["declined"]
+
+
+def test_patched_is_no_further_from_transformers_than_stock(servers, folder):
+    import torch
+
+    from support.against_transformers import distances_from_transformers
+
+    recordings = {name: servers[name].result().recording for name in ("stock", "patched")}
+    found = distances_from_transformers(folder, recordings)
+    torch.cuda.empty_cache()
+    rows = [
+        (group, len(positions), summarise(positions), summarise(found["patched"][group]))
+        for group, positions in found["stock"].items()
+    ]
+    for group, count, stock, patched in rows:
+        say(f"{group}, {count} positions:\n  stock   {stock}\n  patched {patched}")
+    for group, count, stock, patched in rows:
+        assert stock.flipped < 0.5, f"{group}: the two models have little in common"
+        assert patched.drift <= stock.drift * (1.1 + 3 / math.sqrt(count)), str(group)

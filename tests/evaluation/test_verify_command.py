@@ -1,0 +1,158 @@
+"""verify_serving.py, as a user runs it."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from glmpatch.checkpoint import configs
+from glmpatch.evaluation.gate.command import main
+from glmpatch.serving import registry
+from support import stand_in_launcher
+from support.openai_server import serving
+
+ROOT = Path(__file__).parents[2]
+SMALL = {"context": 400, "error": lambda context, decode, batch: 0.02}
+WRONG = SMALL | {"error": lambda context, decode, batch: 0.3 if decode else 0.02}
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("PORT", "MODEL_PATH", "OPENAI_API_KEY", "VLLM_API_KEY"):
+        monkeypatch.delenv(name, raising=False)
+
+
+def outcomes():
+    (checks,) = json.loads(Path("out/verify.json").read_text())["checks"].values()
+    return {check["name"]: check["outcome"] for check in checks}
+
+
+def test_the_script_checks_a_running_server():
+    with serving(context=50000) as server:
+        port = server.url.rpartition(":")[2]
+        command = [sys.executable, ROOT / "verify_serving.py", "--no-server", "--port", port]
+        done = subprocess.run([*command, "--out", "out"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "Nothing was compared" in done.stdout
+    assert [name for name, outcome in outcomes().items() if outcome != "passed"] == ["receipts"]
+    needle = max(
+        len(body["messages"][0]["content"]) for _, body in server.requests if "messages" in body
+    )
+    assert needle > 32768
+
+
+def test_nonsense_fails_on_real_weights_and_is_not_applicable_on_synthetic(tmp_path):
+    meaning = ("coherent answers", "tool call", "needle")
+    with serving(understands=False, context=50000) as server:
+        assert main(["--url", server.url, "--out", "out"]) == 1
+        assert {outcomes()[name] for name in meaning} == {"failed"}
+        config = configs.with_marker(configs.model_config("tiny"), seed=0)
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        server.root, server.context = str(tmp_path), 400
+        assert main(["--url", server.url, "--out", "out"]) == 0
+        assert {outcomes()[name] for name in meaning} == {"not applicable"}
+
+
+def test_record_then_compare_with_own_prompts_and_a_key(capsys):
+    Path("mine.txt").write_text("my own words\r\n", encoding="utf-16")
+    with serving(**SMALL, api_key="k") as server:
+        record = ["--url", server.url + "/v1/", "--record", "a b/ref.json", "--prompts", "mine.txt"]
+        assert main(record) == 1
+        assert "--api-key" in capsys.readouterr().err
+        assert main([*record, "--api-key", "k"]) == 0
+    with serving(**SMALL) as server:
+        assert main(["--url", server.url, "--reference", "a b/ref.json", "--exact"]) == 0
+        assert list(b"my own words") in [body.get("prompt") for _, body in server.requests]
+    with serving(**WRONG) as server:
+        assert main(["--url", server.url, "--reference", "a b/ref.json", "--out", "out"]) == 1
+    assert json.loads(Path("out/verify.json").read_text())["passed"] is False
+    assert "FAILED: decode" in capsys.readouterr().out
+
+
+def test_urls_serve_as_reference_and_calibration_and_get_only_their_own_key():
+    with (
+        serving(**SMALL, api_key="theirs") as first,
+        serving(**SMALL, api_key="theirs", seed=1) as second,
+        serving(**SMALL, api_key="ours", seed=2) as ours,
+    ):
+        keys = ["--api-key", "ours", "--reference-api-key", "theirs"]
+        compare = ["--url", ours.url, "--reference", first.url, *keys]
+        assert main([*compare, "--calibration", second.url]) == 0
+        assert main([*compare, "--bf16"]) == 0
+
+
+@pytest.mark.parametrize(("patched", "code"), [(SMALL, 0), (WRONG, 1)])
+def test_with_no_reference_it_runs_stock_twice_and_then_patched(monkeypatch, capsys, patched, code):
+    launches = stand_in_launcher.install(monkeypatch, stock=SMALL, patched=patched)
+    assert main(["--model", "m", "--", "--max-model-len", "400"]) == code
+    assert [side for side, _ in launches.started] == ["stock", "stock", "patched"]
+    assert all(args[:2] == ["--max-model-len", "400"] for _, args in launches.started)
+    assert "distance from stock vLLM --max-num-batched-tokens" in capsys.readouterr().out
+    assert not launches.running
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "MODEL_PATH"),
+        (["--no-server"], "needs --port"),
+        (["--no-server", "--port", "80a"], "from 1 to 65535"),
+        (["--no-server", "--port", "1", "--model", "glm"], "use --served-model-name"),
+        (["--url", "localhost:8000"], "not a server's URL"),
+        (["--model", "m", "--reference", "missing.json"], "Cannot read the recording"),
+        (["--model", "m", "--calibration", "notes.txt"], "no recording"),
+        (["--model", "m", "--prompts", "missing.txt"], "Cannot read the prompts"),
+        (["--model", "m", "--record", "notes.txt"], "replaces only a recording"),
+        (["--model", "m", "--record", "."], "is a folder"),
+        (["--model", "m", "--record", "notes.txt/ref.json"], "Cannot write"),
+        (["--model", "m", "--reference", "r.json", "--prompts", "notes.txt"], "with --record"),
+    ],
+)
+def test_bad_input_is_refused_before_any_server_starts(monkeypatch, capsys, words, message):
+    launches = stand_in_launcher.install(monkeypatch)
+    Path("notes.txt").write_text("keep me")
+    assert main(words) == 1
+    assert message in capsys.readouterr().err
+    assert not launches.started
+    assert Path("notes.txt").read_text() == "keep me"
+
+
+def test_a_server_that_is_gone_is_named(capsys):
+    with serving() as server:
+        pass
+    assert main(["--url", server.url]) == 1
+    assert "Connection refused" in capsys.readouterr().err
+
+
+def test_a_missing_receipt_fails(capsys):
+    with serving(**SMALL) as server:
+        port = int(server.url.rpartition(":")[2])
+        with registry.registered(port=port, cluster=None, writers=["rank 3"], patches=["moe"]):
+            assert main(["--no-server", "--port", str(port)]) == 1
+    assert "rank 3 left no receipt" in capsys.readouterr().out
+
+
+def test_a_key_that_locks_the_launched_servers_is_sent_to_them(monkeypatch):
+    locked = SMALL | {"api_key": "k"}
+    stand_in_launcher.install(monkeypatch, stock=locked, patched=locked)
+    assert main(["--model", "m", "--", "--api_key", "k"]) == 0
+
+
+def test_a_dry_run_sends_nothing_and_keeps_earlier_results(monkeypatch):
+    with serving(**SMALL) as server:
+        words = ["--url", server.url, "--out", "out"]
+        assert main(words) == 0
+        before, server.requests = Path("out/verify.json").read_text(), []
+        monkeypatch.setenv("DRY_RUN", "1")
+        with pytest.raises(SystemExit, match="0"):
+            main(words)
+    assert (Path("out/verify.json").read_text(), server.requests) == (before, [])
+
+
+def test_a_vllm_flag_before_the_dashes_gets_a_hint(capsys):
+    with pytest.raises(SystemExit):
+        main(["--model", "m", "-tp", "1"])
+    assert "Those for vLLM go after --" in capsys.readouterr().err

@@ -1,0 +1,318 @@
+"""The projections, indexer, sparse_mla and o_proj patches on vLLM's own attention layer."""
+
+import contextlib
+import inspect
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.nn.functional import rms_norm
+
+from support.vllm_layers import HIDDEN, rank, receipt
+
+# isort: split
+from vllm.config import CUDAGraphMode
+from vllm.forward_context import set_forward_context
+from vllm.models.deepseek_v32 import attention as vllm_attention
+from vllm.models.deepseek_v32.common.kernels import fused_norm_rope
+from vllm.models.deepseek_v32.nvidia.ops import fused_q_cutedsl
+from vllm.v1.attention.backends.mla import indexer as vllm_indexer
+from vllm.v1.worker.workspace import current_workspace_manager
+
+from glmpatch.ops.projections import adapter as projections
+from glmpatch.ops.sparse_mla import adapter as sparse_mla
+from glmpatch_kernels.checking import TOLERANCE, worst_row_error
+from glmpatch_kernels.indexer import cases as index_cases
+from glmpatch_kernels.indexer import op as index_op
+from glmpatch_kernels.indexer import reference as index_reference
+from glmpatch_kernels.indexer.config import IndexerConfig
+from glmpatch_kernels.projection import op as projection_op
+from glmpatch_kernels.projection.config import GemmConfig, QueryConfig
+from glmpatch_kernels.projection.layout import CacheSlots
+from glmpatch_kernels.projection.reference import read_index_keys
+from glmpatch_kernels.sparse_mla.config import SparseMlaConfig
+from glmpatch_kernels.sparse_mla.layout import PAGE
+from glmpatch_kernels.sparse_mla.reference import decode_rows
+
+# The interpreter's time goes with the number of blocks.
+CONFIGS = {
+    "projections": QueryConfig(a_rows=32, b_rows=32),
+    "sparse_mla": SparseMlaConfig(merge_rows=128),
+    "o_proj": GemmConfig(rows=32),
+}
+CHIPS = {"sm_90": (9, "fp8_ds_mla", 656), "sm_100": (10, "fp8", 576)}
+WITH_INDEXER, WITHOUT_INDEXER = 2, 3
+TOKENS, PAGES = 2, 6
+# Two roundings of nearly the same values to E4M3 differ in a few of them.
+FP8_CLOSE = 0.02
+
+
+class Reached(Exception):
+    """Ends a forward pass where the rest would need a GPU."""
+
+
+@pytest.fixture(autouse=True)
+def triton_for_stocks_query(monkeypatch):
+    """On sm_100 vLLM prefers a CuTe kernel, which has no interpreter, to its Triton twin."""
+    monkeypatch.setattr(fused_q_cutedsl, "is_fused_q_cutedsl_supported", lambda *_, **__: False)
+
+
+class Attention:
+    """A loaded layer, and a decode step of two requests."""
+
+    def __init__(self, rank, index, row=656):
+        self.rank, self.row = rank, row
+        selection = torch.full((TOKENS, rank.hf_config.index_topk), -1, dtype=torch.int32)
+        prefix = f"model.layers.{index}.self_attn"
+        self.layer = vllm_attention.DeepseekV32Attention(
+            rank.config, rank.hf_config, prefix, selection
+        )
+        rank.finish_loading(rank.fill(self.layer, "self_attn"))
+        torch.manual_seed(0)
+        self.x, self.positions = torch.randn(TOKENS, HIDDEN), torch.tensor([150, 70])
+        self.table = torch.tensor([[4, 1, 3], [5, 2, 0]], dtype=torch.int32)
+        self.slots = self.table[[0, 1], self.positions // PAGE] * PAGE + self.positions % PAGE
+        self.empty_caches()
+
+    def empty_caches(self):
+        """Pages lie apart, as when layers share an allocation."""
+        holders = [(self.layer, self.row)]
+        holders += [(self.layer.indexer.k_cache, 132)] if self.layer.indexer else []
+        for holder, row in holders:
+            holder.kv_cache = torch.zeros(PAGES, 2, PAGE, row, dtype=torch.uint8)[:, 1]
+
+    def metadata(self):
+        return self.layer.attn_backend.get_builder_cls().metadata_cls(
+            num_reqs=TOKENS,
+            max_query_len=1,
+            max_seq_len=151,
+            num_actual_tokens=TOKENS,
+            query_start_loc=torch.arange(TOKENS + 1),
+            slot_mapping=self.slots,
+            block_table=self.table,
+            req_id_per_token=torch.arange(TOKENS, dtype=torch.int32),
+        )
+
+    def step(self, mode=CUDAGraphMode.NONE):
+        names = self.rank.config.compilation_config.static_forward_context
+        return set_forward_context(
+            dict.fromkeys(names, self.metadata()),
+            self.rank.config,
+            TOKENS,
+            cudagraph_runtime_mode=mode,
+            slot_mapping=dict.fromkeys(names, self.slots),
+        )
+
+    def handed_to_attention(self, mode=CUDAGraphMode.NONE):
+        """Runs the layer up to its attention, and returns what it made, decoded to FP32."""
+        layer, seen = self.layer, []
+
+        def stop(*tensors):
+            seen.extend(tensors)
+            raise Reached
+
+        self.empty_caches()
+        layer.topk_indices_buffer.fill_(7)
+        layer._sparse_indexer_and_attn = stop
+        with self.step(mode), contextlib.suppress(Reached):
+            layer(self.positions, self.x)
+        del layer._sparse_indexer_and_attn
+        _, _, _, _, index_query, _, shares, _, _, latent, query, _ = seen
+        found = {
+            "query": query if layer._fp8_query else torch.cat((latent, query), dim=2),
+            "key": self.cached_keys()[self.slots],
+            "selection": layer.topk_indices_buffer.clone(),
+        }
+        if layer.indexer and not layer.skip_topk:
+            cache = CacheSlots(layer.indexer.k_cache.kv_cache, self.slots)
+            found["index_key"] = read_index_keys(cache, packed_scales=self.row == 576)
+            found["index_query"] = index_query.float() * shares[..., None]
+        return {name: tensor.float() for name, tensor in found.items()}
+
+    def cache_with_stocks_kernel(self, slots):
+        layer, count = self.layer, len(slots)
+        q, latent, rope = torch.randn(count, 2048 + 512 + 64).split([2048, 512, 64], dim=1)
+        fused_norm_rope(
+            *(slots, q, layer.q_a_layernorm.weight, 1e-5, latent, layer.kv_a_layernorm.weight),
+            *(1e-5, rope, layer.rotary_emb.cos_sin_cache, None, None, None, 0.0, None),
+            layer.topk_indices_buffer,
+            slot_mapping=slots,
+            mla_kv_cache=layer.kv_cache,
+            mla_kv_cache_dtype=layer.kv_cache_dtype,
+            mla_k_scale=layer._k_scale,
+            has_indexer=False,
+        )
+
+    def cached_keys(self):
+        return decode_rows(self.layer.kv_cache.flatten(0, 1), self.layer._k_scale_float)
+
+
+def plan_for(r, cache_format, *ops):
+    for op in ops:
+        r.plan(op, {TOKENS: CONFIGS[op]}, cache_format)
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_projections_hand_over_and_cache_what_stock_does(tmp_path, monkeypatch, chip):
+    major, cache_format, row = CHIPS[chip]
+    # The other cases run the start-up check, which takes as long as all of this one.
+    monkeypatch.setattr(projections, "_check", lambda *_: None)
+    with rank(tmp_path, major=major) as r:
+        plan_for(r, cache_format, "projections")
+        attention = Attention(r, WITH_INDEXER, row)
+        assert attention.layer._fp8_query == (major == 10)
+        for skip_topk in (False, True):  # the latter as in a draft's later steps
+            attention.layer.skip_topk = skip_topk
+            ours = attention.handed_to_attention()
+            stock = attention.handed_to_attention(CUDAGraphMode.PIECEWISE)
+            assert receipt("projections")["launches"] == {"prepare_attention": 1 + skip_topk}
+            assert ours.keys() == stock.keys()
+            assert ours.pop("selection").equal(stock["selection"])
+            errors = {name: worst_row_error(ours[name], stock[name]) for name in ours}
+            assert all(error < FP8_CLOSE for error in errors.values()), errors
+
+
+def expected_output(attention):
+    """Plain FP32 attention with unabsorbed heads, over the keys as they are cached."""
+    layer, x = attention.layer, attention.x.float()
+    w = {name: weight.data.float() for name, weight in layer.named_parameters()}
+    q = rms_norm(x @ w["fused_qkv_a_proj.weight"][:2048].T, [2048], w["q_a_layernorm.weight"], 1e-5)
+    q = (q @ w["q_b_proj.weight"].T).unflatten(1, (8, 256))
+    cos, sin = layer.rotary_emb.cos_sin_cache[attention.positions, None].float().chunk(2, dim=2)
+    even, odd = q[..., 192::2].clone(), q[..., 193::2].clone()
+    q[..., 192::2], q[..., 193::2] = even * cos - odd * sin, odd * cos + even * sin
+    heads = []
+    for token, chosen in enumerate(layer.topk_indices_buffer):
+        chosen = chosen[chosen >= 0]
+        slots = attention.table[token, chosen // PAGE] * PAGE + chosen % PAGE
+        latent, rope = attention.cached_keys()[slots].split([512, 64], dim=1)
+        k, v = (latent @ w["kv_b_proj.weight"].T).unflatten(1, (8, -1)).split([192, 256], dim=2)
+        k = torch.cat((k, rope[:, None].expand(-1, 8, -1)), dim=2)
+        shares = (torch.einsum("hd,khd->hk", q[token], k) / 16).softmax(dim=1)
+        heads.append(torch.einsum("hk,khv->hv", shares, v).flatten())
+    return torch.stack(heads) @ w["o_proj.weight"].T
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_the_whole_layer_matches_fp32(tmp_path, chip):
+    major, cache_format, row = CHIPS[chip]
+    with rank(tmp_path, major=major) as r:
+        plan_for(r, cache_format, *CONFIGS)
+        attention = Attention(r, WITHOUT_INDEXER, row)
+        layer = attention.layer
+        assert not any(receipt(patch)["declined"] for patch in CONFIGS)
+        attention.cache_with_stocks_kernel(torch.arange(0, PAGES * PAGE, 8))
+        for token, position in enumerate(attention.positions.tolist()):
+            chosen = torch.tensor([position, *range(0, position, 8)])
+            layer.topk_indices_buffer[token, : len(chosen)] = chosen
+        with attention.step():
+            out = layer(attention.positions, attention.x)
+        assert all(sum(receipt(patch)["launches"].values()) == 1 for patch in CONFIGS)
+        # On sm_100 vLLM's interface to attention is an FP8 query.
+        limit = 0.04 if layer._fp8_query else TOLERANCE
+        assert worst_row_error(out, expected_output(attention)) <= limit
+
+
+def test_a_wrong_kernel_leaves_only_its_own_patch_stock(tmp_path, monkeypatch):
+    monkeypatch.setattr(projection_op, "linear", lambda x, weight, config: x @ weight.T * 1.02)
+    with rank(tmp_path) as r:
+        plan_for(r, "fp8_ds_mla", "sparse_mla", "o_proj")
+        layer = Attention(r, WITHOUT_INDEXER).layer
+        assert "differs from FP32 by 0.02" in receipt("o_proj")["declined"][0]
+        assert "no plan covers projections" in receipt("projections")["declined"][0]
+        assert receipt("sparse_mla")["chosen"] and not receipt("o_proj")["chosen"]
+        layer.o_proj(torch.ones(1, 2048))
+        assert not receipt("o_proj")["launches"]
+        # vLLM's profiling run has no metadata, and stock reserves its memory in it.
+        with set_forward_context(None, r.config, TOKENS):
+            assert not layer(torch.arange(TOKENS), torch.ones(TOKENS, HIDDEN)).any()
+        assert not receipt("sparse_mla")["launches"]
+
+
+def test_the_indexer_gets_the_arguments_that_stock_gives_it(tmp_path, monkeypatch):
+    signature, calls = inspect.signature(vllm_attention.sparse_attn_indexer), []
+
+    def record(*args, **kwargs):
+        (bound := signature.bind(*args, **kwargs)).apply_defaults()
+        calls.append({k: id(v) if torch.is_tensor(v) else v for k, v in bound.arguments.items()})
+        raise Reached
+
+    monkeypatch.setattr(vllm_attention, "sparse_attn_indexer", record)
+    with rank(tmp_path) as r:
+        layer = Attention(r, WITH_INDEXER).layer
+        q_c, query, shares, out = (torch.zeros(1) for _ in range(4))
+        with pytest.raises(Reached):
+            sparse_mla.select_keys(layer, q_c, query, shares)
+        with set_forward_context(None, r.config, TOKENS), pytest.raises(Reached):
+            layer._sparse_indexer_and_attn(
+                None, q_c, None, None, query, None, shares, *[None] * 4, out
+            )
+    ours, stock = calls
+    assert ours == stock
+
+
+def fp32_selection(query, weights, keys, out, _config):
+    out.fill_(-1)
+    for token, row in enumerate(out):
+        best = index_reference.best(index_reference.scores(query, weights, keys, token), len(row))
+        row[: len(best)] = best
+
+
+def test_the_indexer_selects_for_a_request_with_a_draft(tmp_path, monkeypatch):
+    model = {"index_topk": 2048, "max_position_embeddings": 4096}
+    with rank(tmp_path, model=model, max_model_len=4096) as r:
+        r.plan("indexer", {TOKENS: IndexerConfig(blocks=2)})
+        with monkeypatch.context() as start_up:  # its check would take the interpreter minutes
+            start_up.setattr(index_op, "select", fp32_selection)
+            layer = Attention(r, WITH_INDEXER).layer
+        assert receipt("indexer")["chosen"]
+        lengths = torch.tensor([[2199, 2200]], dtype=torch.int32)
+        keys = replace(index_cases.random_keys([2200], False, "cpu"), lengths=lengths[0])
+        query, shares = index_cases.random_query(TOKENS, "cpu")
+        layer.indexer.k_cache.kv_cache = keys.cache
+        decode = vllm_indexer.DeepSeekV32IndexerDecodeMetadata(
+            block_table=keys.page_table,
+            seq_lens=lengths,
+            decode_lens=torch.tensor([TOKENS]),
+            requires_padding=False,
+            schedule_metadata=None,
+        )
+        metadata = vllm_indexer.DeepseekV32IndexerMetadata(
+            seq_lens=lengths[:, -1],
+            max_seq_len=2200,
+            slot_mapping=None,
+            num_decodes=1,
+            num_decode_tokens=TOKENS,
+            num_prefills=0,
+            num_prefill_tokens=0,
+            decode=decode,
+        )
+        reserved = ((layer.indexer.max_total_seq_len * 132,), torch.uint8)  # as in vLLM's profiling
+        (prefill_buffer,) = current_workspace_manager().get_simultaneous(reserved)
+        prefill_buffer.zero_()
+        current_workspace_manager().lock()
+        with set_forward_context({layer.indexer.k_cache.prefix: metadata}, r.config, TOKENS):
+            sparse_mla.select_keys(layer, shares, query, shares.float())
+        assert receipt("indexer")["launches"] == {"select": 1}
+        # The scores went into vLLM's buffer, and took room only for the real contexts.
+        assert 2 * 2199 <= prefill_buffer.view(torch.int32).count_nonzero() <= 2 * 2240
+        found = layer.topk_indices_buffer
+        assert index_reference.error(query, shares.float(), keys, found) <= TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected", "patches"),
+    [
+        ({"enable_lora": True}, "LoRA is not covered", CONFIGS),
+        ({"kv_cache_dtype": "bfloat16"}, "bfloat16 cache", ("projections", "sparse_mla")),
+        ({"model": {"num_attention_heads": 16}}, "(16, 512, 64)", ("projections", "sparse_mla")),
+        ({"model": {"q_lora_rank": 1024}}, "(1024, 192)", ("projections",)),
+    ],
+)
+def test_what_is_not_covered_stays_stock(tmp_path, settings, expected, patches):
+    with rank(tmp_path, **settings) as r:
+        plan_for(r, "fp8_ds_mla", *patches)
+        Attention(r, WITHOUT_INDEXER)
+        for patch in patches:
+            assert expected in receipt(patch)["declined"][0]
+            assert not receipt(patch)["chosen"]
