@@ -56,6 +56,7 @@ SCHEDULER_PATCHES = (
             ),
         ),
         remove_when="vLLM lets a short prompt pass a long one that is being prefilled.",
+        default_on=False,
     ),
     Patch(
         name="draft_length",
