@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
+import heapq
 import json
 import os
 import random
 import tempfile
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,17 +21,18 @@ from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup, MLAAttentionSpec
 from vllm.v1.outputs import ModelRunnerOutput
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
 import glmpatch
-from bench.scheduler import step_costs, workloads
+from bench.scheduler import agents, step_costs, workloads
+from bench.scheduler.calls import Call, Outcome
 from bench.scheduler.workloads import Setting, Trace
 from glmpatch.checkpoint.configs import model_config
 from glmpatch.patching import activation
 from glmpatch.scheduling.records import SCHEDULER_PATCHES
 
-_BLOCK = 64
+BLOCK = 64
 
 
 @contextlib.contextmanager
@@ -49,7 +51,7 @@ def _model() -> tuple[Any, object]:
     """Also returns the model's folder, which lasts as long as a reference to it."""
     folder = tempfile.TemporaryDirectory()
     Path(folder.name, "config.json").write_text(json.dumps(model_config("rank")))
-    length = workloads.MAX_MODEL_LEN
+    length = max(workloads.MAX_MODEL_LEN, agents.MAX_MODEL_LEN)
     return configs.ModelConfig(folder.name, skip_tokenizer_init=True, max_model_len=length), folder
 
 
@@ -69,6 +71,8 @@ def build_config(setting: Setting, dense: bool = False, **scheduler_options: Any
         "max_num_seqs": workloads.MAX_REQUESTS,
         "long_prefill_token_threshold": setting.threshold,
         "long_prefill_token_threshold_adaptive": setting.adaptive,
+        "cache_aware_admission_window": setting.window,
+        "cache_aware_admission_threshold": 0,
         "async_scheduling": True,
     } | scheduler_options
     config = configs.VllmConfig(
@@ -77,7 +81,7 @@ def build_config(setting: Setting, dense: bool = False, **scheduler_options: Any
         speculative_config=speculative,
         attention_config=configs.AttentionConfig(sparse_mla_force_mqa=not dense),
         device_config=configs.DeviceConfig("cpu"),
-        cache_config=configs.CacheConfig(block_size=_BLOCK, enable_prefix_caching=True),
+        cache_config=configs.CacheConfig(block_size=BLOCK, enable_prefix_caching=True),
         scheduler_config=configs.SchedulerConfig(
             max_model_len=model.max_model_len, is_encoder_decoder=False, **options
         ),
@@ -94,11 +98,21 @@ def build_config(setting: Setting, dense: bool = False, **scheduler_options: Any
 class Engine:
     """Keeps two steps in flight, as vLLM's engine does. Use it inside `only_patches`."""
 
-    def __init__(self, setting: Setting, blocks: int = 2600, **scheduler_options: Any) -> None:
+    def __init__(
+        self, setting: Setting, blocks: int = 2600, jitter: float = 0.02, **scheduler_options: Any
+    ) -> None:
+        """`jitter` is the standard deviation of a step's time, as a share of it."""
         self.setting = setting
         self.acceptance = workloads.ACCEPTANCE[setting.acceptance]
         self.now = 0.0
         self.traces: dict[str, Trace] = {}
+        self.prefilled: Counter[str] = Counter()  # tokens, by request
+        self.preemptions = 0
+        self._jitter = jitter
+        # A request's drafts meet the same luck under any scheduler.
+        self._luck: dict[str, random.Random] = {}
+        self._prefilling: set[str] = set()
+        self._ended: list[str] = []
         self._gpu_free_at = 0.0
         self._steps = 0
         self._queue: deque[tuple[float, Any, Any]] = deque()
@@ -106,17 +120,17 @@ class Engine:
         config = build_config(setting, **scheduler_options)
         config.cache_config.num_gpu_blocks = blocks
         self._dense = not config.attention_config.sparse_mla_force_mqa
-        spec = MLAAttentionSpec(block_size=_BLOCK, num_kv_heads=1, head_size=576, dtype=torch.uint8)
-        group = KVCacheGroup({"layer": spec}, FullAttentionManager.config(), _BLOCK)
+        spec = MLAAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=576, dtype=torch.uint8)
+        group = KVCacheGroup({"layer": spec}, FullAttentionManager.config(), BLOCK)
         cache = KVCacheConfig(
-            blocks, [], [group], hash_block_size=_BLOCK, cache_hit_alignment_tokens=_BLOCK
+            blocks, [], [group], hash_block_size=BLOCK, cache_hit_alignment_tokens=BLOCK
         )
         self.scheduler = config.scheduler_config.get_scheduler_cls()(
-            config, cache, StructuredOutputManager(config), _BLOCK, collect_stats=True
+            config, cache, StructuredOutputManager(config), BLOCK, collect_stats=True
         )
         self.scheduler.clock = lambda: self.now
         init_none_hash(sha256)
-        self._hasher = get_request_block_hasher(_BLOCK, sha256, config.num_hash_lookahead_tokens)
+        self._hasher = get_request_block_hasher(BLOCK, sha256, config.num_hash_lookahead_tokens)
 
     @property
     def busy(self) -> bool:
@@ -133,6 +147,8 @@ class Engine:
             block_hasher=self._hasher,
         )
         self.traces[request.request_id] = trace
+        seed = hash((trace.arrival, trace.prompt_tokens, trace.output_tokens))
+        self._luck[request.request_id] = random.Random(seed)
         self.scheduler.add_request(request)
         return request
 
@@ -148,6 +164,47 @@ class Engine:
         for trace in traces:
             trace.times = [time - start for time in trace.times]
 
+    def serve(self, calls: Sequence[Call]) -> list[Outcome]:
+        """Serves a load to its end, on an engine that has served nothing yet."""
+        followers = defaultdict(list)
+        for index, call in enumerate(calls):
+            followers[call.after].append(index)
+        events: list[tuple[float, int]] = []  # a call's first is its arrival, a second its hang-up
+        names: dict[int, str] = {}
+        unfinished: dict[str, int] = {}
+        ends: dict[int | None, float] = {}
+
+        def end(index: int | None, time: float) -> None:
+            ends[index] = time
+            for follower in followers[index]:
+                heapq.heappush(events, (time + calls[follower].delay, follower))
+
+        end(None, 0)
+        while events or self.busy:
+            if not self.busy:
+                self.now = max(self.now, events[0][0])
+            while events and events[0][0] <= self.now:
+                time, index = heapq.heappop(events)
+                if index not in names:
+                    call = calls[index]
+                    trace = Trace(time, len(call.prompt), call.output_tokens)
+                    names[index] = self.add(trace, call.prompt, call.priority).request_id
+                    unfinished[names[index]] = index
+                    if call.patience is not None:
+                        heapq.heappush(events, (time + call.patience, index))
+                elif names[index] in unfinished:
+                    self.scheduler.finish_requests(names[index], RequestStatus.FINISHED_ABORTED)
+                    end(unfinished.pop(names[index]), time)
+            self.step()
+            while self._ended:
+                end(unfinished.pop(self._ended.pop()), self.now)
+        return [self._outcome(names[index], ends[index]) for index in range(len(calls))]
+
+    def _outcome(self, name: str, end: float) -> Outcome:
+        trace = self.traces[name]
+        first = trace.times[0] if trace.times and trace.times[0] <= end else None
+        return Outcome(trace.arrival, first, end, self.prefilled[name])
+
     def step(self) -> Any:
         """Schedules a step if it can, and completes one if it must. Returns what it scheduled."""
         scheduled = None
@@ -160,6 +217,8 @@ class Engine:
             for outputs in self.scheduler.update_from_output(finished, output).values():
                 for each in outputs.outputs:
                     self.traces[each.request_id].times.append(self.now)
+                    if each.finished:
+                        self._ended.append(each.request_id)
         return scheduled
 
     def seconds(self, tokens: int, scored: int) -> float:
@@ -170,13 +229,18 @@ class Engine:
     def _execute(self, scheduled: Any) -> tuple[float, Any, Any]:
         names, sampled, scored = list(scheduled.num_scheduled_tokens), [], 0
         prefill_ends = []
+        self.preemptions += len(scheduled.preempted_req_ids or ())
+        self._prefilling.update(new.req_id for new in scheduled.scheduled_new_reqs)
         for name, tokens in scheduled.num_scheduled_tokens.items():
             request = self.scheduler.requests[name]
-            if request.num_computed_tokens <= request.num_prompt_tokens:
+            if name in self._prefilling:
+                self.prefilled[name] += tokens
                 prefill_ends.append(request.num_computed_tokens)
+                if not request.is_prefill_chunk:
+                    self._prefilling.remove(name)
             scored += tokens * (request.num_computed_tokens - tokens // 2)
             drafts = len(scheduled.scheduled_spec_decode_tokens.get(name, ()))
-            draw = self._rng.random()
+            draw = self._luck[name].random() if drafts else 1
             accepted = sum(draw < chance for chance in self.acceptance[:drafts])
             sampled.append([] if request.is_prefill_chunk else [7] * (1 + accepted))
         done_at = self.now
@@ -187,7 +251,8 @@ class Engine:
                 seconds = max(seconds, step_costs.PREFILL_S)
             if self._dense and 0 < len(prefill_ends) < len(names) and max(prefill_ends) <= 2048:
                 seconds = max(seconds, step_costs.DENSE_S)
-            done_at = max(self.now, self._gpu_free_at) + seconds * self._rng.gauss(1, 0.02)
+            seconds *= self._rng.gauss(1, self._jitter)
+            done_at = max(self.now, self._gpu_free_at) + seconds
             # The output leaves before the step drafts.
             drafting = 0 if scheduled.skip_drafts else scheduled.num_spec_tokens_to_schedule
             self._gpu_free_at = done_at + step_costs.DRAFT_S * drafting
@@ -198,7 +263,7 @@ def simulate(setting: Setting) -> dict[str, dict[str, float]]:
     """The scores of each load."""
     loads = workloads.loads(setting)
     with only_patches(setting.patches):
-        engine = Engine(setting, workloads.CACHE_TOKENS // _BLOCK)
+        engine = Engine(setting, workloads.CACHE_TOKENS // BLOCK)
         for traces in loads.values():
             engine.run(traces)
     return {name: workloads.score(traces) for name, traces in loads.items() if name != "warm-up"}

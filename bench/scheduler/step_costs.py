@@ -3,6 +3,8 @@
 Only the tables' points were measured.
 """
 
+import functools
+
 import numpy as np
 
 DRAFT_S = 0.3e-3  # for each draft position: step/mtp5_b1 less step/b6, over five
@@ -22,11 +24,15 @@ _SERVED = 1.045  # a real server's steps of 960 tokens, over the sum of the abov
 
 
 def seconds(tokens: int, padded: int, scored: int) -> float:
+    served = _SERVED if LARGEST_DECODE < tokens < _STOCK_ATTENTION_FROM else 1
+    return served * (_without_indexer(tokens, padded) + _INDEXER * scored) / 1e6
+
+
+@functools.cache
+def _without_indexer(tokens: int, padded: int) -> float:
     """Attention runs outside the graph, so it alone is spared the padding."""
     attention = _OUR_ATTENTION if tokens < _STOCK_ATTENTION_FROM else _STOCK_ATTENTION
-    layers = 75 * _at(_MOE, padded) + 78 * _at(attention, tokens)
-    served = _SERVED if LARGEST_DECODE < tokens < _STOCK_ATTENTION_FROM else 1
-    return served * (layers + _at(_REST, padded) + _INDEXER * scored) / 1e6
+    return 75 * _at(_MOE, padded) + 78 * _at(attention, tokens) + _at(_REST, padded)
 
 
 def _at(table: dict[int, float] | dict[int, int], tokens: int) -> float:

@@ -47,6 +47,7 @@ class Setting:
     drafts: int = 0
     acceptance: str = "published"
     adaptive: bool = False  # the threshold rises to a fair share of the chunk
+    window: int = 0  # of cache-aware admission, which is then on however empty the cache is
 
     @property
     def name(self) -> str:
