@@ -11,8 +11,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from glmpatch.cloud.settings import ASSUME_VARIABLE
 from glmpatch.errors import GlmpatchError
+from glmpatch.evaluation import ASSUME_VARIABLE
 from glmpatch.host.atomic import replace_file
 from glmpatch.host.files import make_writable
 

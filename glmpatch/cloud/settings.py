@@ -15,8 +15,6 @@ PRESETS = {
     for owner in ("lukealonso", "nvidia", "Mapika", "Lorbus")
 }
 NODE_GPUS = 8
-# Has a script's dry run call the doctor, for a node of this kind of GPU.
-ASSUME_VARIABLE = "_GLMPATCH_ASSUME"
 # Modal's SDK takes any string, and would fail only after the image is built.
 _GPUS = ("B200", "B200+", "H200", "H100", "H100!")
 _DOLLARS_PER_GPU_HOUR = 6.25

@@ -16,7 +16,6 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
-from glmpatch import cli
 from glmpatch.checkpoint import files
 from glmpatch.checkpoint.synth import is_synthetic, write_checkpoint
 from glmpatch.errors import GlmpatchError, printable
@@ -98,7 +97,7 @@ def _on_cpu(model: Path, vllm_args: list[str]) -> int:
         return dry_run.returncode
     print(shlex.join(json.loads(dry_run.stdout)))
     _heading("The patches")
-    failed = cli.main(["status"])
+    failed = subprocess.call([sys.executable, "-P", "-m", "glmpatch", "status"])
     _heading("The kernels in Triton's interpreter, against their FP32 references")
     return subprocess.call([sys.executable, "-P", "-m", "glmpatch_kernels.selfcheck"]) or failed
 

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from glmpatch.checkpoint.synth import is_synthetic
-from glmpatch.cloud.settings import ASSUME_VARIABLE
 from glmpatch.errors import GlmpatchError
+from glmpatch.evaluation import ASSUME_VARIABLE
 from glmpatch.evaluation.client import Client
 from glmpatch.host.exits import exit_code_of
 from glmpatch.host.files import make_writable
