@@ -32,7 +32,7 @@ MOVED = {
     "serving.files": "host.files",
     "serving.gate": "evaluation.gate",
     "serving.gpus": "host.gpus",
-    "serving.machine": "host.machine",
+    "serving.machine": "host.gpus",
     "serving.process_group": "host.process_group",
     "serving.prompt_file": "evaluation.prompt_file",
     "serving.stored": "host.stored",

@@ -19,7 +19,7 @@ from glmpatch.evaluation.gate.steps import second_configuration
 from glmpatch.evaluation.gate.verdict import judge
 from glmpatch.evaluation.target import STOCK, Server
 from glmpatch.host.files import write_json
-from glmpatch.host.machine import is_blackwell
+from glmpatch.host.gpus import is_blackwell
 from glmpatch.serving.process import running_server
 from support import gpu_serving
 from support.gpu_serving import say

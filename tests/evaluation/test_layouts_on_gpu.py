@@ -10,7 +10,7 @@ from glmpatch.evaluation.client import Client
 from glmpatch.evaluation.gate import recorder
 from glmpatch.evaluation.gate.verdict import judge
 from glmpatch.evaluation.target import STOCK
-from glmpatch.host.machine import is_blackwell
+from glmpatch.host.gpus import is_blackwell
 from glmpatch.serving.process import running_server
 from support import gpu_serving
 

@@ -19,8 +19,7 @@ from glmpatch.evaluation.gate.prompts import Batch, PromptSet
 from glmpatch.evaluation.gate.verdict import judge
 from glmpatch.evaluation.target import STOCK
 from glmpatch.host.files import write_json
-from glmpatch.host.gpus import gpu_count
-from glmpatch.host.machine import is_blackwell
+from glmpatch.host.gpus import gpu_count, is_blackwell
 from glmpatch.host.process_group import process_group
 from glmpatch.serving.process import (
     free_port,

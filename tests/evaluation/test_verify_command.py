@@ -102,7 +102,7 @@ def test_with_no_reference_it_runs_stock_twice_and_then_patched(monkeypatch, cap
         (["--no-server", "--port", "80a"], "from 1 to 65535"),
         (["--no-server", "--port", "1", "--model", "glm"], "use --served-model-name"),
         (["--url", "localhost:8000"], "not a server's URL"),
-        (["--model", "m", "--reference", "missing.json"], "Cannot read the recording"),
+        (["--model", "m", "--reference", "missing.json"], "recording missing.json is missing"),
         (["--model", "m", "--calibration", "notes.txt"], "no recording"),
         (["--model", "m", "--prompts", "missing.txt"], "Cannot read the prompts"),
         (["--model", "m", "--record", "notes.txt"], "replaces only a recording"),

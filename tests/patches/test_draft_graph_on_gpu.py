@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from glmpatch.host.machine import is_blackwell
+from glmpatch.host.gpus import is_blackwell
 from glmpatch_kernels.checking import TOLERANCE
 from support.gpu_serving import START_TIMEOUT_S, say
 

@@ -7,8 +7,8 @@ from glmpatch.checkpoint import configs
 from glmpatch.checkpoint.synth import write_checkpoint
 from glmpatch.cli import main
 from glmpatch.errors import GlmpatchError
+from glmpatch.host.gpus import Gpu
 from glmpatch.serving.doctor import check_before_launch, machine
-from glmpatch.serving.doctor.machine import Gpu
 from glmpatch.serving.doctor.memory import check_fit, plan_memory
 from glmpatch.serving.flags import parse_flags
 from support.checkpoints import EXPERT, edit_tensor, set_config

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from glmpatch.checkpoint.synth import write_checkpoint
-from glmpatch.host.machine import is_blackwell
+from glmpatch.host.gpus import is_blackwell
 
 KERNEL_PATCHES = ("moe", "sparse_mla", "indexer", "projections")
 # Enough for a first start that has to make the plan.

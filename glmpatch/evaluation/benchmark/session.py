@@ -22,7 +22,7 @@ from glmpatch.evaluation.benchmark.results import FILE, Results, Run, Side
 from glmpatch.evaluation.client import ServerError
 from glmpatch.evaluation.target import Server, Target
 from glmpatch.host.files import write_atomically, write_json
-from glmpatch.host.machine import describe_gpus
+from glmpatch.host.gpus import describe_gpus
 
 TUNED = ("--max-num-batched-tokens=16384", "--max-num-seqs=256")
 """What the fastest published stock vLLM run of this model adds to the launcher's defaults."""

@@ -13,7 +13,7 @@ from glmpatch.evaluation.gate.recording import Recording
 from glmpatch.evaluation.gate.verdict import Verdict, judge
 from glmpatch.evaluation.target import Server
 from glmpatch.host.files import write_json
-from glmpatch.host.machine import is_blackwell
+from glmpatch.host.gpus import is_blackwell
 from glmpatch.serving.registry import running_nodes
 
 

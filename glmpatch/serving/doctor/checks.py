@@ -9,9 +9,9 @@ from glmpatch.checkpoint import generated
 from glmpatch.checkpoint.audit import Audit, audit_checkpoint
 from glmpatch.checkpoint.findings import Finding, Use
 from glmpatch.errors import GlmpatchError
+from glmpatch.host.gpus import HOPPER, Gpu
 from glmpatch.patching.settings import switch
 from glmpatch.serving.doctor import machine, memory
-from glmpatch.serving.doctor.machine import Gpu
 from glmpatch.serving.flags import Flag, flags_of, has, integer, value_of
 
 # The load formats that read the folder's safetensors files.
@@ -75,7 +75,7 @@ def _audit_findings(audit: Audit, gpus: Sequence[Gpu], flags: Sequence[Flag]) ->
     uses = set()
     if memory.draft_tokens(flags):
         uses.add(Use.MTP)
-    if not gpus or gpus[0].generation != machine.HOPPER:
+    if not gpus or gpus[0].generation != HOPPER:
         uses.add(Use.INPUT_SCALES)
     if not has(flags, "--tokenizer") and not has(flags, "--skip-tokenizer-init"):
         uses.add(Use.TOKENIZER)

@@ -1,38 +1,18 @@
 """The GPUs, the driver and the libraries, inspected without importing torch or vLLM."""
 
-import ctypes
-import json
 import os
 import re
-import subprocess
-import sys
-import uuid
 from collections.abc import Iterator, Sequence
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from packaging.requirements import Requirement
 
 from glmpatch.checkpoint.findings import Finding
+from glmpatch.host.gpus import BLACKWELL, HOPPER, Gpu, visible_gpus
 
-HOPPER, BLACKWELL = 9, 10
 _PINNED = ("torch", "transformers", "flashinfer-python", "nvidia-cutlass-dsl")
-_PROBE_TIMEOUT_S = 60
-_COMPUTE_CAPABILITY_MAJOR = 75  # a CUdevice_attribute
-
-
-class Gpu(NamedTuple):
-    """`generation` is the major compute capability, `driver` the newest CUDA it runs (13000)."""
-
-    name: str
-    generation: int
-    total_bytes: int
-    free_bytes: int | None = None
-    driver: int | None = None
-
-
 # With the memory that CUDA reports, which is less than the name plate says.
 ASSUMABLE = {
     "b200": Gpu("B200", BLACKWELL, int(178.3 * 2**30)),
@@ -44,55 +24,6 @@ ASSUMABLE = {
 def node_gpus(assume: str | None) -> list[Gpu]:
     """Eight of an ASSUMABLE kind, or else this machine's."""
     return [ASSUMABLE[assume]] * 8 if assume else visible_gpus()
-
-
-def visible_gpus() -> list[Gpu]:
-    """The GPUs that CUDA shows; none if it cannot be asked.
-
-    A child asks, because a process that has initialised CUDA cannot fork workers.
-    """
-    probe = f"import {__name__} as machine; machine._print_gpus()"
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    try:
-        child = subprocess.run(
-            [sys.executable, "-c", probe], env=env, capture_output=True, timeout=_PROBE_TIMEOUT_S
-        )
-        return [Gpu(*fields) for fields in json.loads(child.stdout.splitlines()[-1])]
-    except (subprocess.TimeoutExpired, ValueError, IndexError):
-        return []
-
-
-def _print_gpus() -> None:
-    cuda = ctypes.CDLL("libcuda.so.1")
-
-    def ask(function: str, answer: Any, *arguments: int) -> Any:
-        if status := getattr(cuda, function)(ctypes.byref(answer), *arguments):
-            raise RuntimeError(f"{function} returned {status}")
-        return answer
-
-    cuda.cuInit(0)
-    driver = ask("cuDriverGetVersion", ctypes.c_int()).value
-    gpus = []
-    for index in range(ask("cuDeviceGetCount", ctypes.c_int()).value):
-        device = ask("cuDeviceGet", ctypes.c_int(), index).value
-        name = ask("cuDeviceGetName", ctypes.create_string_buffer(256), 256, device).value
-        major = ask("cuDeviceGetAttribute", ctypes.c_int(), _COMPUTE_CAPABILITY_MAJOR, device)
-        total = ask("cuDeviceTotalMem_v2", ctypes.c_size_t(), device)
-        identity = ask("cuDeviceGetUuid", ctypes.create_string_buffer(16), device).raw
-        gpus.append(Gpu(name.decode(), major.value, total.value, _free_bytes(identity), driver))
-    print(json.dumps(gpus))
-
-
-def _free_bytes(identity: bytes) -> int | None:
-    """From NVML, since CUDA would need a context on each GPU. Some containers do not allow it."""
-    try:
-        import pynvml
-
-        pynvml.nvmlInit()
-        handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid.UUID(bytes=identity)}")
-        return int(pynvml.nvmlDeviceGetMemoryInfo(handle).free)
-    except Exception:
-        return None
 
 
 def check_gpus(gpus: Sequence[Gpu]) -> Iterator[Finding]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from glmpatch.checkpoint import schema
 from glmpatch.checkpoint.configs import Config
 from glmpatch.checkpoint.findings import Finding
-from glmpatch.serving.doctor.machine import BLACKWELL, Gpu
+from glmpatch.host.gpus import BLACKWELL, Gpu
 from glmpatch.serving.flags import Flag, has, value_of
 
 _GIB = 2**30
