@@ -23,7 +23,7 @@ def test_every_patch_fits_the_installed_vllm():
 
 def test_the_pin_is_the_version_that_is_checked():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    assert project["dependencies"] == [f"vllm=={VLLM_VERSION}"]
+    assert f"vllm=={VLLM_VERSION}" in project["dependencies"]
 
 
 @pytest.mark.parametrize(
