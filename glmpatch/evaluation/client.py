@@ -14,6 +14,7 @@ import requests
 from prometheus_client.parser import text_string_to_metric_families
 
 from glmpatch.errors import GlmpatchError, printable
+from glmpatch.evaluation.redaction import hide
 
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 _CONNECT_TIMEOUT_S = 10
@@ -40,7 +41,8 @@ def base_url(url: str) -> str:
     except ValueError:
         valid = False
     if not valid:
-        raise GlmpatchError(f"{url!r} is not a server's URL, such as http://127.0.0.1:8000.")
+        shown = hide(url if "://" in url else url.rpartition("@")[2].partition("?")[0])
+        raise GlmpatchError(f"{shown!r} is not a server's URL, such as http://127.0.0.1:8000.")
     if parts.username or parts.password or parts.query:
         raise GlmpatchError("The URL ends up in reports: give the key with --api-key instead.")
     path = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat")
@@ -87,10 +89,17 @@ class Client:
         length = self.card.get("max_model_len")
         return length if isinstance(length, int) else None
 
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+
+    def quote(self, text: object) -> str:
+        """What the server said, fit for a message. It may have repeated our key."""
+        return printable(hide(str(text), [self.api_key]))
+
     def request(self, path: str, body: Mapping[str, Any] | None = None) -> bytes:
         """GET `path`, or POST `body` to it with the model's name added."""
         payload = None if body is None else {"model": self.model, **body}
-        headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
         try:
             with requests.Session() as session:
                 session.trust_env = not self.is_local  # A proxy cannot reach our loopback.
@@ -98,14 +107,15 @@ class Client:
                     "GET" if body is None else "POST",
                     self.url + path,
                     json=payload,
-                    headers=headers,
+                    headers=self.headers,
                     timeout=(_CONNECT_TIMEOUT_S, self.timeout_s),
                 )
         except requests.RequestException as error:
-            raise ServerError(f"No answer from {self.url}{path}: {_root_cause(error)}") from error
+            cause = self.quote(_root_cause(error))
+            raise ServerError(f"No answer from {self.url}{path}: {cause}") from error
         if not response.ok:
             status = response.status_code
-            detail = f"HTTP {status}: {printable(response.text)}{_HINTS.get(status, '')}"
+            detail = f"HTTP {status}: {self.quote(response.text)}{_HINTS.get(status, '')}"
             raise ServerError(f"{self.url}{path} answered {detail}", status)
         return response.content
 
@@ -138,12 +148,12 @@ class Client:
         except ValueError:
             answer = None
         if not isinstance(answer, dict) or answer.get("error"):
-            text = printable(content.decode(errors="replace"))
+            text = self.quote(content.decode(errors="replace"))
             raise ServerError(f"{self.url}{path} gave no usable answer: {text}")
         return answer
 
 
-def _root_cause(error: BaseException) -> str:
+def _root_cause(error: BaseException) -> BaseException:
     while error.__context__ is not None:
         error = error.__context__
-    return printable(error)
+    return error

@@ -9,32 +9,50 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NoReturn
+from urllib.parse import urlsplit
 
 from glmpatch.checkpoint.synth import is_synthetic
 from glmpatch.errors import GlmpatchError
-from glmpatch.evaluation import ASSUME_VARIABLE
+from glmpatch.evaluation import ASSUME_VARIABLE, redaction
 from glmpatch.evaluation.client import Client
 from glmpatch.host.exits import exit_code_of
-from glmpatch.host.files import make_writable
+from glmpatch.host.files import make_writable, write_json
+from glmpatch.patching.receipt_files import Receipt
 from glmpatch.patching.settings import patching_is_on, switch
 from glmpatch.serving import flags
 from glmpatch.serving.arguments import build_command, parse_port
+from glmpatch.serving.at_work import AtWork, at_work
 from glmpatch.serving.doctor import check_before_launch
 from glmpatch.serving.doctor.machine import node_gpus
-from glmpatch.serving.process import running_server
+from glmpatch.serving.process import ServerStartError, running_server
+from glmpatch.serving.registry import running_nodes
 from glmpatch.serving.supervisor import exit_on_signals
 
 STOCK = {"GLMPATCH": "off"}
+RECEIPTS_SUFFIX = ".receipts.json"
 
 
 @dataclass(frozen=True)
 class Server:
+    """`receipts` reads those of a server that we launched."""
+
     client: Client
     label: str
+    receipts: Callable[[], Sequence[Receipt]] | None = None
+
+    def at_work(self) -> AtWork | None:
+        """Which patches change something. None if no launcher on this machine runs the server."""
+        if self.receipts:
+            return at_work(self.receipts())
+        port = urlsplit(self.client.url).port
+        for node in running_nodes() if port and self.client.is_local else ():
+            if node.port == port:
+                return at_work(node.receipts())
+        return None
 
     @property
     def synthetic(self) -> bool:
@@ -50,25 +68,36 @@ class Target:
     model: str | None = None
     url: str | None = None
     port: int | None = None
-    api_key: str | None = None
+    api_key: str | None = field(default=None, repr=False)
     served_name: str | None = None
     vllm_args: Sequence[str] = ()
 
+    @property
+    def given(self) -> list[flags.Flag]:
+        """The user's flags, after those of any --config file among them."""
+        return _given(self.vllm_args)
+
     def with_defaults(self, args: Sequence[str]) -> "Target":
         """Add those vLLM arguments that the user has not set."""
-        given = _given(self.vllm_args)
+        given = self.given
         added = [each for each in flags.parse_flags(args) if not flags.has(given, each.option)]
         return replace(self, vllm_args=[*(w for f in added for w in f.words()), *self.vllm_args])
 
     def label(self, env: Mapping[str, str] | None = None, args: Sequence[str] = ()) -> str:
-        stock = env == STOCK or not patching_is_on()
-        return self.url or " ".join(["stock vLLM" if stock else "glmpatch", *args])
+        env = env or {}
+        if not {"on": True, "off": False}.get(env.get("GLMPATCH", ""), patching_is_on()):
+            return self.url or " ".join(["stock vLLM", *args])
+        ours = [f"{n}={value}" for n, value in env.items() if n.startswith("GLMPATCH_") and value]
+        return self.url or " ".join(["glmpatch", *ours, *args])
 
     @contextmanager
     def serve(
         self, name: str, env: Mapping[str, str] | None = None, args: Sequence[str] = ()
     ) -> Iterator[Server]:
-        """Launch a server that logs to `name`.log, or hand over the one that already runs."""
+        """Launch a server that logs to `name`.log, or hand over the one that already runs.
+
+        A launched server's receipts are kept beside its log.
+        """
         label, log = self.label(env, args), self.out / f"{name}.log"
         args = [*self.vllm_args, *args]
         if is_dry_run():
@@ -78,8 +107,17 @@ class Target:
             return
         assert self.model
         print(f"Starting {label}; its log is {log}", flush=True)
-        with running_server(self.model, port=self.port, args=args, env=env, log_path=log) as server:
-            yield Server(Client(server.url, self.api_key), label)
+        launch = running_server(self.model, port=self.port, args=args, env=env, log_path=log)
+        with ExitStack() as stack:
+            try:
+                server = stack.enter_context(launch)
+            except GlmpatchError as error:  # It quotes the log.
+                secrets = [self.api_key, *redaction.known_secrets(self.given)]
+                raise ServerStartError(redaction.hide(str(error), secrets)) from None
+            try:
+                yield Server(Client(server.url, self.api_key), label, server.receipts)
+            finally:
+                write_json(self.out / f"{name}{RECEIPTS_SUFFIX}", {"receipts": server.receipts()})
 
     def _end_dry_run(self, args: Sequence[str]) -> NoReturn:
         """The script has checked all its input by now. This checks what the launcher would."""
@@ -92,7 +130,7 @@ class Target:
             if len(ranks) > (found := len(node_gpus(assume))):
                 raise GlmpatchError(f"The node needs {len(ranks)} GPUs and has {found}.")
             check_before_launch(command.model.require_folder(), command.argv, assume)
-        print(json.dumps(command.argv))
+        print(json.dumps([*command.argv[:3], *redaction.hide_in_flags(command.flags)]))
         sys.exit(0)
 
 
@@ -129,7 +167,7 @@ def from_arguments(args: argparse.Namespace, job: str) -> Target:
         raise GlmpatchError("Name the checkpoint to serve, with --model or MODEL_PATH.")
     variables = ("OPENAI_API_KEY", "VLLM_API_KEY") if url else ("VLLM_API_KEY", "OPENAI_API_KEY")
     # A key after -- locks the servers that we launch, so it must be ours as well.
-    locks = [each.values for each in _given(args.vllm_args) if each.option == "--api-key"]
+    locks = [each.values for each in _given(args.vllm_args) if "--api-key".startswith(each.option)]
     keys = [*(locks[-1] if locks else ()), args.api_key, *map(os.environ.get, variables)]
     key = next(filter(None, keys), None)
     return Target(
@@ -138,7 +176,6 @@ def from_arguments(args: argparse.Namespace, job: str) -> Target:
 
 
 def _given(vllm_args: Sequence[str]) -> list[flags.Flag]:
-    """The user's flags, after those of any --config file among them."""
     given = flags.parse_flags(vllm_args, refuse_unknown=False)
     config = flags.value_of(given, "--config")
     return [*(flags.read_config(Path(config), refuse_unknown=False) if config else ()), *given]
@@ -168,7 +205,11 @@ def run_script(
     split = words.index("--") if "--" in words else len(words)
     known = argparse.Namespace(vllm_args=words[split + 1 :])
     args, unknown = parser.parse_known_args(words[:split], known)
-    if unknown:
-        parser.error(f"unrecognized arguments: {' '.join(unknown)}. Those for vLLM go after --.")
+    if unknown:  # Only their names, since a value may be a key.
+        names = " ".join(word.partition("=")[0] for word in unknown if word.startswith("--"))
+        parser.error(
+            f"unrecognized arguments: {names or 'a value with no option'}. "
+            "Those for vLLM go after --."
+        )
     exit_on_signals()
     return exit_code_of(lambda: run(args))

@@ -38,6 +38,7 @@ class Behaviour:
     understands: bool = True
     token_delay_s: float = 0.0
     stream_status: int = 200
+    finish_reason: str | None = "stop"  # Of a streamed chat.
     stream_cut: int | None = None  # Streams break off after this many events.
     drafts: int = 0  # Two for each stream, of which /metrics says that three tokens were accepted.
     # Rewrites each non-streamed completion before it is sent.
@@ -123,8 +124,11 @@ class _Handler(BaseHTTPRequestHandler):
         elif self.path == "/v1/completions":
             self._completions(behaviour, body)
         elif self.path == "/v1/chat/completions" and body.get("stream"):
-            deltas = [{"delta": _reply(behaviour, body)}, {"delta": {}, "finish_reason": "stop"}]
-            usage = {"choices": [], "usage": {"prompt_tokens": 9, "completion_tokens": 2}}
+            count = body["max_tokens"] if body.get("ignore_eos") else 2
+            deltas = [{"delta": _reply(behaviour, body)}]
+            deltas += [{"delta": {"content": "a"}}] * (count - 2)
+            deltas += [{"delta": {}, "finish_reason": behaviour.finish_reason}]
+            usage = {"choices": [], "usage": {"prompt_tokens": 9, "completion_tokens": count}}
             self._stream([*({"choices": [delta]} for delta in deltas), usage])
         elif self.path == "/v1/chat/completions":
             self._send(200, {"choices": [{"message": _reply(behaviour, body)}]})

@@ -1,5 +1,7 @@
 """Lets the scripts "launch" test servers, so that their own logic runs with no GPU."""
 
+import os
+from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -15,23 +17,42 @@ class Launches:
     stock: dict = field(default_factory=dict)
     patched: dict = field(default_factory=dict)
     started: list = field(default_factory=list)
+    environments: list = field(default_factory=list)
     running: int = 0
+    kernels: bool = True  # Whether a patched server's receipts show `moe` at work.
+    # More options for a server, given its arguments and its environment.
+    options_for: Callable[[list, dict], dict] = lambda args, env: {}
     refused: str | None = None  # A server that is given this argument does not start.
 
     @contextmanager
     def running_server(self, model, *, port=None, args=(), env=None, log_path=None):
         assert not self.running, "two servers cannot share the GPUs"
-        side = "stock" if (env or {}).get("GLMPATCH") == "off" else "patched"
+        env = dict(env or {})
+        side = "stock" if (os.environ | env).get("GLMPATCH") == "off" else "patched"
+        self.environments.append(env)
         self.started.append((side, list(args)))
         if self.refused in args:
             raise GlmpatchError("out of memory")
         self.running += 1
         try:
             options = {"seed": len(self.started), "root": model} | getattr(self, side)
-            with serving(port or 0, **options) as server:
-                yield SimpleNamespace(url=server.url)
+            with serving(port or 0, **options | self.options_for(list(args), env)) as server:
+                yield SimpleNamespace(url=server.url, receipts=lambda: [self._receipt(side)])
         finally:
             self.running -= 1
+
+    def _receipt(self, side):
+        sizes = [
+            {"first": 1, "last": 64, "stock": None},
+            {"first": 65, "last": None, "stock": "stock is faster"},
+        ]
+        moe = {
+            "state": "off" if side == "stock" else "applied",
+            "launches": {"experts": 1} if self.kernels else {},
+            "declined": [] if self.kernels else ["expert parallelism is on"],
+            "notes": {"sizes": sizes} if self.kernels else {},
+        }
+        return {"version": 1, "role": "worker", "rank": 0, "pid": 1, "patches": {"moe": moe}}
 
 
 def install(monkeypatch, **sides):
