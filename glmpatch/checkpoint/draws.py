@@ -1,6 +1,7 @@
 """Seeded random values that stored and generated weights have in common."""
 
 import zlib
+from collections.abc import Mapping
 from statistics import NormalDist
 
 import torch
@@ -17,15 +18,23 @@ _CACHE_AMAX = {"q_scale": 24.0, "k_scale": 12.0}
 
 
 class Draws:
-    """One random stream per name, so that a tensor does not depend on which others exist."""
+    """One random stream per name, so that a tensor does not depend on which others exist.
 
-    def __init__(self, seed: int, device: torch.device) -> None:
+    `twins` maps the start of a name to that of another, whose stream it shares.
+    """
+
+    def __init__(
+        self, seed: int, device: torch.device, twins: Mapping[str, str] | None = None
+    ) -> None:
+        self._twins = twins or {}
         self.device = device
         self._seed = seed
         self._generator = torch.Generator(device)
 
     def stream(self, name: str) -> torch.Generator:
         """The generator, rewound to the start of that name's stream."""
+        for start, twin in self._twins.items():
+            name = name.replace(start, twin)
         return self._generator.manual_seed(zlib.crc32(f"{self._seed}/{name}".encode()))
 
     def normal(self, name: str, *shape: int) -> torch.Tensor:

@@ -1,9 +1,9 @@
 """transformers' own GLM model on a checkpoint's dequantised weights: an opinion free of vLLM.
 
-It computes in FP32 throughout, with no FP8 cache or indexer and no MTP layer.
+It computes in FP32 throughout, with no FP8 cache or indexer. `reference_draft` adds the MTP layer.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,8 @@ def build_model(folder: Path, device: str | None = None) -> Any:
     if generated.is_generated(folder):
         raise GlmpatchError(f"{folder} stores no weights, so it has no reference model.")
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-    weights = _dequantised_weights(Path(folder), device)
+    tensors = schema.model_tensors(files.read_json(Path(folder, files.CONFIG)), mtp=False)
+    weights = dequantised_weights(Path(folder), tensors, device)
     config = AutoConfig.from_pretrained(folder)
     del config.quantization_config
     with torch.device("meta"):
@@ -31,10 +32,14 @@ def build_model(folder: Path, device: str | None = None) -> Any:
     # Its frequencies are computed, not stored, so they are still on the meta device.
     model.model.rotary_emb = type(model.model.rotary_emb)(config).to(device)
     for layer in model.model.layers:
-        # transformers leaves these two at 1e-6, where vLLM follows the config.
-        for norm in (layer.self_attn.q_a_layernorm, layer.self_attn.kv_a_layernorm):
-            norm.variance_epsilon = config.rms_norm_eps
+        follow_config_epsilon(layer, config)
     return model.eval()
+
+
+def follow_config_epsilon(layer: Any, config: Any) -> None:
+    """transformers leaves these two norms at 1e-6, where vLLM follows the config."""
+    for norm in (layer.self_attn.q_a_layernorm, layer.self_attn.kv_a_layernorm):
+        norm.variance_epsilon = config.rms_norm_eps
 
 
 @torch.no_grad()
@@ -47,9 +52,10 @@ def log_probabilities(model: Any, token_ids: Sequence[int]) -> torch.Tensor:
     return model(tokens, use_cache=False).logits[0].float().log_softmax(-1).cpu()
 
 
-def _dequantised_weights(folder: Path, device: str) -> dict[str, torch.Tensor]:
+def dequantised_weights(
+    folder: Path, tensors: Iterable[schema.Plain | schema.Mlp], device: str
+) -> dict[str, torch.Tensor]:
     """FP32 weights by transformers' names, which stack a layer's experts."""
-    config = files.read_json(folder / files.CONFIG)
     stored: dict[str, torch.Tensor] = {}
     for shard in set(files.read_json(folder / files.INDEX)["weight_map"].values()):
         stored |= load_file(folder / shard)
@@ -66,7 +72,7 @@ def _dequantised_weights(folder: Path, device: str) -> dict[str, torch.Tensor]:
         return nvfp4.dequantise(weight, stacked("weight_scale"), stacked("weight_scale_2"))
 
     weights = {}
-    for item in schema.model_tensors(config, mtp=False):
+    for item in tensors:
         if isinstance(item, schema.Plain):
             weights[item.name] = stored[item.name].to(device).float()
         elif item.part is schema.Part.ROUTED:

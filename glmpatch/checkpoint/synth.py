@@ -7,19 +7,29 @@ from glmpatch.errors import GlmpatchError
 
 
 def write_checkpoint(
-    folder: Path, size: str, seed: int = 0, *, layout: str = "nvidia", unequal_scales: bool = False
+    folder: Path,
+    size: str,
+    seed: int = 0,
+    *,
+    layout: str = "nvidia",
+    unequal_scales: bool = False,
+    accepting: bool = False,
 ) -> None:
     """Write a checkpoint to a new or empty folder, or over an earlier synthetic one.
 
     `layout` names the public checkpoint whose choice of quantised modules to follow. With
-    `unequal_scales`, a routed expert's gate and up have global scales up to 10x apart.
+    `unequal_scales`, a routed expert's gate and up have global scales up to 10x apart. With
+    `accepting`, most of MTP's drafts are right.
     A seed gives the same weights again on the same kind of device.
     """
     config = configs.model_config(size, layout=layout)
-    config = configs.with_marker(config, seed=seed, unequal_scales=unequal_scales)
+    config = configs.with_marker(
+        config, seed=seed, unequal_scales=unequal_scales, accepting=accepting
+    )
     if size == "rank":
-        if unequal_scales:
-            raise GlmpatchError("Unequal scales need stored weights: choose another size.")
+        if unequal_scales or accepting:
+            what = "Unequal scales" if unequal_scales else "Accepted drafts"
+            raise GlmpatchError(f"{what} need stored weights: choose another size.")
         generated.write_folder(folder, config)
         return
     with files.new_checkpoint(Path(folder), config) as staging:

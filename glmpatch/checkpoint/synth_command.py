@@ -23,13 +23,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="give each routed expert different global scales for gate and up",
     )
+    parser.add_argument(
+        "--accepting", action="store_true", help="shape the weights so that most drafts are right"
+    )
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
 
 
 def run(args: argparse.Namespace) -> int:
     start = time.monotonic()
     synth.write_checkpoint(
-        args.folder, args.size, args.seed, layout=args.layout, unequal_scales=args.unequal_scales
+        args.folder,
+        args.size,
+        args.seed,
+        layout=args.layout,
+        unequal_scales=args.unequal_scales,
+        accepting=args.accepting,
     )
     mib = sum(path.stat().st_size for path in args.folder.glob("model-*.safetensors")) / 2**20
     weights = (

@@ -4,6 +4,10 @@ With plain random weights, rounding noise flips the choice of experts and keys, 
 more in the next layer, and two correct servers differ as much as a faulty one. So every fourth
 hidden channel is a *token channel*: layers barely write to it, and whatever makes a choice reads
 little else. The choices are then steady, and each layer's error reaches the logits just once.
+
+An *accepting* checkpoint also lets MTP's drafts be right. The LM head favours two successors of
+each token, and what the layers write decides between them. The last layer writes the most, and the
+MTP layer is its twin: so a draft is right clearly more often if its attention and experts work.
 """
 
 from collections.abc import Iterator
@@ -28,6 +32,11 @@ _DOWN_GAINS = {Part.DENSE: 0.25, Part.SHARED: 0.2, Part.ROUTED: 0.6}
 # Up's global scale over gate's, by expert, when they are to differ.
 _UNEQUAL_RATIOS = (0.1, 1.25, 10.0, 0.5, 3.0)
 _BATCH_WEIGHTS = 2**26
+# For an accepting checkpoint: how many successors a token has, their lead before the final norm,
+# the gain of the rest of the head, and the factors on what the twins and the others write.
+_SUCCESSORS, _LEAD, _ACCEPTING_HEAD_GAIN = 2, 28.0, 2.5
+_TWIN_GAINS = {"self_attn": 2.5, "mlp": 3.5}
+_OTHERS_GAIN = 0.3
 
 
 class Weights:
@@ -36,7 +45,11 @@ class Weights:
     def __init__(self, config: Config, device: torch.device) -> None:
         self._config = config
         self._marker = config[MARKER]
-        self._draws = Draws(self._marker["seed"], device)
+        self._accepting = self._marker.get("accepting", False)
+        last, mtp = (f"model.layers.{config['num_hidden_layers'] + n}." for n in (-1, 0))
+        self._twins = (last, mtp) if self._accepting else ()
+        shared = {f"{mtp}shared_head.norm": "model.norm", mtp: last} if self._accepting else {}
+        self._draws = Draws(self._marker["seed"], device, shared)
         self._writes = torch.ones(config["hidden_size"], device=device)
         self._writes[_TOKEN_CHANNELS] = _LEAK
         self._reads = 1 / self._writes
@@ -81,7 +94,12 @@ class Weights:
         if kind in _CHOOSERS:
             values *= self._reads
         elif kind == "o_proj":
+            values *= self._writes_of(tensor.name)
+        elif kind == "eh_proj" and self._accepting:
+            # The draft's layer then sees the token as its twin does.
             values *= self._writes[:, None]
+            enorm = self._draws.norm_weight(tensor.name.replace("eh_proj", "enorm"), len(values))
+            values.diagonal().add_(1 / enorm)
         elif kind == "eh_proj":
             # Passing the embedding through makes the draft right now and then. Only an accepted
             # draft lets the later rows of a verification step reach the output.
@@ -91,7 +109,27 @@ class Weights:
             words = tokenizer.word_ids(len(values))
             values[: words.start] *= 0.1
             values[words.stop :] *= 0.1
+            if self._accepting:
+                self._favour_successors(values, words)
         return values
+
+    def _writes_of(self, name: str) -> torch.Tensor:
+        """FP32 [hidden, 1]: the gain with which that module writes to each channel."""
+        if name.startswith(self._twins):
+            return _TWIN_GAINS[name.split(".")[3]] * self._writes[:, None]
+        return (_OTHERS_GAIN if self._accepting else 1.0) * self._writes[:, None]
+
+    def _favour_successors(self, head: torch.Tensor, words: range) -> None:
+        """Add each token's embedding to its successors' rows of the head, [vocabulary, hidden]."""
+        tokens, hidden = head.shape
+        head *= _ACCEPTING_HEAD_GAIN / _GAINS["lm_head"]
+        embedding = self._draws.normal("model.embed_tokens.weight", tokens, hidden)
+        embedding *= _LEAD / hidden
+        for number in range(_SUCCESSORS):
+            order = self._draws.uniform(f"successor {number}", 0, 1, tokens).argsort(stable=True)
+            # There are more tokens than words, so a few words follow one more.
+            for part in order.split(len(words)):
+                head[words.start : words.start + len(part)] += embedding[part]
 
     def _router(self, tensor: Plain) -> torch.Tensor:
         module, top_k = tensor.name.rpartition(".")[0], self._config["num_experts_per_tok"]
@@ -122,7 +160,7 @@ class Weights:
         gains: dict[str, float | torch.Tensor] = {
             "gate_proj": _GATE_GAIN,
             "up_proj": _UP_GAIN,
-            "down_proj": _DOWN_GAINS[mlp.part] * self._writes[:, None],
+            "down_proj": _DOWN_GAINS[mlp.part] * self._writes_of(mlp.name),
         }
         weights = {}
         for projection, shape in mlp.shapes.items():

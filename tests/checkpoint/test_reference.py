@@ -5,22 +5,35 @@ import copy
 import pytest
 import torch
 
-from glmpatch.checkpoint import configs, files, reference
+from glmpatch.checkpoint import configs, files, nvfp4, reference
+from glmpatch.checkpoint.reference_draft import accepted_drafts, build_draft
 from glmpatch.checkpoint.shard_writer import write_shards
 
 TOKENS = torch.randint(256, 2000, (256,), generator=torch.Generator().manual_seed(0)).tolist()
 WIDTH = 16
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
+def routed_model(folder, changes):
     """`tiny`, but with the real choice of 8 experts from 256."""
-    folder = tmp_path_factory.mktemp("routed")
     routing = {"n_routed_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": WIDTH}
-    config = configs.model_config("tiny") | routing
+    config = configs.model_config("tiny") | routing | changes
     with files.new_checkpoint(folder, config) as staging:
         write_shards(staging, config)
     return reference.build_model(folder, "cpu")
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return routed_model(tmp_path_factory.mktemp("routed"), {})
+
+
+@pytest.fixture(scope="module")
+def accepting(tmp_path_factory):
+    """The model and its draft. At `tiny`'s width, unrelated tokens are too much alike."""
+    folder = tmp_path_factory.mktemp("accepting")
+    marked = configs.with_marker(configs.model_config("tiny"), accepting=True)
+    model = routed_model(folder, {"hidden_size": 512, configs.MARKER: marked[configs.MARKER]})
+    return model, build_draft(folder, model)
 
 
 def median_kl(model, fault):
@@ -60,6 +73,45 @@ def shift_indices(layer):
 @pytest.mark.parametrize("fault", [round_bias, swap_scales, shift_indices])
 def test_a_fault_stands_out_from_rounding(model, fault):
     assert median_kl(model, fault) > max(0.05, 20 * median_kl(model, round_activations))
+
+
+def test_faults_stand_out_where_drafts_are_accepted_too(accepting):
+    model, _ = accepting
+    noise = median_kl(model, round_activations)
+    for fault in (round_bias, swap_scales, shift_indices):
+        assert median_kl(model, fault) > max(0.01, 20 * noise), fault
+
+
+def acceptance(model, draft, change=lambda draft: None):
+    """The share of accepted drafts, three at a time, in texts that the indexer selects whole."""
+    draft = copy.deepcopy(draft)
+    with torch.no_grad():
+        change(draft)
+    texts = torch.tensor(TOKENS).split(model.config.index_topk)
+    return torch.cat([accepted_drafts(model, draft, t.tolist(), 3) for t in texts]).float().mean()
+
+
+def quantise_experts(draft):
+    """As the draft_nvfp4 patch does."""
+    for weight in (draft.mlp.experts.gate_up_proj, draft.mlp.experts.down_proj):
+        scales = weight.abs().amax((1, 2)) / nvfp4.RANGE
+        weight.copy_(nvfp4.dequantise(*nvfp4.quantise(weight, scales), scales))
+
+
+def misroute(draft):
+    draft.mlp.gate.weight.copy_(draft.mlp.gate.weight.roll(1, 0))
+
+
+def mute_attention(draft):
+    draft.self_attn.o_proj.weight.zero_()
+
+
+def test_drafts_are_accepted_on_their_merits(accepting):
+    sound = acceptance(*accepting)
+    assert 0.5 < sound < 0.9
+    assert max(0.5, sound - 0.05) < acceptance(*accepting, quantise_experts) < 0.9
+    for fault in (misroute, mute_attention):
+        assert acceptance(*accepting, fault) < sound - 0.1, fault
 
 
 def test_tokens_spread_over_the_experts(model):

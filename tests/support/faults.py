@@ -29,7 +29,7 @@ def _after_loading(original):
     def load_model(worker, *args, **kwargs):
         original(worker, *args, **kwargs)
         for fault in _planted:
-            fault(worker.model_runner.get_model())
+            fault(worker.get_draft_model() if fault is _misrouted_draft else worker.get_model())
 
     return load_model
 
@@ -59,6 +59,12 @@ def _shifted_indices(_model):
         attend(q_latent, q_rope, replace(keys, positions=keys.positions - 1), *rest)
 
     op.attend = functools.partial(shifted, op.attend)
+
+
+def _misrouted_draft(draft):
+    """The target verifies every draft, so this changes no answer."""
+    (block,) = draft.moe_mlp_layers
+    block.gate.weight.data.copy_(block.gate.weight.data.roll(1, 0))
 
 
 def _trace_routing(_model):
@@ -106,5 +112,6 @@ _FAULTS = {
     "swapped_scales": _swapped_scales,
     "bf16_bias": _bf16_bias,
     "shifted_indices": _shifted_indices,
+    "misrouted_draft": _misrouted_draft,
     "trace_routing": _trace_routing,
 }
