@@ -1,6 +1,6 @@
-"""The GPU tests and the kernel and step benchmarks on one Modal GPU. See docs/modal.md.
+"""The GPU tests and the benchmarks on one Modal GPU. See docs/modal.md.
 
-    modal run bench/kernels.py [--gpu H200] [--cases 'moe/*,step/b1'] [--no-tests] [--out DIR]
+    modal run bench/kernels.py [--gpu H200] [--cases 'moe/*,serve/*'] [--no-tests] [--out DIR]
 
 Modal loads this file as the module `kernels`, a name that transformers takes for Hugging Face's
 package. So it never imports vLLM or transformers, and all work is done in child processes.

@@ -1,4 +1,4 @@
-"""Runs the GPU tests and the kernel and step benchmarks, each in a process of its own."""
+"""Runs the GPU tests and the one-GPU benchmarks, each in a process of its own."""
 
 import json
 import subprocess
@@ -11,18 +11,23 @@ from pathlib import Path
 
 from glmpatch.cloud.jobs import run_child, save_files
 
+# Each is a module of `bench`, and the first word of its cases. `bench.layers` has all other cases.
+_ON_A_RANK = ("step", "serve", "host")
+_WITH_SERVERS = ("serve", "host")
+
 
 def commands(cases: Sequence[str], out: Path, *, tests: bool) -> dict[str, list[str]]:
     """Python's arguments for each part that `cases` leaves something to do in."""
     parts = {"tests": ["-m", "pytest", "-m", "gpu", "-p", "no:cacheprovider"]} if tests else {}
-    patterns = {
-        "layers": [case for case in cases if case.partition("/")[0].rstrip("*") != "step"],
-        "step": [case for case in cases if fnmatchcase("step", case.partition("/")[0])],
-    }
+    kinds = {case: case.partition("/")[0] for case in cases}
+    patterns = {"layers": [case for case in cases if kinds[case].rstrip("*") not in _ON_A_RANK]}
+    for name in _ON_A_RANK:
+        patterns[name] = [case for case in cases if fnmatchcase(name, kinds[case])]
     for name, chosen in patterns.items():
         if chosen or not cases:
             selection = ["--cases", *chosen] if chosen else []
-            parts[name] = ["-m", f"bench.{name}", *selection, "--out", str(out)]
+            logs = ["--logs", str(out)] if name in _WITH_SERVERS else []
+            parts[name] = ["-m", f"bench.{name}", *selection, *logs, "--out", str(out)]
     return parts
 
 

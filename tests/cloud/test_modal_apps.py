@@ -307,16 +307,13 @@ def test_a_stopped_script_leaves_no_server_behind(tiny, pids, tmp_path, stop):
 
 def test_cases_choose_the_benchmarks_that_run():
     def parts(*cases):
-        return {
-            n: words[2:-2] for n, words in kernel_job.commands(cases, Path(), tests=False).items()
-        }
+        found = kernel_job.commands(cases, Path(), tests=False)
+        return {name: [word for word in words if word in cases] for name, words in found.items()}
 
-    assert parts() == {"layers": [], "step": []}
-    assert parts("moe/*") == {"layers": ["--cases", "moe/*"]}
-    assert parts("step/b1", "*") == {
-        "layers": ["--cases", "*"],
-        "step": ["--cases", "step/b1", "*"],
-    }
+    assert parts() == {"layers": [], "step": [], "serve": [], "host": []}
+    assert parts("moe/*") == {"layers": ["moe/*"]}
+    assert parts("serve/c*", "host/decode") == {"serve": ["serve/c*"], "host": ["host/decode"]}
+    assert parts("step/b1", "*") == {name: ["*"] for name in parts()} | {"step": ["step/b1", "*"]}
 
 
 def test_kernel_results_come_home_even_if_another_part_fails(tmp_path, monkeypatch):
@@ -333,7 +330,7 @@ def test_kernel_results_come_home_even_if_another_part_fails(tmp_path, monkeypat
     monkeypatch.setattr(kernels, "measure", options)
     monkeypatch.setattr(kernels.resources, "ROOT", project)
     with pytest.raises(SystemExit, match=r"failed: step \(exit code 5\)"):
-        kernels.main(gpu="h200", tests=False, out=str(tmp_path / "home"))
+        kernels.main(gpu="h200", cases="moe/*,step/*", tests=False, out=str(tmp_path / "home"))
     assert asked == {"gpu": "H200"}
     assert json.loads((tmp_path / "home/b200.json").read_text()) == [
         {"case": "moe/t1", "commit": "unknown"}

@@ -1,0 +1,46 @@
+"""vLLM's GPU worker, with what `bench.serve` and `bench.host` ask of it by /collective_rpc."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from bench.scheduler.worker import BenchmarkWorker
+
+
+class ServingWorker(BenchmarkWorker):
+    def free_and_total_bytes(self) -> list[int]:
+        return list(torch.cuda.mem_get_info())
+
+
+class TimedWorker(ServingWorker):
+    """Times the two calls that make a step. Each begins on an idle GPU, so none waits for it."""
+
+    _steps: list[dict[str, Any]] | None = None
+
+    def start_timing(self) -> None:
+        self._steps = []
+
+    def stop_timing(self) -> list[dict[str, Any]]:
+        steps, self._steps = self._steps or [], None
+        return steps
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        if self._steps is not None:
+            tokens = sorted(scheduler_output.num_scheduled_tokens.values())
+            self._steps.append({"tokens": tokens, "wall_us": 0.0, "cpu_us": 0.0})
+        return self._timed(super().execute_model, scheduler_output)
+
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        return self._timed(super().sample_tokens, grammar_output)
+
+    def _timed(self, call: Callable[[Any], Any], argument: Any) -> Any:
+        if not self._steps:
+            return call(argument)
+        torch.cuda.synchronize()
+        cpu, wall = time.thread_time(), time.perf_counter()
+        result = call(argument)
+        self._steps[-1]["wall_us"] += (time.perf_counter() - wall) * 1e6
+        self._steps[-1]["cpu_us"] += (time.thread_time() - cpu) * 1e6
+        return result
