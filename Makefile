@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Without cached bytecode, every import of vLLM takes three times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test lint demo install
+.PHONY: test lint demo install submission
 
 test: lint
 	$(BIN)/python -m pytest $(ARGS)
@@ -16,6 +16,11 @@ lint: .venv/.dev
 
 demo: .venv/.base
 	$(BIN)/python -m glmpatch demo $(ARGS)
+
+# Fills submission/, then compiles for sm_100, which needs no GPU.
+submission: .venv/.base
+	$(BIN)/python -m glmpatch bundle
+	$(BIN)/python -m glmpatch rehearse $(ARGS)
 
 install: .venv/.dev
 

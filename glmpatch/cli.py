@@ -11,6 +11,7 @@ from glmpatch.host.exits import exit_code_of
 # Each module has add_arguments(parser) and run(args) -> exit code.
 _COMMANDS = {
     "status": ("glmpatch.serving.status", "show each patch, and each rank of a running server"),
+    "ready": ("glmpatch.serving.ready", "succeed only if a server has passed its receipts"),
     "synth": ("glmpatch.checkpoint.synth_command", "write a seeded synthetic checkpoint"),
     "audit": ("glmpatch.checkpoint.audit_command", "check that a checkpoint is fit to serve"),
     "doctor": ("glmpatch.serving.doctor", "check this machine, and whether the model fits"),
@@ -18,16 +19,25 @@ _COMMANDS = {
     "bundle": ("glmpatch.serving.bundle", "write a self-contained submission/ folder"),
     "demo": ("glmpatch.evaluation.demo", "serve a synthetic checkpoint, patched and stock"),
 }
+# These pass words on to vLLM, so each module's main(argv) -> exit code reads them itself.
+_PROGRAMS = {
+    "serve": ("glmpatch.serving.serve", "serve a checkpoint"),
+    "verify": ("glmpatch.evaluation.gate.command", "check a server's answers against stock's"),
+    "bench": ("glmpatch.evaluation.benchmark.command", "measure a server"),
+    "optimize": ("glmpatch.evaluation.benchmark.optimize", "find the best settings for this node"),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else list(argv)
+    if words and words[0] in _PROGRAMS:
+        return exit_code_of(lambda: importlib.import_module(_PROGRAMS[words[0]][0]).main(words[1:]))
     parser = argparse.ArgumentParser(
         prog="glmpatch", description="Serve GLM-5.2 NVFP4 faster with vLLM."
     )
     parser.add_argument("--version", action="version", version=f"glmpatch {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, (module_name, summary) in _COMMANDS.items():
+    for name, (module_name, summary) in (_PROGRAMS | _COMMANDS).items():
         command = commands.add_parser(name, help=summary, description=summary)
         if words[:1] == [name]:
             module = importlib.import_module(module_name)

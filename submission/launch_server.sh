@@ -3,7 +3,7 @@
 #
 #   PORT=8000 MODEL_PATH=/models/GLM-5.2-NVFP4 bash launch_server.sh [vllm serve arguments]
 #
-# DRY_RUN=1 prints the command instead. GLMPATCH=off serves stock vLLM with the same settings.
+# This only finds Python and the packages. --help describes the launcher.
 set -euo pipefail
 
 here=$(dirname -- "$(readlink -f -- "${BASH_SOURCE[0]}")")
@@ -14,7 +14,8 @@ if [[ $here == *:* ]]; then
   exit 1
 fi
 
-if [[ ! -d $here/glmpatch && -d $root/glmpatch ]]; then  # a checkout
+# A checkout runs its own code, even if `glmpatch bundle` has put a copy here.
+if [[ ${here##*/} == submission && -d $root/kernels/glmpatch_kernels ]]; then
   path=$here:$root:$root/kernels
   if ! command -v vllm >/dev/null && [[ -x $root/.venv/bin/vllm ]]; then
     PATH=$root/.venv/bin:$PATH

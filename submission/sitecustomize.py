@@ -18,14 +18,21 @@ def _run_next_sitecustomize() -> None:
         spec.loader.exec_module(module)
 
 
+def _put_packages_on_path() -> None:
+    """They are one up in a checkout, two up in a wheel, and in this folder in a bundle."""
+    parent, name = os.path.split(_HERE)
+    kernels = os.path.join(parent, "kernels")
+    if name == "submission" and os.path.isdir(os.path.join(kernels, "glmpatch_kernels")):
+        # Ahead of this folder, where `glmpatch bundle` may have left an older copy.
+        entries = [*map(os.path.abspath, sys.path), _HERE]
+        position = entries.index(_HERE)
+        sys.path[position:position] = [parent, kernels]
+    elif os.path.basename(parent) == "glmpatch" and os.path.isfile(f"{parent}/__init__.py"):
+        sys.path.append(os.path.dirname(parent))
+
+
 def _activate() -> None:
-    # The package is in this folder in a bundle, one up in a checkout, and two up in a wheel.
-    for levels in (".", "..", "../.."):
-        root = os.path.normpath(os.path.join(_HERE, levels))
-        if os.path.isfile(os.path.join(root, "glmpatch", "__init__.py")):
-            folders = (root, os.path.join(root, "kernels")) if levels == ".." else (root,)
-            sys.path += [folder for folder in folders if folder not in sys.path]
-            break
+    _put_packages_on_path()
     try:
         import glmpatch  # noqa: F401
     except (Exception, SystemExit) as error:

@@ -8,6 +8,7 @@ from collections import Counter
 from typing import NamedTuple
 
 HOPPER, BLACKWELL = 9, 10
+NODE_GPUS = 8
 _PROBE_TIMEOUT_S = 120
 
 # Run in a child, because a process that has initialised CUDA cannot fork workers.
@@ -49,6 +50,15 @@ class Gpu(NamedTuple):
     def arch(self) -> int:
         """Such as 100 for sm_100."""
         return 10 * self.generation + self.minor
+
+
+# With the memory that CUDA reports, which is less than the name plate says.
+ASSUMABLE = {
+    "b200": Gpu("B200", BLACKWELL, int(178.3 * 2**30)),
+    "b300": Gpu("B300", BLACKWELL, int(267.7 * 2**30), minor=3),
+    "h200": Gpu("H200", HOPPER, int(139.8 * 2**30)),
+    "h100": Gpu("H100", HOPPER, int(79.2 * 2**30)),
+}
 
 
 def visible_gpus() -> list[Gpu]:

@@ -1,43 +1,46 @@
 """Builds the `vllm serve` command from the defaults, the environment and the user's arguments."""
 
-import contextlib
 import json
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from glmpatch.checkpoint.generated import LOAD_FORMAT
 from glmpatch.errors import GlmpatchError
-from glmpatch.patching.activation import submission_folder
+from glmpatch.host.gpus import Gpu
+from glmpatch.serving.defaults import Defaults
 from glmpatch.serving.flags import (
     Flag,
     check_values,
     flag,
     has,
     integer,
-    only_value,
     parse_flags,
     read_config,
     value_of,
 )
+from glmpatch.serving.limits import check_limits
 from glmpatch.serving.model import Model, find_model
+from glmpatch.serving.mtp_head import with_unquantised_head
+from glmpatch.serving.ranks import local_ranks
+from glmpatch.serving.speculation import SPECULATION_OPTIONS, SPECULATIVE, asks_for_drafts
 
-_SPECULATIVE = "--speculative-config"
-_SPECULATIVE_KEYS = {
-    "--spec-method": "method",
-    "--spec-model": "model",
-    "--spec-tokens": "num_speculative_tokens",
-}
-# Options that the launcher reads and then writes anew.
-_REWRITTEN = {"--config", "--model", "--port", "--enable-mtp", _SPECULATIVE, *_SPECULATIVE_KEYS}
+if TYPE_CHECKING:
+    from glmpatch.serving.settings_file import SettingsFile
+
+# Options that the launcher reads and then writes anew, or leaves out.
+_REWRITTEN = {"--config", "--settings", "--model", "--port", *SPECULATION_OPTIONS}
 
 
 @dataclass(frozen=True)
 class ServeCommand:
+    """The parsed command. `notes` say where it departs from the defaults unasked, and why."""
+
     model: Model
     flags: tuple[Flag, ...]
+    notes: tuple[str, ...] = ()
 
     @property
     def argv(self) -> list[str]:
@@ -62,54 +65,51 @@ class ServeCommand:
     @property
     def ranks(self) -> list[int]:
         """The rank of each worker on this node. Each needs a GPU."""
-        replica = 1
-        for kind in ("tensor", "pipeline", "prefill-context"):
-            replica *= integer(self.flags, f"--{kind}-parallel-size", 1)
-        replicas = integer(self.flags, "--data-parallel-size", 1)
-        nodes = integer(self.flags, "--nnodes", 1)
-        node = integer(self.flags, "--node-rank", 0, least=0)
-        if nodes == 1:
-            replicas = integer(self.flags, "--data-parallel-size-local", replicas)
-        count, left_over = divmod(replica * replicas, nodes)
-        if left_over:
-            raise GlmpatchError(f"--nnodes {nodes} does not divide {replica * replicas} ranks")
-        if node >= nodes:
-            raise GlmpatchError(f"--node-rank {node} must be less than --nnodes {nodes}")
-        return [(node * count + worker) % replica for worker in range(count)]
+        return local_ranks(self.flags)
 
 
 def build_command(
-    words: Sequence[str], environment: Mapping[str, str], *, refuse_unknown: bool = True
+    words: Sequence[str],
+    environment: Mapping[str, str],
+    *,
+    refuse_unknown: bool = True,
+    gpus: Sequence[Gpu] = (),
 ) -> ServeCommand:
-    """Arguments win over a `--config` file, which wins over the environment and the defaults."""
-    given = parse_flags(words, refuse_unknown=refuse_unknown)
-    if config := value_of(given, "--config"):
-        given = _override(read_config(Path(config), refuse_unknown=refuse_unknown), given)
+    """Arguments win over `--config`, then `--settings`, then the environment and the defaults.
+
+    The defaults are fitted to `gpus`, or to B200s if those are too few for the command.
+    """
+    given = _given(parse_flags(words, refuse_unknown=refuse_unknown), refuse_unknown)
     for option in ("--uds", "--grpc"):
         if has(given, option):
             raise GlmpatchError(f"{option} is not supported: the launcher serves HTTP on PORT")
-
-    derived = [] if has(given, "--headless") else [flag("--port", _port(given, environment))]
+    port = [] if has(given, "--headless") else [flag("--port", _port(given, environment))]
     model = find_model(
         value_of(given, "--model") or environment.get("MODEL_PATH"), value_of(given, "--revision")
     )
-    defaults = read_config(Path(submission_folder(), "serve.yaml"))
-    if speculation := _speculation(defaults, given, model):
-        derived.append(flag(_SPECULATIVE, json.dumps(speculation)))
-    if model.revision:
-        defaults.append(flag("--revision", model.revision))
-    if model.is_generated():
-        defaults.append(flag("--load-format", LOAD_FORMAT))
-    kept = [each for each in _override(defaults, given) if each.option not in _REWRITTEN]
     if refuse_unknown:
-        check_values(kept)
-        _check_memory_share(kept)
-    return ServeCommand(model, (*derived, *kept))
+        check_values([each for each in given if each.option not in _REWRITTEN])
+
+    defaults = Defaults(given, model, gpus)
+    drafts = [flag(SPECULATIVE, json.dumps(defaults.drafts))] if defaults.drafts else []
+    kept = [each for each in (*defaults.flags, *given) if each.option not in _REWRITTEN]
+    flags, cure = with_unquantised_head([*port, *drafts, *kept], model)
+    if refuse_unknown:
+        check_limits(flags, model, environment)
+    return ServeCommand(model, tuple(flags), (*defaults.notes, *cure))
 
 
-def preview_command(model: str | Path, words: Sequence[str]) -> ServeCommand:
+def preview_command(
+    model: str | Path, words: Sequence[str], gpus: Sequence[Gpu] = ()
+) -> ServeCommand:
     """The command that the launcher would build, for checks in which the port plays no part."""
-    return build_command(words, {"MODEL_PATH": str(model), "PORT": "8000"})
+    return build_command(words, {**os.environ, "MODEL_PATH": str(model), "PORT": "8000"}, gpus=gpus)
+
+
+def stored_variables(words: Sequence[str]) -> dict[str, str]:
+    """The GLMPATCH variables of a `--settings` file, which decide how the rest is read."""
+    stored = _stored_settings(parse_flags(words, refuse_unknown=False))
+    return stored.environment if stored else {}
 
 
 def parse_port(text: str) -> int:
@@ -118,17 +118,35 @@ def parse_port(text: str) -> int:
     return int(text)
 
 
-def _check_memory_share(flags: Sequence[Flag]) -> None:
-    text = value_of(flags, "--gpu-memory-utilization")
-    with contextlib.suppress(ValueError):
-        if text is None or 0 < float(text) <= 1:
-            return
-    raise GlmpatchError(f"--gpu-memory-utilization takes a share, such as 0.92, not {text!r}")
+def _given(typed: list[Flag], refuse_unknown: bool) -> list[Flag]:
+    given = typed
+    if config := value_of(typed, "--config"):
+        given = _override(read_config(Path(config), refuse_unknown=refuse_unknown), given)
+    if has(given, "--settings") and not has(typed, "--settings"):
+        raise GlmpatchError(f"--settings must be an argument. It cannot be in {config}.")
+    if stored := _stored_settings(typed):
+        given = _override(parse_flags(stored.arguments, refuse_unknown=refuse_unknown), given)
+    return given
 
 
-def _override(defaults: Sequence[Flag], given: Sequence[Flag]) -> list[Flag]:
-    # Speculative settings merge key by key instead.
-    kept = [each for each in defaults if each.option == _SPECULATIVE or not has(given, each.option)]
+def _stored_settings(typed: Sequence[Flag]) -> "SettingsFile | None":
+    if (path := value_of(typed, "--settings")) is None:
+        return None
+    from glmpatch.serving.settings_file import SettingsFile  # pydantic is slow to import
+
+    return SettingsFile.load(Path(path))
+
+
+def _override(weaker: Sequence[Flag], given: Sequence[Flag]) -> list[Flag]:
+    """As in vLLM, dotted keys and middleware add up. So does all that is said of speculation."""
+    asks = asks_for_drafts(given)
+    kept = [
+        each
+        for each in weaker
+        if "." in each.name
+        or each.option in (SPECULATIVE, "--middleware")
+        or not (has(given, each.option) or (asks and each.option == "--enable-mtp"))
+    ]
     return [*kept, *given]
 
 
@@ -137,64 +155,3 @@ def _port(given: Sequence[Flag], environment: Mapping[str, str]) -> str:
     if not port:
         raise GlmpatchError("PORT is not set. Give the port to serve on, such as PORT=8000.")
     return str(parse_port(port))
-
-
-def _speculation(
-    defaults: Sequence[Flag], given: Sequence[Flag], model: Model
-) -> dict[str, Any] | None:
-    """The user's speculative settings over our MTP defaults; None for no speculation."""
-    settings = _speculative_settings(given)
-    switches = [each for each in given if each.option == "--enable-mtp"]
-    if any(each.values for each in switches):
-        raise GlmpatchError("--enable-mtp takes no value. Set the drafts with --spec-tokens.")
-    switched_off = switches and switches[-1].name != "--enable-mtp"
-    if switched_off or settings is None:
-        return None
-    if (drafts := settings.get("num_speculative_tokens")) is not None:
-        if not re.fullmatch("[0-9]{1,9}", str(drafts)):
-            raise GlmpatchError(f"the number of drafts must be a whole number, not {drafts!r}")
-        if int(drafts) == 0:
-            return None
-        settings["num_speculative_tokens"] = int(drafts)
-    if "model" in settings or not str(settings.get("method", "mtp")).endswith("mtp"):
-        return settings
-    asked = bool(switches) or "method" in settings or "num_speculative_tokens" in settings
-    if model.has_mtp():
-        base = _speculative_settings(defaults) or {}
-        return {"method": "mtp"} | base | settings if base or asked else None
-    if asked:
-        raise GlmpatchError(f"MTP was asked for, but {model.name} has no MTP layer")
-    return None
-
-
-def _speculative_settings(flags: Sequence[Flag]) -> dict[str, Any] | None:
-    """Merges every way to spell them. None if they were set to null."""
-    settings: dict[str, Any] | None = {}
-    for each in flags:
-        if each.option in _SPECULATIVE_KEYS:
-            keys = [_SPECULATIVE_KEYS[each.option]]
-        elif each.option == _SPECULATIVE:
-            keys = each.name.split(".")[1:]
-        else:
-            continue
-        value: Any = only_value(each)
-        if each.name.endswith("+"):
-            value = value.split(",")
-        else:
-            with contextlib.suppress(ValueError):
-                value = json.loads(value)
-        for key in reversed(keys):
-            value = {key.rstrip("+"): value}
-        if value in (None, "None", ""):
-            settings = None
-        elif isinstance(value, dict):
-            settings = _merged(settings or {}, {k.replace("-", "_"): v for k, v in value.items()})
-        else:
-            raise GlmpatchError(f"{_SPECULATIVE} must be a JSON object, not {only_value(each)!r}")
-    return settings
-
-
-def _merged(old: Any, new: Any) -> Any:
-    if isinstance(old, dict) and isinstance(new, dict):
-        return old | {key: _merged(old.get(key), value) for key, value in new.items()}
-    return new

@@ -1,25 +1,32 @@
 """Reads `vllm serve` flags without importing vLLM, whose own parser takes many seconds to load."""
 
+import contextlib
 import difflib
 import itertools
 import json
+import math
 import re
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, reduce
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import yaml
 
-from glmpatch.errors import GlmpatchError
+from glmpatch.errors import GlmpatchError, printable
 
 # One option a line: its name, its other spellings, and after a colon how many values it takes and
 # of what kind. A test compares it with vLLM's parser.
 _TABLE = Path(__file__).with_name("vllm_flags.txt")
-# Flags of circulating recipes that vLLM lacks, and that have an equivalent.
-_TRANSLATED = ("--moe-backend --moe-runner-backend", "--enable-mtp --no-enable-mtp --disable-mtp")
+# Flags of circulating recipes that vLLM lacks and that have an equivalent, and the launcher's own.
+_TRANSLATED = (
+    "--moe-backend --moe-runner-backend",
+    "--enable-mtp --no-enable-mtp --disable-mtp",
+    "--settings",
+)
 _COUNTS = {"0": "no value", "1": "one value", "+": "one value or more", "?": "one value at most"}
 _FLAG = re.compile(r"(--?[A-Za-z][\w-]*)(\.[^=\s]*)?(?:=(.*))?", re.DOTALL)
+_DOTTED = re.compile(r"-.*\.", re.DOTALL).match
 
 
 class Flag(NamedTuple):
@@ -30,7 +37,8 @@ class Flag(NamedTuple):
     values: tuple[str, ...] = ()
 
     def words(self) -> list[str]:
-        if len(self.values) == 1 and _FLAG.fullmatch(self.values[0]):
+        # Standing alone, such a value would be read as a flag, or as a flag's dotted key.
+        if len(self.values) == 1 and (_FLAG.fullmatch(self.values[0]) or _DOTTED(self.values[0])):
             return [f"{self.name}={self.values[0]}"]
         return [self.name, *self.values]
 
@@ -55,7 +63,8 @@ def parse_flags(words: Sequence[str], *, refuse_unknown: bool = True) -> list[Fl
         elif flags:
             flags[-1] = flags[-1]._replace(values=(*flags[-1].values, word))
         else:
-            raise GlmpatchError(f"expected a flag, not {word!r}. The model goes in MODEL_PATH.")
+            # Not quoted, since it may be a key that has lost its flag.
+            raise GlmpatchError("the first argument must be a flag. The model goes in MODEL_PATH.")
     return flags
 
 
@@ -71,27 +80,44 @@ def read_config(path: Path, *, refuse_unknown: bool = True) -> list[Flag]:
         settings = yaml.safe_load(path.read_bytes()) or {}
     except OSError as error:
         raise GlmpatchError(f"cannot read {path}: {error.strerror}") from error
+    except yaml.MarkedYAMLError as error:  # Its own text quotes the line, which may hold a key.
+        mark = error.problem_mark
+        where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        raise GlmpatchError(f"cannot read {path}: it is not valid YAML{where}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise GlmpatchError(f"cannot read {path}: {error}") from error
     if not isinstance(settings, dict):
         raise GlmpatchError(f"{path} must hold lines of the form `flag: value`")
-    words = []
-    for key, value in settings.items():
-        name = str(key).replace("_", "-")
-        if value is None:  # vLLM would pass on the text None, even as an API key.
-            raise GlmpatchError(f"{path}: {name} has no value. Give it one, or remove the line.")
-        if value is True:
-            words.append(f"--{name}")
-        elif value is False:
-            # A plain switch, such as --headless, has no negation.
-            if f"--no-{name}" in _options() or f"--{name}" not in _options():
-                words.append(f"--no-{name}")
-        elif isinstance(value, list):
-            words += [f"--{name}", *map(str, value)] if value else []
-        else:
-            text = json.dumps(value, default=str) if isinstance(value, dict) else value
-            words.append(f"--{name}={text}")
-    return parse_flags(words, refuse_unknown=refuse_unknown)
+    try:
+        return [
+            each
+            for key, value in settings.items()
+            for each in _line(str(key), value, refuse_unknown)
+        ]
+    except GlmpatchError as error:
+        raise GlmpatchError(f"{path}: {error}") from error
+
+
+def _line(key: str, value: object, refuse_unknown: bool) -> list[Flag]:
+    """One line of a config file. Only the option's name is respelled, never a key or a value."""
+    if "=" in key or not _FLAG.fullmatch(f"--{key}"):
+        raise GlmpatchError(f"{printable(key.partition('=')[0])!r} is no flag's name")
+    (named,) = parse_flags([f"--{key}"], refuse_unknown=refuse_unknown)
+    if value is None:  # vLLM would pass on the text None, even as an API key.
+        raise GlmpatchError(f"{key} has no value. Give it one, or remove the line.")
+    if isinstance(value, dict) or ("." in key and isinstance(value, bool | list)):
+        try:
+            return [named._replace(values=(json.dumps(value),))]
+        except (TypeError, ValueError, RecursionError) as error:
+            raise GlmpatchError(f"{key} cannot be written as JSON: {error}") from error
+    if isinstance(value, list):
+        return [named._replace(values=tuple(map(str, value)))] if value else []
+    if value is False:
+        # A plain switch, such as --headless, has no negation.
+        negation = f"--no-{named.name[2:]}"
+        negates = negation in _options() or named.name not in _options()
+        return parse_flags([negation], refuse_unknown=False) if negates else []
+    return [named if value is True else named._replace(values=(str(value),))]
 
 
 def has(flags: Sequence[Flag], option: str) -> bool:
@@ -119,6 +145,70 @@ def integer(flags: Sequence[Flag], option: str, default: int, *, least: int = 1)
     return int(value)
 
 
+def number(flags: Sequence[Flag], option: str) -> float | None:
+    """None if it is not there, or is no number."""
+    return parse_number(value_of(flags, option) or "")
+
+
+def parse_number(text: str) -> float | None:
+    """As in vLLM, `2k` is 2,000 and `2K` is 2,048."""
+    text = text.strip()
+    unit = text[-1:] if text.endswith(tuple("kmgtKMGT")) else ""
+    power = "kmgt".index(unit.lower()) + 1 if unit else 0
+    with contextlib.suppress(ValueError):
+        value = float(text.removesuffix(unit)) * (1024 if unit.isupper() else 1000) ** power
+        return value if math.isfinite(value) else None
+    return None
+
+
+def is_on(flags: Sequence[Flag], option: str, *, default: bool = False) -> bool:
+    """Whether a switch is set, and not negated later."""
+    given = [each for each in flags if each.option == option]
+    return given[-1].name == option if given else default
+
+
+def settings_of(flags: Sequence[Flag], option: str) -> dict[str, Any]:
+    """A JSON option's object. As in vLLM, dotted keys add up, and replace any whole object."""
+    given = [each for each in flags if each.option == option]
+    parts = [each for each in given if "." in each.name] or given[-1:]
+    settings = reduce(merged, map(json_value, parts), None)
+    return settings if isinstance(settings, dict) else {}
+
+
+def json_value(given: Flag) -> Any:
+    """The value as vLLM reads it in a JSON option, nested under the name's dotted keys."""
+    value: Any = only_value(given)
+    if given.name.endswith("+"):
+        value = value.split(",")
+    else:
+        try:
+            value = json.loads(value)
+        except ValueError:
+            pass  # A bare word is text.
+        except RecursionError:
+            raise GlmpatchError(f"{given.name} is nested too deeply to be read") from None
+    for key in reversed(given.name.rstrip("+").split(".")[1:]):
+        value = {key: value}
+    return value
+
+
+def merged(old: Any, new: Any) -> Any:
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old | {key: merged(old.get(key), value) for key, value in new.items()}
+    return new
+
+
+def attention_backend(flags: Sequence[Flag]) -> str:
+    named = value_of(flags, "--attention-backend")
+    return str(named or settings_of(flags, "--attention-config").get("backend") or "auto")
+
+
+def moe_backend(flags: Sequence[Flag]) -> str:
+    named = value_of(flags, "--moe-backend")
+    backend = named or settings_of(flags, "--kernel-config").get("moe_backend") or "auto"
+    return str(backend).lower().replace("-", "_")
+
+
 def check_values(flags: Sequence[Flag]) -> None:
     """Refuse what vLLM's parser is sure to refuse. It would do so only once the GPUs are held."""
     for each in flags:
@@ -131,17 +221,16 @@ def check_values(flags: Sequence[Flag]) -> None:
         for value in each.values:
             # These two stand for "not set" wherever vLLM allows that.
             if value not in ("", "None") and (wanted := _lacks(kind, value)):
-                raise GlmpatchError(f"{each.name} takes {wanted}, not {value!r}")
+                # JSON may hold a key, as a connector's settings do.
+                found_text = "" if wanted == "JSON" else f", not {printable(value)!r}"
+                raise GlmpatchError(f"{each.name} takes {wanted}{found_text}")
 
 
 def _lacks(kind: Sequence[str], value: str) -> str | None:
     """What a value of this kind has to be, if `value` is not that."""
     match kind:
-        case ["number"] if value.strip().lower() != "auto":
-            try:
-                float(value.strip().rstrip("kmgtKMGT"))
-            except ValueError:
-                return "a number"
+        case ["number"] if value.strip().lower() != "auto" and parse_number(value) is None:
+            return "a number"
         case ["json"]:
             try:
                 json.loads(value)

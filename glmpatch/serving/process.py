@@ -18,6 +18,7 @@ from glmpatch.errors import GlmpatchError
 from glmpatch.host.process_group import process_group
 from glmpatch.patching.activation import submission_folder
 from glmpatch.patching.receipt_files import Receipt
+from glmpatch.serving.environment import FALLBACK, REQUIRE
 from glmpatch.serving.registry import Node, running_nodes
 
 _HOST = "127.0.0.1"
@@ -71,7 +72,9 @@ def running_server(
     """
     port = port or free_port()
     argv = launcher_command(["--host", _HOST, *args])
-    environment = launcher_environment(model, port) | dict(env or {})
+    # A server that is measured must be the one that was asked for, and a baseline has no patch.
+    rules = {FALLBACK: "0"} | ({REQUIRE: ""} if (env or {}).get("GLMPATCH") == "off" else {})
+    environment = launcher_environment(model, port) | rules | dict(env or {})
     # The launcher registers in its temporary folder, so both sides must mean the same one.
     temporary = environment["TMPDIR"] = (env or {}).get("TMPDIR") or tempfile.gettempdir()
     if not os.path.isdir(temporary):

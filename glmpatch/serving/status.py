@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import glmpatch
-from glmpatch.errors import GlmpatchError
+from glmpatch.errors import GlmpatchError, printable
 from glmpatch.patches import PATCHES
 from glmpatch.patching.checks import IncompatibleVllmError, check_patches, installed_vllm_version
 from glmpatch.patching.receipt_files import Receipt, writer_of
 from glmpatch.patching.settings import selected
+from glmpatch.serving.at_work import at_work
 from glmpatch.serving.registry import Node, running_nodes
 
 
@@ -20,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """Exit code 1 if this vLLM cannot be patched, or a ready server's receipts fall short."""
+    """Exit code 1 if this vLLM cannot be patched, or a server fell short or fell back."""
     nodes = [node for node in running_nodes() if args.port in (None, node.port)]
     if args.port is not None and not nodes:
         raise GlmpatchError(f"no launcher of this user serves port {args.port}")
@@ -43,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
         "servers": servers,
     }
     print(json.dumps(report, indent=2) if args.json else "\n".join(_lines(report)))
-    return 1 if error or any(server["problems"] for server in servers) else 0
+    return 1 if error or any(each["problems"] or each["fallback"] for each in servers) else 0
 
 
 def receipt_lines(receipts: Sequence[Receipt]) -> list[str]:
@@ -81,13 +82,15 @@ def _vllm_error() -> str | None:
 
 
 def _describe(node: Node) -> dict[str, Any]:
-    ready = node.is_ready()
+    ready, receipts = node.is_ready(), node.receipts()
     return {
         "pid": node.pid,
         "port": node.port,
         "ready": ready,
         "problems": node.problems() if ready else [],
-        "receipts": node.receipts(),
+        "fallback": node.fallback(),
+        "at_work": at_work(receipts).as_json(),
+        "receipts": receipts,
     }
 
 
@@ -99,6 +102,13 @@ def _lines(report: dict[str, Any]) -> list[str]:
     for server in report["servers"]:
         what = f"Server on port {server['port']}" if server["port"] else "Headless node"
         state = "ready" if server["ready"] else "starting"
-        lines += ["", f"{what} (pid {server['pid']}): {state}"]
-        lines += [f"  {line}" for line in (*receipt_lines(server["receipts"]), *server["problems"])]
+        work = at_work(server["receipts"])
+        lines += ["", f"{what} (pid {server['pid']}): {state}; {work.summary()}"]
+        if server["fallback"]:
+            lines.append(f"  FELL BACK TO STOCK: {printable(server['fallback'], 1000)}")
+        if server["receipts"]:
+            lines += [f"  {line}" for line in (*work.lines(), *server["problems"], "By process:")]
+            lines += [f"    {line}" for line in receipt_lines(server["receipts"])]
+        else:
+            lines += [f"  {line}" for line in server["problems"]]
     return lines if report["servers"] else [*lines, "", "No server is running."]

@@ -6,7 +6,8 @@ import pytest
 from glmpatch.checkpoint.presets import pinned_revision
 from glmpatch.errors import GlmpatchError
 from glmpatch.serving.arguments import build_command
-from glmpatch.serving.flags import has, value_of
+from glmpatch.serving.flags import has, settings_of, value_of
+from glmpatch.serving.settings_file import SettingsFile
 from support.launching import write_model
 
 MTP = {"method": "mtp", "num_speculative_tokens": 3}
@@ -110,12 +111,47 @@ def test_a_config_file_lies_between_defaults_and_arguments(build, tmp_path, enco
 
 
 @pytest.mark.parametrize(
-    ("line", "message"), [("api-key:", "api-key has no value"), ("seed: 2025-13-01", "cannot read")]
+    ("line", "message"),
+    [
+        ("api-key:", "api-key has no value"),
+        ("seed: 2025-13-01", "cannot read"),
+        ("api-key: @SECRET", "not valid YAML at line 1, column 10$"),
+        ("seed: 1\nmax model len: 8", "'max model len' is no flag's name"),
+        ("hf-overrides: {2020-01-01: 1}", "hf-overrides cannot be written as JSON"),
+        ("hf-overrides: {a: 2020-01-01}", "hf-overrides cannot be written as JSON"),
+        ("hf-overrides: &a {b: *a}", "hf-overrides cannot be written as JSON"),
+        ("settings: best", "--settings must be an argument"),
+    ],
 )
 def test_a_config_value_that_would_be_misread_is_refused(build, tmp_path, line, message):
     (config := tmp_path / "serve.yaml").write_text(line)
     with pytest.raises(GlmpatchError, match=message):
         build("--config", str(config))
+
+
+def test_a_configs_dotted_keys_keep_their_spelling_and_add_up(build, tmp_path):
+    lines = ["attention_config.sparse_mla_force_mqa: true", "attention-config.use_non_causal: no"]
+    lines += ["middleware: a.b", "api-key: [-a]", "chat-template: -0.5"]
+    (config := tmp_path / "serve.yaml").write_text("\n".join(lines))
+    command = build("--config", str(config), "-ac.backend=X", "--middleware", "c.d")
+    assert settings_of(command.flags, "--attention-config") == {
+        "sparse_mla_force_mqa": True,
+        "use_non_causal": False,
+        "backend": "X",
+    }
+    assert {"a.b", "c.d", "--api-key=-a", "--chat-template=-0.5"} <= set(command.argv)
+
+
+def test_a_settings_file_lies_between_the_defaults_and_a_config(build, tmp_path):
+    stored = ["--seed", "1", "--max-num-seqs", "8", "--block-size", "64", "--no-enable-mtp"]
+    SettingsFile(arguments=stored).save(tmp_path / "settings.json")
+    (config := tmp_path / "serve.yaml").write_text("seed: 2\nmax-num-seqs: 16")
+    words = ["--settings", str(tmp_path), "--config", str(config), "--seed", "3"]
+    command = build(*words)
+    assert command.argv[-6:] == ["--block-size", "64", "--max-num-seqs", "16", "--seed", "3"]
+    assert "--settings" not in command.argv
+    assert speculation(command) is None
+    assert speculation(build(*words, "--spec-tokens", "2")) == MTP | {"num_speculative_tokens": 2}
 
 
 def test_hub_ids_are_pinned_and_read_from_the_cache(build, tmp_path, monkeypatch):
@@ -140,6 +176,8 @@ def test_hub_ids_are_pinned_and_read_from_the_cache(build, tmp_path, monkeypatch
         ([], list(range(8)), None),
         (["-tp", "2", "-pp", "2"], [0, 1, 2, 3], None),
         (["-tp", "2", "-dp", "2"], [0, 1, 0, 1], None),
+        (["-pp", "2"], list(range(8)), None),
+        (["-tp", "2", "-dp", "4", "--data-parallel-rank", "3"], [0, 1], None),
         (["--nnodes", "8", "--node-rank", "5"], [5], "127.0.0.1:29501"),
         (["-n", "2", "-r", "1", "--master-port", "9"], [4, 5, 6, 7], "127.0.0.1:9"),
     ],
@@ -174,6 +212,8 @@ def test_headless_needs_no_port(build):
         (["--nnodes", "3"], {}, "does not divide 8 ranks"),
         (["--nnodes", "2", "--node-rank", "2"], {}, "must be less than --nnodes"),
         (["-sc", "{method: mtp}"], {}, "must be a JSON object"),
+        (["-sc", "[" * 5000], {}, "nested too deeply"),
+        (["--settings", "absent.json"], {}, "settings file absent.json is missing"),
         (["--enable-mtp", "5"], {}, "--spec-tokens"),
         (["--uds", "x"], {}, "--uds is not supported"),
         (["--config", "absent.yaml"], {}, "cannot read absent.yaml"),

@@ -1,5 +1,10 @@
+import ast
+import contextlib
+import importlib.util
 import re
 import shutil
+from importlib import metadata
+from pathlib import Path
 
 import pytest
 
@@ -7,10 +12,12 @@ from glmpatch.checkpoint import configs
 from glmpatch.checkpoint.synth import write_checkpoint
 from glmpatch.cli import main
 from glmpatch.errors import GlmpatchError
-from glmpatch.host.gpus import Gpu
+from glmpatch.host.gpus import BLACKWELL, HOPPER, Gpu, visible_gpus
 from glmpatch.serving.doctor import check_before_launch, machine
-from glmpatch.serving.doctor.memory import check_fit, plan_memory
+from glmpatch.serving.doctor.flashinfer import check_flashinfer
+from glmpatch.serving.doctor.libraries import check_libraries
 from glmpatch.serving.flags import parse_flags
+from glmpatch.serving.memory import check_fit, plan_memory
 from support.checkpoints import EXPERT, edit_tensor, set_config
 
 GIB = 2**30
@@ -37,7 +44,25 @@ def folder(tiny, tmp_path):
 
 
 @pytest.fixture
-def launch(folder, monkeypatch):
+def binaries(tmp_path, monkeypatch):
+    """Makes FlashInfer's wheels appear, each in the version given or else in the right one."""
+
+    def install(**versions):
+        for name, version in versions.items():
+            version = version or metadata.version("flashinfer-python")
+            (info := tmp_path / f"site/flashinfer_{name}-{version}.dist-info").mkdir(parents=True)
+            (info / "METADATA").write_text(f"Name: flashinfer_{name}\nVersion: {version}\n")
+        monkeypatch.syspath_prepend(tmp_path / "site")
+
+    monkeypatch.setenv("FLASHINFER_WORKSPACE_BASE", str(tmp_path))
+    monkeypatch.delenv("FLASHINFER_CUBIN_DIR", raising=False)
+    return install
+
+
+@pytest.fixture
+def launch(folder, monkeypatch, binaries):
+    binaries(cubin=None, jit_cache=None)
+
     def check(gpu, words=SHORT):
         monkeypatch.setattr(machine, "visible_gpus", lambda: [gpu] if gpu else [])
         check_before_launch(folder, ["vllm", "serve", str(folder), *words.split()])
@@ -124,22 +149,77 @@ def test_another_model_is_left_to_vllm(launch, folder, capsys):
     assert "warning: " + str(folder) in capsys.readouterr().err
 
 
-def test_stale_flashinfer_binaries_are_named(tmp_path, monkeypatch):
-    versions = {"python": "0.7.6", "cubin": "0.6.0", "jit_cache": "0.7.6+cu130"}
-    for name, version in versions.items():
-        (info := tmp_path / f"flashinfer_{name}-{version}.dist-info").mkdir()
-        (info / "METADATA").write_text(f"Name: flashinfer_{name}\nVersion: {version}\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    (finding,) = machine.check_flashinfer(machine.BLACKWELL)
+@pytest.mark.parametrize(
+    ("words", "matters"),
+    [
+        ("-ac.sparse_mla_force_mqa=true", None),
+        ('-ac={"backend":"FLASHMLA_SPARSE","indexer_kv_dtype":"auto"}', None),
+        ('--hf-overrides={"index_topk":1024,"rope_theta":1,"num_hidden_layers":7}', None),
+        ("-ac.indexer_kv_dtype=mxfp4", "indexer_kv_dtype"),
+        ("--hf-overrides.num_hidden_layers=4", "num_hidden_layers"),
+        ("--hf-overrides.kv_lora_rank=null", "kv_lora_rank"),
+        ('--hf-overrides={"quantization_config":{}}', "quantization_config"),
+    ],
+)
+def test_checks_are_skipped_only_for_keys_that_matter(launch, folder, capsys, words, matters):
+    edit_tensor(folder, f"{EXPERT}.up_proj.weight", lambda _: None)
+    softened = matters and "hf-overrides" in words
+    with contextlib.nullcontext() if softened else pytest.raises(GlmpatchError, match="up_proj"):
+        launch(H100, f"{SHORT} {words}")
+    assert (f"because of {matters}" if matters else "memory: ") in capsys.readouterr().err
+
+
+def test_stale_flashinfer_binaries_are_named(binaries):
+    binaries(python="0.7.6", cubin="0.6.0", jit_cache="0.7.6+cu130")
+    (finding,) = check_flashinfer(BLACKWELL)
     assert "(flashinfer-cubin)" in finding.message
-    assert any("found 0.7.6." in finding.message for finding in machine.check_libraries())
+    assert any("found 0.7.6." in finding.message for finding in check_libraries())
+
+
+def test_blackwell_offline_needs_the_binaries_or_a_cache_that_holds_them(
+    binaries, tmp_path, monkeypatch
+):
+    def verdicts(generation=BLACKWELL):
+        return [finding.is_error for finding in check_flashinfer(generation)]
+
+    binaries(cubin="0.1", jit_cache=None)
+    assert (verdicts(), verdicts(HOPPER)) == ([True], [False])
+
+    source = Path(importlib.util.find_spec("flashinfer").origin).with_name("artifacts.py")
+    (paths,) = (
+        n for n in ast.parse(source.read_text()).body if getattr(n, "name", "") == "ArtifactPath"
+    )
+    pins = {n.target.id: n.value for n in paths.body if isinstance(n, ast.AnnAssign)}
+    cache = tmp_path / ".cache/flashinfer/cubins"
+    folders = [cache / pins[name].value for name in ("TRTLLM_GEN_FMHA", "TRTLLM_GEN_BMM")]
+    for each in (*folders, cache / "another release"):
+        each.mkdir(parents=True)
+        (each / "checksums.txt").write_text("00 a.cubin\n11 b.cubin\n")
+    (cache / "another release/a.cubin").write_text("code")
+    assert verdicts() == [True]
+    for name, expected in (("a.cubin", [False]), ("b.cubin", [])):
+        for each in folders:
+            (each / name).write_text("code")
+        assert verdicts() == expected
+
+    monkeypatch.setenv("FLASHINFER_CUBIN_DIR", str(tmp_path / "empty"))
+    assert verdicts() == [True]
 
 
 def test_the_command_checks_for_another_machine(tmp_path, capsys):
     write_checkpoint(tmp_path, "rank")
-    assert main(["doctor", "--assume", "b200", str(tmp_path), "-tp", "1"]) == 0
-    assert "of KV cache (2," in capsys.readouterr().out
-    assert main(["doctor", str(tmp_path), "--assume", "H100", "--", "-tp", "1"]) == 1
+    doctor = ["doctor", "--no-compile"]
+    assert main([*doctor, "--assume", "b200", str(tmp_path), "-tp", "1", "-ep"]) == 0
+    out = capsys.readouterr().out
+    assert "will stay stock: --enable-expert-parallel" in out
+    tokens = int(re.search(r"of KV cache \((2,[\d,]+)", out)[1].replace(",", ""))
+    assert f"about {tokens // 32_000} of 32,000 tokens, {tokens // 128_000} of 128,000" in out
+    on_h100 = [*doctor, str(tmp_path), "--assume", "H100", "--", "-tp", "1"]
+    assert main([*on_h100, "--conversation", "1m"]) == 0
+    assert re.search(
+        r"(?s)default --max-model-len 1000000 becomes.* 0 of 1,000,000", capsys.readouterr().out
+    )
+    assert main([*on_h100, "--max-model-len", "1m"]) == 1
     assert "The largest that fits is --max-model-len" in capsys.readouterr().out
 
 
@@ -147,5 +227,5 @@ def test_the_command_checks_for_another_machine(tmp_path, capsys):
 def test_the_probe_agrees_with_torch():
     import torch
 
-    gpu, expected = machine.visible_gpus()[0], torch.cuda.get_device_properties(0)
+    gpu, expected = visible_gpus()[0], torch.cuda.get_device_properties(0)
     assert gpu[:3] == (expected.name, expected.major, expected.total_memory)

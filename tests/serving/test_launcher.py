@@ -1,17 +1,20 @@
 """launch_server.sh up to the moment it would start vLLM, and one real start on a GPU."""
 
 import json
+import re
 import socket
 import sys
 
 import pytest
 
 from glmpatch.checkpoint.synth import write_checkpoint
+from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation import demo
 from glmpatch.evaluation.client import Client
 from glmpatch.patches import PATCHES
+from glmpatch.serving.preflight import claimed
 from glmpatch.serving.process import free_port, running_server
-from support.launching import altered_vllm, launch, printed_json, refusal, run, write_model
+from support.launching import altered_vllm, launch, printed_json, python, refusal, run, write_model
 
 
 @pytest.fixture
@@ -34,6 +37,57 @@ def test_missing_settings_are_named(model):
     assert "PORT is not set" in refusal(launch(MODEL_PATH=model))
     assert "MODEL_PATH is not set" in refusal(launch(PORT=80))
     assert "DRY_RUN must be" in refusal(launch(PORT=80, MODEL_PATH=model, DRY_RUN="perhaps"))
+
+
+def test_help_needs_neither_a_gpu_nor_a_model():
+    result = launch("--help", CUDA_VISIBLE_DEVICES="")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "GLMPATCH_REQUIRE" in result.stdout
+
+
+def test_a_dry_run_names_what_the_arguments_switch_off(model):
+    variables = {"DRY_RUN": 1, "PORT": 80, "MODEL_PATH": model}
+    result = launch("-ep", **variables)
+    assert result.stdout.count("\n") == 1
+    assert re.search("moe, .* will stay stock: --enable-expert-parallel", result.stderr)
+    assert "stay stock" not in launch("-ep", GLMPATCH="off", **variables).stderr
+    required = refusal(launch("-ep", GLMPATCH_REQUIRE="moe", **variables))
+    assert "names moe, which will not run: --enable-expert-parallel" in required
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"VLLM_ENGINE_READY_TIMEOUT_S": "1h"}, "whole number of seconds, not '1h'"),
+        ({"GLMPATCH_REQUIRE": "mo"}, "no such patch: mo."),
+        ({"GLMPATCH_REQUIRE": "moe", "GLMPATCH": "off"}, "moe, which will not run: it is switched"),
+        ({"GLMPATCH_REQUIRE": "moe", "GLMPATCH_FALLBACK": "1"}, "Set only one"),
+        ({"GLMPATCH_FALLBACK": "1"}, "on one node only"),
+    ],
+)
+def test_rules_that_cannot_hold_are_refused_in_a_dry_run(model, variables, message):
+    result = launch("--nnodes", "2", DRY_RUN=1, PORT=80, MODEL_PATH=model, **variables)
+    assert message in refusal(result)
+
+
+def test_a_claimed_port_is_refused_until_the_claim_ends():
+    address = ("127.0.0.1", free_port())
+    with claimed(address), pytest.raises(GlmpatchError, match="in use by the launcher"):
+        claimed(address).__enter__()
+    with claimed(address):
+        pass
+
+
+def test_a_temporary_folder_that_takes_no_writes_is_named(tmp_path):
+    code = """
+import resource, signal
+from glmpatch.host.exits import exit_code_of
+from glmpatch.serving.registry import registered
+signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+resource.setrlimit(resource.RLIMIT_FSIZE, (16, 16))
+exit(exit_code_of(registered(port=1, cluster=None, writers=[], patches=[]).__enter__))
+"""
+    assert "File too large. Set TMPDIR." in refusal(python(code, TMPDIR=tmp_path))
 
 
 def test_a_busy_port_matters_unless_headless(model):
@@ -66,6 +120,7 @@ def test_another_vllm_stops_the_launcher_unless_patching_is_off(model, tmp_path,
     variables = {"DRY_RUN": 1, "PORT": 80, "MODEL_PATH": model, "PYTHONPATH": path}
     assert refusal(launch(**variables)).count(message) == 1
     assert printed_json(launch("--new-flag", GLMPATCH="off", **variables))[-1] == "--new-flag"
+    assert "FALLING BACK" in launch(GLMPATCH_FALLBACK=1, **variables).stderr
 
 
 def test_status_lists_each_patch():

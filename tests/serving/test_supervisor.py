@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -10,12 +11,14 @@ from pathlib import Path
 
 import pytest
 
+from glmpatch.cli import main
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation import demo
 from glmpatch.evaluation.client import Client
 from glmpatch.patching.receipt_files import writer_of
 from glmpatch.serving.process import ServerStartError, free_port, launcher_command, running_server
 from glmpatch.serving.registry import running_nodes
+from glmpatch.serving.settings_file import SettingsFile
 from support import toy_server
 from support.launching import environment, launch, refusal, run, write_model
 from support.processes import eventually, is_alive
@@ -80,6 +83,10 @@ def test_a_server_shows_its_receipts_and_holds_its_port(toy):
 
         status = run([sys.executable, "-m", "glmpatch", "status", "--port", server.port])
         assert status.returncode == 0
+        summary = "NO kernel of glmpatch is at work; other patches: add\n"
+        assert f"ready on port {server.port}; {summary}" in server.log_path.read_text()
+        assert f"ready; {summary}" in status.stdout
+        assert main(["ready", "--port", str(server.port)]) == 0
         assert "add [rank 0, rank 1]: applied;" in status.stdout
         assert "launched adder x1" in status.stdout
         assert "is in use" in refusal(launch(PORT=server.port, MODEL_PATH=toy.model))
@@ -106,6 +113,45 @@ def test_stock_gets_no_plan_and_proves_that_nothing_applied(toy):
 def test_a_bad_start_fails_with_its_cause(toy, fault, message):
     with pytest.raises(ServerStartError, match=message), toy.server(TOY_FAULT=fault):
         pass
+
+
+def test_a_required_patch_must_be_at_work(toy):
+    with (
+        pytest.raises(ServerStartError, match=r"(?s)add: idle: every size.*REQUIRE names add"),
+        toy.server(GLMPATCH_REQUIRE="add", TOY_FAULT="declined"),
+    ):
+        pass
+    with toy.server(GLMPATCH_REQUIRE="add") as server:
+        assert server.exit_code() is None
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("crash", "exit code 137"), ("idle", "launched none of its kernels")]
+)
+def test_a_failed_start_can_fall_back_to_stock(toy, fault, cause, capsys):
+    with toy.server(GLMPATCH_FALLBACK="1", TOY_PATCHED_FAULT=fault) as server:
+        assert [each["patches"]["add"]["state"] for each in server.receipts()] == ["off"] * 3
+        assert f"ready on port {server.port}; FELL BACK TO stock" in server.log_path.read_text()
+        assert main(["status", "--port", str(server.port)]) == 1
+        assert re.search(f"FELL BACK TO STOCK: .*{cause}", capsys.readouterr().out)
+
+
+def test_a_start_has_a_deadline_and_is_not_ready_before_its_receipts_pass(toy, capsys):
+    port = free_port()
+    variables = toy.variables | {"TOY_FAULT": "hang", "VLLM_ENGINE_READY_TIMEOUT_S": 2}
+    env = environment(PORT=port, MODEL_PATH=toy.model, **variables)
+    argv = launcher_command(["--host", "127.0.0.1", "-tp", "2"])
+    with subprocess.Popen(argv, env=env, stderr=subprocess.PIPE, text=True) as launcher:
+        assert main(["ready", "--port", str(port), "--wait", "60"]) == 1
+        assert "not ready in 2.5 s" in launcher.stderr.read()
+    assert launcher.returncode == 1
+    assert "not ready: the launcher has ended" in capsys.readouterr().err
+
+
+def test_a_settings_file_chooses_the_patches(toy, tmp_path):
+    SettingsFile(environment={"GLMPATCH": "off"}).save(tmp_path / "settings.json")
+    with toy.server("--settings", str(tmp_path)) as server:
+        assert [each["patches"]["add"]["state"] for each in server.receipts()] == ["off"] * 3
 
 
 def test_a_start_can_be_given_up(toy):

@@ -31,8 +31,8 @@ def _launch(words):
     from glmpatch.serving import launcher
 
     launcher.PATCHES = ()
-    launcher._check_vllm = lambda: False  # As for a vLLM that it does not know: no GPU is probed.
-    launcher.preflight.check_gpus = lambda needed: None
+    launcher._check_vllm = lambda _: (False, None)  # An unknown vLLM gets no doctor.
+    launcher.preflight.check_gpus = lambda *_: None
     sys.exit(exit_code_of(lambda: launcher.launch(words[words.index(launcher.__name__) + 1 :])))
 
 

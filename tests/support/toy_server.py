@@ -1,8 +1,8 @@
 """A server for the launcher to supervise where there is no GPU: processes, signals and receipts.
 
 It is no model server. Each rank is a process that ignores SIGTERM and writes a real receipt.
-TOY_FAULT spoils rank 1, and every pid is noted in the folder TOY_PIDS. The launcher tunes only
-if trials are PLANTED.
+TOY_FAULT spoils rank 1, or TOY_PATCHED_FAULT if the patches are on. Every pid is noted in the
+folder TOY_PIDS. The launcher tunes only if trials are PLANTED.
 """
 
 import argparse
@@ -37,8 +37,8 @@ def install(folder):
 def pretend_gpus():
     from glmpatch.host import gpus
 
-    gpus.gpu_count = lambda: 2
-    sys.modules["glmpatch.serving.doctor"] = types.SimpleNamespace(check_before_launch=print)
+    gpus.visible_gpus = lambda: [gpus.ASSUMABLE["h200"]] * 2
+    sys.modules["glmpatch.serving.doctor"] = types.SimpleNamespace(check_command=lambda *_: None)
     glmpatch.patches.PATCHES = (ADD,)
     activation.activate([ADD])
     if "PLANTED" in os.environ:
@@ -59,9 +59,10 @@ def start_rank(rank):
     fault = os.environ.get("TOY_FAULT") if rank == 1 else None
     if fault == "unpatched":
         glmpatch.deactivate()
-    receipts.chosen("add", "every size")
+    declines = os.environ.get("TOY_FAULT") == "declined"
+    (receipts.declined if declines else receipts.chosen)("add", "every size")
     receipts.note("add", "plan", os.environ.get("GLMPATCH_PLAN"))
-    if fault != "idle":
+    if fault != "idle" and not declines:
         receipts.launched("add", "adder")
     if fault != "silent":
         receipt_files.after_warm_up(id)(types.SimpleNamespace(rank=rank))
@@ -72,7 +73,8 @@ def start_rank(rank):
 
 class Health(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
-        receipts.launched("add", self.path)
+        if self.path != "/health":
+            receipts.launched("add", self.path)
         self.send_response(200)
         self.end_headers()
 
@@ -84,6 +86,8 @@ def main():
     parser.add_argument("--headless", action="store_true")
     args = parser.parse_known_args()[0]
     Path(os.environ["TOY_PIDS"], str(os.getpid())).touch()
+    if os.environ.get("GLMPATCH") != "off" and "TOY_PATCHED_FAULT" in os.environ:
+        os.environ["TOY_FAULT"] = os.environ["TOY_PATCHED_FAULT"]
     activation._patcher._check()  # as importing vLLM would, but in less time
     count = args.tensor_parallel_size // args.nnodes
     for worker in range(count):

@@ -11,23 +11,30 @@ from glmpatch.checkpoint.findings import Finding, Use
 from glmpatch.errors import GlmpatchError
 from glmpatch.host.gpus import HOPPER, Gpu
 from glmpatch.patching.settings import switch
-from glmpatch.serving.doctor import machine, memory
-from glmpatch.serving.flags import Flag, flags_of, has, integer, value_of
+from glmpatch.serving import memory
+from glmpatch.serving.arguments import ServeCommand
+from glmpatch.serving.doctor import machine
+from glmpatch.serving.doctor.flashinfer import check_flashinfer
+from glmpatch.serving.doctor.libraries import check_libraries
+from glmpatch.serving.flags import Flag, flags_of, has, integer, is_on, value_of
+from glmpatch.serving.model import Model
+from glmpatch.serving.overrides import reshaping_keys
+from glmpatch.serving.ranks import local_ranks
+from glmpatch.serving.speculation import draft_tokens
 
 # The load formats that read the folder's safetensors files.
 _FROM_FILES = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer")
 
 
-def check_before_launch(
-    model_folder: Path, vllm_argv: Sequence[str], assume: str | None = None
-) -> None:
+def check_command(command: ServeCommand, gpus: Sequence[Gpu], *, assumed: bool = False) -> None:
     """Print warnings, and raise GlmpatchError for whatever is sure to ruin this start."""
     if not switch("GLMPATCH_DOCTOR", default=True):
         return
-    flags = flags_of(vllm_argv)
-    gpus = machine.node_gpus(assume)
-    errors = []
-    for line in (*examine_machine(gpus), *examine_model(Path(model_folder), gpus, flags)):
+    folder, errors = command.model.require_folder(), []
+    for line in (
+        *examine_machine(gpus, assumed=assumed),
+        *examine_model(folder, gpus, command.flags),
+    ):
         if isinstance(line, Finding) and line.is_error:
             errors.append(str(line))
         else:
@@ -37,21 +44,40 @@ def check_before_launch(
         raise GlmpatchError("\n".join(lines))
 
 
-def examine_machine(gpus: Sequence[Gpu]) -> Iterator[Finding]:
-    yield from machine.check_libraries()
+def check_before_launch(
+    model_folder: Path, vllm_argv: Sequence[str], assume: str | None = None
+) -> None:
+    """`check_command`, for a command that is only known as words."""
+    model = Model(str(model_folder), Path(model_folder))
+    command = ServeCommand(model, tuple(flags_of(vllm_argv)))
+    check_command(command, machine.node_gpus(assume), assumed=bool(assume))
+
+
+def examine_machine(gpus: Sequence[Gpu], *, assumed: bool = False) -> Iterator[Finding]:
+    """Assumed GPUs are another machine's, which may have the binaries that this one lacks."""
+    yield from check_libraries()
     yield from machine.check_gpus(gpus)
-    yield from machine.check_flashinfer(gpus[0].generation if gpus else None)
+    for finding in check_flashinfer(gpus[0].generation if gpus else None):
+        yield replace(finding, is_error=False) if assumed else finding
 
 
 def examine_model(
-    folder: Path, gpus: Sequence[Gpu], flags: Sequence[Flag]
+    folder: Path,
+    gpus: Sequence[Gpu],
+    flags: Sequence[Flag],
+    *,
+    audit: Audit | None = None,
+    lengths: Sequence[int] = (),
 ) -> Iterator[Finding | str]:
-    """The findings for a server with these flags, and a line on its memory if that fits."""
-    audit = audit_checkpoint(folder)
+    """The findings for a server with these flags, and if it fits, its memory.
+
+    For each of `lengths`, that says how many conversations of so many tokens the cache holds.
+    """
+    audit = audit or audit_checkpoint(folder)
     yield from _audit_findings(audit, gpus, flags)
     if audit.config is None:
         return
-    if memory.draft_tokens(flags) and not audit.has_mtp:
+    if draft_tokens(flags) and not audit.has_mtp:
         yield Finding(True, "MTP is switched on, but the checkpoint has no MTP layer.")
     heads, ranks = audit.config["num_attention_heads"], integer(flags, "--tensor-parallel-size", 1)
     if heads % ranks:
@@ -59,30 +85,34 @@ def examine_model(
     if not gpus:
         yield Finding(False, "CUDA shows no GPU, so the memory was not checked.")
         return
-    # A node fills the visible GPUs from the first, and the tightest one sets the cache's size.
-    used = gpus[: max(1, ranks // integer(flags, "--nnodes", 1))]
-    tightest = min(used, key=lambda gpu: gpu.free_bytes or gpu.total_bytes)
+    # A node fills the visible GPUs from the first.
+    tightest = memory.tightest(gpus[: len(local_ranks(flags))])
     try:
         plan = memory.plan_memory(audit.config, tightest, flags)
     except memory.NotCoveredError as cause:
         yield Finding(False, f"The memory was not checked, because of {cause}.")
-    else:
-        yield memory.check_fit(plan) or f"memory: {plan}"
+        return
+    misfit = memory.check_fit(plan)
+    yield misfit or f"memory: {plan}"
+    if lengths and not misfit:
+        counts = ", ".join(f"{plan.conversations(each):,} of {each:,} tokens" for each in lengths)
+        yield f"conversations that the cache holds at once, if they share no prefix: about {counts}"
 
 
 def _audit_findings(audit: Audit, gpus: Sequence[Gpu], flags: Sequence[Flag]) -> Iterator[Finding]:
     """An error becomes a warning where this server would not meet the fault."""
     uses = set()
-    if memory.draft_tokens(flags):
+    if draft_tokens(flags):
         uses.add(Use.MTP)
     if not gpus or gpus[0].generation != HOPPER:
         uses.add(Use.INPUT_SCALES)
-    if not has(flags, "--tokenizer") and not has(flags, "--skip-tokenizer-init"):
+    if not has(flags, "--tokenizer") and not is_on(flags, "--skip-tokenizer-init"):
         uses.add(Use.TOKENIZER)
-    as_stored = (value_of(flags, "--load-format") or "auto") in (
-        *_FROM_FILES,
-        generated.LOAD_FORMAT,
+    load_format = value_of(flags, "--load-format") or "auto"
+    as_stored = load_format in (*_FROM_FILES, generated.LOAD_FORMAT)
+    reshaped = has(flags, "--hf-config-path") or (
+        audit.config is not None and reshaping_keys(audit.config, flags)
     )
-    applies = as_stored and not audit.is_foreign and not has(flags, "--hf-overrides")
+    applies = as_stored and not audit.is_foreign and not reshaped
     for finding in audit.findings:
         yield finding if applies and finding.only_with <= uses else replace(finding, is_error=False)

@@ -1,31 +1,50 @@
 """`glmpatch doctor`: the launcher's checks, with no start."""
 
 import argparse
+import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from glmpatch.checkpoint.findings import Finding
+from glmpatch.host.gpus import ASSUMABLE, Gpu
 from glmpatch.patches import PATCHES
 from glmpatch.patching import builtin, settings
 from glmpatch.patching.checks import VLLM_VERSION, IncompatibleVllmError, check_patches
-from glmpatch.serving.arguments import preview_command
+from glmpatch.serving import bundle
+from glmpatch.serving.arguments import preview_command, stored_variables
+from glmpatch.serving.doctor import hub
 from glmpatch.serving.doctor.checks import examine_machine, examine_model
-from glmpatch.serving.doctor.machine import ASSUMABLE, node_gpus
+from glmpatch.serving.doctor.machine import node_gpus
+from glmpatch.serving.environment import StartRules, take_variables
+from glmpatch.serving.flags import parse_flags, parse_number, value_of
+from glmpatch.serving.model import find_model
+from glmpatch.serving.obstacles import obstacle_lines, switched_off
 
 
-def _add_assume(parser: argparse.ArgumentParser) -> None:
+def _add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--assume",
         type=str.lower,
         choices=ASSUMABLE,
         help="check for eight of these, not for this machine's GPUs",
     )
+    parser.add_argument(
+        "--conversation",
+        type=_lengths,
+        default=[32_000, 128_000],
+        metavar="TOKENS",
+        help="say how many conversations of these lengths the cache holds (default: 32k,128k)",
+    )
+    parser.add_argument("--no-compile", action="store_true", help="compile no kernel, to be quick")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    _add_assume(parser)
+    _add_options(parser)
     parser.add_argument(
-        "model", nargs="?", metavar="MODEL", help="a folder or a hub id (default: MODEL_PATH)"
+        "model",
+        nargs="?",
+        metavar="MODEL",
+        help="a folder, or a hub id, which need not be downloaded (default: MODEL_PATH)",
     )
     parser.add_argument(
         "vllm_args", nargs=argparse.REMAINDER, help="after MODEL: the launcher's arguments"
@@ -33,11 +52,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    # Whatever follows MODEL has been left unread, and --assume may be there too.
+    # Whatever follows MODEL has been left unread, and our options may be there too.
     rest = argparse.ArgumentParser(prog="glmpatch doctor", add_help=False, allow_abbrev=False)
-    _add_assume(rest)
+    _add_options(rest)
     args.vllm_args = [word for word in args.vllm_args if word != "--"]
     args.vllm_args = rest.parse_known_args(args.vllm_args, args)[1]
+    take_variables(stored_variables(args.vllm_args))
     errors = 0
     for line in _examine(args):
         print(line)
@@ -60,11 +80,43 @@ def _examine(args: argparse.Namespace) -> Iterator[Finding | str]:
         yield f"GPUs: {len(gpus)} x {gpus[0].name}{' (assumed)' if args.assume else ''}"
     else:
         yield Finding(True, "CUDA shows no GPU. To check for another machine, use --assume.")
-    yield from examine_machine(gpus)
-    if not (model := args.model or os.environ.get("MODEL_PATH")):
+    yield from examine_machine(gpus, assumed=bool(args.assume))
+    if stale := bundle.staleness():
+        yield Finding(False, stale)
+    if name := args.model or os.environ.get("MODEL_PATH"):
+        yield from _examine_start(name, args, gpus, [patch.name for patch in patches])
+    else:
         yield "checkpoint: none named, so neither it nor the memory was checked"
-        return
-    command = preview_command(model, args.vllm_args)
-    if 0 < len(gpus) < len(command.ranks):
-        yield Finding(True, f"This node needs {len(command.ranks)} GPUs and has {len(gpus)}.")
-    yield from examine_model(command.model.require_folder(), gpus, command.flags)
+
+
+def _examine_start(
+    name: str, args: argparse.Namespace, gpus: Sequence[Gpu], patches: Sequence[str]
+) -> Iterator[Finding | str]:
+    model = find_model(name, value_of(parse_flags(args.vllm_args), "--revision"))
+    with contextlib.ExitStack() as stack:
+        audit = None
+        if not model.is_downloaded():
+            outline = stack.enter_context(hub.fetched_outline(model))
+            name, audit = str(outline), hub.audit_outline(outline)
+            yield (
+                f"checkpoint: {model.name} at {model.revision or 'main'}, from its config and "
+                f"index alone. Its tokenizer, shapes and scales can be checked once it is fetched."
+            )
+        command = preview_command(name, args.vllm_args, gpus)
+        yield from command.notes
+        obstacles = switched_off(command, patches, gpus, os.environ)
+        yield from (Finding(False, line) for line in obstacle_lines(obstacles))
+        StartRules.from_environment(PATCHES).check(command, patches, obstacles)
+        if 0 < len(gpus) < len(command.ranks):
+            yield Finding(True, f"This node needs {len(command.ranks)} GPUs and has {len(gpus)}.")
+        folder = command.model.require_folder()
+        yield from examine_model(
+            folder, gpus, command.flags, audit=audit, lengths=args.conversation
+        )
+
+
+def _lengths(text: str) -> list[int]:
+    lengths = [int(parse_number(part) or 0) for part in text.split(",")]
+    if min(lengths) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is no list of token counts, such as 32k,128k")
+    return lengths

@@ -1,7 +1,6 @@
 """Whether weights, KV cache and graphs fit on a GPU, and if not, what context does."""
 
-import json
-import re
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,7 +8,9 @@ from glmpatch.checkpoint import schema
 from glmpatch.checkpoint.configs import Config
 from glmpatch.checkpoint.findings import Finding
 from glmpatch.host.gpus import BLACKWELL, Gpu
-from glmpatch.serving.flags import Flag, has, value_of
+from glmpatch.serving.flags import Flag, attention_backend, is_on, number, settings_of, value_of
+from glmpatch.serving.overrides import reshaping_keys
+from glmpatch.serving.speculation import draft_tokens
 
 _GIB = 2**30
 _BLOCK_TOKENS = 64
@@ -19,8 +20,15 @@ _CACHE_TYPES = ("auto", "fp8", "fp8_e4m3", "fp8_ds_mla", "bfloat16")
 _NOT_COVERED = (
     "--pipeline-parallel-size --data-parallel-size --decode-context-parallel-size "
     "--prefill-context-parallel-size --cpu-offload-gb --offload-group-size "
-    "--num-gpu-blocks-override --hf-overrides --hf-config-path --attention-config"
+    "--num-gpu-blocks-override --hf-config-path --kv-cache-dtype-skip-layers"
 )
+# So do these keys of --attention-config, with any value but these.
+_ATTENTION_DEFAULTS: dict[str, tuple[object, ...]] = {
+    "backend_per_kind": ({},),
+    "hisparse_config": (None,),
+    "indexer_kv_dtype": ("auto", "fp8"),
+    "sparse_mla_prefill_workspace_factor": (None,),
+}
 # The indexer's scratch space: gathered keys per context token, and the caps on its FP32 logits.
 _GATHERED_KEYS, _GATHERED_KEYS_WHEN_LONG, _LONG_CONTEXT = 40, 16, 2**18
 _PREFILL_LOGITS = _GIB // 2
@@ -73,6 +81,12 @@ class Memory:
         contexts = range(_MAX_CONTEXT, 0, -_BLOCK_TOKENS)
         return next((context for context in contexts if self.cache_tokens(context) > context), 0)
 
+    def conversations(self, tokens: int) -> int:
+        """How many of that length the cache holds at once, if they share no prefix."""
+        context = self.context or self.largest_context()
+        blocks = self.cache_tokens(context) // _BLOCK_TOKENS - 1
+        return max(blocks, 0) // math.ceil(tokens / _BLOCK_TOKENS) if tokens <= context else 0
+
     def __str__(self) -> str:
         context = self.context or self.largest_context()
         tokens = self.cache_tokens(context)
@@ -84,14 +98,9 @@ class Memory:
         )
 
 
-def draft_tokens(flags: Sequence[Flag]) -> int:
-    """How many tokens the checkpoint's own MTP layer drafts; 0 if it is not used."""
-    try:
-        settings = json.loads(value_of(flags, "--speculative-config") or "{}")
-        is_own = settings["method"].endswith("mtp") and "model" not in settings
-        return int(settings.get("num_speculative_tokens", 1)) if is_own else 0
-    except (ValueError, TypeError, KeyError, AttributeError):
-        return 0
+def tightest(gpus: Sequence[Gpu]) -> Gpu:
+    """The one that sets the cache's size for all."""
+    return min(gpus, key=lambda gpu: gpu.free_bytes or gpu.total_bytes)
 
 
 def plan_memory(config: Config, gpu: Gpu, flags: Sequence[Flag]) -> Memory:
@@ -99,6 +108,11 @@ def plan_memory(config: Config, gpu: Gpu, flags: Sequence[Flag]) -> Memory:
     for option in _NOT_COVERED.split():
         if any(each.option == option and each.values != ("1",) for each in flags):
             raise NotCoveredError(option)
+    for key, value in settings_of(flags, "--attention-config").items():
+        if value not in _ATTENTION_DEFAULTS.get(key, (value,)):
+            raise NotCoveredError(f"{key} in --attention-config")
+    if keys := reshaping_keys(config, flags):
+        raise NotCoveredError(f"{keys[0]} in --hf-overrides")
     drafts = draft_tokens(flags)
     layers = range(config["num_hidden_layers"] + bool(drafts))
     indexers = sum(schema.has_indexer(config, layer) for layer in layers)
@@ -108,7 +122,7 @@ def plan_memory(config: Config, gpu: Gpu, flags: Sequence[Flag]) -> Memory:
     fixed_cache = int(_number(flags, "--kv-cache-memory-bytes", 0)) or None
     share = 1.0 if fixed_cache else _number(flags, "--gpu-memory-utilization", 1.0)
     automatic = (value_of(flags, "--max-model-len") or "").lower() in ("auto", "-1")
-    eager = any(each.name == "--enforce-eager" for each in flags)
+    eager = is_on(flags, "--enforce-eager")
     activations = _ACTIVATIONS_PER_VALUE * batched * config["hidden_size"]
     ranks = int(_number(flags, "--tensor-parallel-size", 1)) or 1
     return Memory(
@@ -149,23 +163,16 @@ def _row_bytes(config: Config, gpu: Gpu, flags: Sequence[Flag]) -> int:
     latent, rope = config["kv_lora_rank"], config["qk_rope_head_dim"]
     if kind == "bfloat16":
         return 2 * (latent + rope)
-    uses_flashmla = (
-        "FLASHMLA" in (value_of(flags, "--attention-backend") or "").upper()
-        if has(flags, "--attention-backend")
-        else gpu.generation != BLACKWELL
-    )
+    backend = attention_backend(flags).upper()
+    uses_flashmla = gpu.generation != BLACKWELL if backend == "AUTO" else "FLASHMLA" in backend
     if uses_flashmla or kind == "fp8_ds_mla":
         return latent + latent // 128 * 4 + 2 * rope  # an FP32 scale per 128, and BF16 rope
     return latent + rope
 
 
 def _number(flags: Sequence[Flag], option: str, default: float) -> float:
-    """As in vLLM, `2k` is 2,000 and `2K` is 2,048."""
     if (text := value_of(flags, option)) is None:
         return default
-    match = re.fullmatch(r"(\d{1,18}(?:\.\d*)?|\.\d+)([kmgtKMGT]?)", text.strip())
-    if match is None:
+    if (value := number(flags, option)) is None or value < 0:
         raise NotCoveredError(f"{option} {text}")
-    digits, unit = match.groups()
-    power = "kmgt".index(unit.lower()) + 1 if unit else 0
-    return float(digits) * (1024 if unit.isupper() else 1000) ** power
+    return value

@@ -1,0 +1,81 @@
+"""Which patches a command switches off, known before vLLM is imported.
+
+The patches decide for themselves, from vLLM's configuration. A test holds these tables to them.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from glmpatch.host.gpus import Gpu
+from glmpatch.plan import OPS
+from glmpatch.scheduling.records import SCHEDULER_PATCHES
+from glmpatch.serving.arguments import ServeCommand
+from glmpatch.serving.flags import Flag, has, is_on, number, settings_of, value_of
+
+
+def switched_off(
+    command: ServeCommand,
+    patches: Collection[str],
+    gpus: Sequence[Gpu],
+    environment: Mapping[str, str],
+) -> dict[str, str]:
+    """For each of `patches` that will leave its work to stock, a cause that names the argument."""
+    found: dict[str, str] = {}
+    for cause in _of_every_kernel(command, environment):
+        found = dict.fromkeys([*OPS, "draft_nvfp4"], f"{cause} is not covered") | found
+    for cause in _of_the_scheduler(command.flags):
+        steering = (patch.name for patch in SCHEDULER_PATCHES)
+        found = dict.fromkeys(steering, f"{cause} is not covered") | found
+    return {name: found[name] for name in patches if name in found}
+
+
+def obstacle_lines(obstacles: Mapping[str, str]) -> list[str]:
+    by_cause: dict[str, list[str]] = {}
+    for name, cause in obstacles.items():
+        by_cause.setdefault(cause, []).append(name)
+    return [f"{', '.join(names)} will stay stock: {cause}" for cause, names in by_cause.items()]
+
+
+def _of_every_kernel(command: ServeCommand, environment: Mapping[str, str]) -> Iterator[str]:
+    flags = command.flags
+    yield from _switches(flags, "--enable-lora", "--enable-expert-parallel", "--enable-dbo")
+    for kind in ("data", "pipeline", "decode-context", "prefill-context"):
+        yield from _above(flags, 1, f"--{kind}-parallel-size")
+    yield from _above(flags, 1, "--ubatch-size")
+    yield from _above(flags, 0, "--cpu-offload-gb", "--offload-group-size")
+    if (dtype := value_of(flags, "--dtype")) not in (None, "auto", "bfloat16"):
+        yield f"--dtype {dtype}"
+    if value_of(flags, "--load-format") == "ipc_cache":
+        yield "--load-format ipc_cache"
+    if environment.get("VLLM_BATCH_INVARIANT", "0") != "0":
+        yield "VLLM_BATCH_INVARIANT"
+    if environment.get("VLLM_USE_BREAKABLE_CUDAGRAPH") == "0" and _compiles(flags):
+        yield "torch.compile, which VLLM_USE_BREAKABLE_CUDAGRAPH=0 brings,"
+    if (kind := command.model.config_under(flags).get("model_type")) not in (None, "glm_moe_dsa"):
+        yield f"a model of type {kind!r}"
+
+
+def _compiles(flags: Sequence[Flag]) -> bool:
+    mode = settings_of(flags, "--compilation-config").get("mode")
+    level = value_of(flags, "--optimization-level")
+    asked = level != "0" if mode is None else str(mode).upper() not in ("0", "NONE")
+    return asked and not is_on(flags, "--enforce-eager")
+
+
+def _of_the_scheduler(flags: Sequence[Flag]) -> Iterator[str]:
+    yield from _switches(flags, "--enable-lora")
+    yield from _above(flags, 1, "--pipeline-parallel-size", "--data-parallel-size")
+    yield from _above(flags, 0, "--kv-offloading-size")
+    yield from (each for each in ("--scheduler-cls", "--kv-transfer-config") if has(flags, each))
+    for option in ("--async-scheduling", "--enable-chunked-prefill"):
+        if not is_on(flags, option, default=True):
+            yield f"--no-{option[2:]}"
+
+
+def _switches(flags: Sequence[Flag], *options: str) -> Iterator[str]:
+    return (option for option in options if is_on(flags, option))
+
+
+def _above(flags: Sequence[Flag], limit: int, *options: str) -> Iterator[str]:
+    for option in options:
+        if (number(flags, option) or 0) > limit:
+            yield f"{option} {value_of(flags, option)}"

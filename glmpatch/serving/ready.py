@@ -1,0 +1,44 @@
+"""`glmpatch ready`: a readiness probe. /health alone answers before the receipts are judged."""
+
+import argparse
+import time
+
+from glmpatch.errors import GlmpatchError
+from glmpatch.serving.registry import Node, running_nodes
+from glmpatch.serving.supervisor import is_healthy, ready_line
+
+_POLL_S = 0.5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--port", type=int, help="default: every launcher of this user")
+    parser.add_argument(
+        "--wait", type=float, default=0, metavar="SECONDS", help="keep asking for this long"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    deadline, seen = time.monotonic() + args.wait, False
+    while True:
+        nodes = [node for node in running_nodes() if args.port in (None, node.port)]
+        if seen and not nodes:
+            raise GlmpatchError("not ready: the launcher has ended")
+        seen = bool(nodes)
+        where = "" if args.port is None else f" on port {args.port}"
+        cause = next(filter(None, map(_hindrance, nodes)), None) if nodes else f"no launcher{where}"
+        if cause is None:
+            print(*map(ready_line, nodes), sep="\n")
+            return 0
+        if not time.monotonic() < deadline:
+            raise GlmpatchError(f"not ready: {cause}")
+        time.sleep(_POLL_S)
+
+
+def _hindrance(node: Node) -> str | None:
+    if not node.is_ready():
+        return "the server is starting, and its receipts have not passed yet"
+    if problems := node.problems():
+        return "; ".join(problems)
+    if node.host and node.port and not is_healthy(node.host, node.port, tls=node.tls):
+        return "/health does not answer"
+    return None
