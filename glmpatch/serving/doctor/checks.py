@@ -15,6 +15,7 @@ from glmpatch.serving import memory
 from glmpatch.serving.arguments import ServeCommand
 from glmpatch.serving.doctor import machine
 from glmpatch.serving.doctor.flashinfer import check_flashinfer
+from glmpatch.serving.doctor.hub import audit_outline
 from glmpatch.serving.doctor.libraries import check_libraries
 from glmpatch.serving.flags import Flag, flags_of, has, integer, is_on, value_of
 from glmpatch.serving.model import Model
@@ -26,14 +27,21 @@ from glmpatch.serving.speculation import draft_tokens
 _FROM_FILES = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer")
 
 
-def check_command(command: ServeCommand, gpus: Sequence[Gpu], *, assumed: bool = False) -> None:
-    """Print warnings, and raise GlmpatchError for whatever is sure to ruin this start."""
+def check_command(
+    command: ServeCommand, gpus: Sequence[Gpu], *, assumed: bool = False, outline: bool = False
+) -> None:
+    """Print warnings, and raise GlmpatchError for whatever is sure to ruin this start.
+
+    With `outline`, the model's folder need only hold its config and its index.
+    """
     if not switch("GLMPATCH_DOCTOR", default=True):
         return
     folder, errors = command.model.require_folder(), []
     for line in (
         *examine_machine(gpus, assumed=assumed),
-        *examine_model(folder, gpus, command.flags),
+        *examine_model(
+            folder, gpus, command.flags, audit=audit_outline(folder) if outline else None
+        ),
     ):
         if isinstance(line, Finding) and line.is_error:
             errors.append(str(line))
