@@ -25,6 +25,10 @@ _IGNORED = "modules are quantised, but are in the config's ignore list"
 _BAD_SCALE = "scales are zero, negative or not finite"
 _BAD_BIAS = "router biases are not finite"
 _WARNINGS = (
+    _UNCALIBRATED := (
+        "input scales are zero, as for an expert that calibration never reached. vLLM ignores them "
+        "on Hopper and takes the layer's largest on Blackwell; only --moe-backend cutlass fails"
+    ),
     _ROUNDED_BIAS := "router biases are not F32, and the rounding changes which experts are chosen",
     _UNEQUAL_EXPERTS := (
         "routed experts have unequal global scales for gate and up. "
@@ -51,6 +55,11 @@ def check_tensors(config: Config, stored: dict[str, Stored], *, mtp: bool) -> li
         Finding(problem not in _WARNINGS, f"These {problem} ({len(names):,}):", names, uses)
         for (problem, uses), names in checker.faults.items()
     ]
+
+
+def _pooled(name: str) -> str:
+    """The same for all the input scales of which vLLM takes the largest."""
+    return re.sub(r"(?<=\.experts)\.\d+", "", name).replace(".up_proj.", ".gate_proj.")
 
 
 class _Checker:
@@ -91,7 +100,7 @@ class _Checker:
                     self._take(f"{module}.weight", FLOATS, shape)
 
     def values(self) -> None:
-        scales = {}
+        scales, zeros = {}, []
         for stored, values in read_floats(self._to_read):
             name = self._to_read[stored]
             if name.endswith("bias"):
@@ -99,8 +108,15 @@ class _Checker:
                     self._report(_BAD_BIAS, name)
             elif 0 < values[0] < math.inf:
                 scales[name] = values[0]
+            elif values[0] == 0 and name.endswith(".input_scale"):
+                zeros.append(name)
             else:
                 self._report(_BAD_SCALE, name, f"is {values[0]}")
+        calibrated = {_pooled(name) for name in scales} if zeros else set()
+        for name in zeros:
+            self._report(
+                _UNCALIBRATED if _pooled(name) in calibrated else _BAD_SCALE, name, "is 0.0"
+            )
         for name, gate in scales.items():
             block, found, _ = name.partition(".gate_proj.weight_scale_2")
             up = scales.get(f"{block}.up_proj.weight_scale_2") if found else None

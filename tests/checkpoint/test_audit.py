@@ -2,6 +2,7 @@ import itertools
 import json
 import math
 import os
+import shutil
 import struct
 import subprocess
 import sys
@@ -83,8 +84,25 @@ def test_an_unusable_scale_is_named(folder, leaf, value):
     name = f"{EXPERT}.down_proj.{leaf}"
     edit_tensor(folder, name, lambda _: None if value is None else torch.tensor(value))
     (finding,) = audit_checkpoint(folder).findings
-    assert finding.is_error
+    # vLLM serves an expert that calibration never reached, with the others' largest input scale.
+    assert finding.is_error != ((leaf, value) == ("input_scale", 0))
     assert finding.tensors == [name if value is None else f"{name} is {value}"]
+
+
+@pytest.mark.parametrize(
+    ("modules", "fit"),
+    [
+        (["3.mlp.shared_experts.up_proj"], True),
+        (["3.mlp.shared_experts.up_proj", "3.mlp.shared_experts.gate_proj"], False),
+        (["0.mlp.down_proj"], False),
+        ([f"3.mlp.experts.{expert}.down_proj" for expert in range(16)], False),
+    ],
+)
+def test_a_zero_input_scale_blocks_where_no_other_stands_in(stand_ins, tmp_path, modules, fit):
+    folder = shutil.copytree(stand_ins["mapika"], tmp_path / "model")
+    for module in modules:
+        edit_tensor(folder, f"model.layers.{module}.input_scale", torch.zeros_like)
+    assert audit_checkpoint(folder).is_fit == fit
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import pytest
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation.client import Client
 from glmpatch.evaluation.gate import prompts, recorder
+from glmpatch.evaluation.gate.acceptance import Drafts
 from glmpatch.evaluation.gate.measures import distance
 from glmpatch.evaluation.gate.recording import Recording
 from glmpatch.evaluation.gate.verdict import judge
@@ -78,6 +79,53 @@ def test_a_confined_fault_fails_and_is_located(reference, fault, group):
     failures = judge(reference, candidate).failures
     assert failures
     assert all(group in failure for failure in failures)
+
+
+def test_a_broken_reference_fails_and_says_where(reference):
+    def broken(context, decode, batch):
+        return rounding(context, decode, batch) + 3 * (decode and context > 2048)
+
+    shared = record_like(reference, error=broken).calibrated_by(reference)
+    failures = judge(shared, shared).failures
+    assert failures
+    assert all("disagree too much" in f and "decode" in f and "over 2048" in f for f in failures)
+
+
+def test_a_noisy_reference_widens_the_limits_only_up_to_the_ceiling(reference):
+    noisy = reference.calibrated_by(record_like(reference, error=lambda *_: 0.3, seed=1))
+    assert judge(noisy, reference).passed
+    verdict = judge(noisy, record_like(reference, error=lambda *_: 0.7, seed=2))
+    assert not verdict.passed
+    assert max(row.limit.drift for row in verdict.rows) == 0.5
+
+
+def accepting(recording, rates, drafts=500):
+    counts = None if rates is None else [Drafts(drafts, round(drafts * rate)) for rate in rates]
+    return recording.model_copy(update={"acceptance": counts})
+
+
+@pytest.mark.parametrize(
+    ("rates", "failures"),
+    [
+        ((0.86, 0.75, 0.66), []),
+        ((0.88,), []),
+        ((0.88, 0.78, 0.7, 0.2, 0.1), []),
+        ((0.88, 0.5, 0.3), ["MTP: draft 2", "MTP: draft 3"]),
+        ((0.0,), ["MTP: draft 1"]),
+        ((), ["MTP: it is s"]),
+    ],
+    ids=["a little fewer", "shorter rows", "longer rows", "later drafts", "all", "none drafted"],
+)
+def test_acceptance_is_compared_at_each_position(reference, rates, failures):
+    verdict = judge(accepting(reference, (0.88, 0.78, 0.7)), accepting(reference, rates))
+    assert [failure[:12] for failure in verdict.failures] == failures
+
+
+def test_acceptance_that_cannot_be_judged_is_called_that(reference):
+    drafting = accepting(reference, (0.88,))
+    assert "the server counted no drafts" in str(judge(drafting, reference))
+    assert "the reference counted no drafts" in str(judge(reference, drafting))
+    assert "too few drafts" in str(judge(accepting(reference, (0.01,)), drafting))
 
 
 def test_exact_takes_only_identity(reference):

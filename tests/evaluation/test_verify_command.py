@@ -94,6 +94,39 @@ def test_with_no_reference_it_runs_stock_twice_and_then_patched(monkeypatch, cap
     assert not launches.running
 
 
+@pytest.mark.parametrize("kernels", [True, False])
+def test_it_says_what_ran_and_calls_stock_against_stock_that(monkeypatch, capsys, kernels):
+    stand_in_launcher.install(monkeypatch, stock=SMALL, patched=SMALL, kernels=kernels)
+    assert main(["--model", "m", "--out", "out"]) == 0
+    said, report = capsys.readouterr().out, json.loads(Path("out/verify.json").read_text())
+    assert ("moe: runs at 1 to 64 tokens a step; stock at 65 or more" in said) == kernels
+    assert ("moe: stock: expert parallelism is on" in said) != kernels
+    assert ("stock against stock" in said) == report["gate"]["stock_against_stock"] != kernels
+    assert report["at_work"]["glmpatch"]["ops"] == ["moe"] * kernels
+
+
+@pytest.mark.parametrize("mode", [[], ["--record", "stock.json"]])
+def test_a_fault_of_stock_with_mtp_fails_before_ours_starts(monkeypatch, capsys, mode):
+    def options_for(args, env):
+        with_mtp = "--no-enable-mtp" not in args
+        return SMALL | {"error": lambda context, decode, batch: 0.02 + (with_mtp and decode)}
+
+    launches = stand_in_launcher.install(monkeypatch, options_for=options_for)
+    assert main(["--model", "m", *mode]) == 1
+    assert "for both to be right, in decode" in capsys.readouterr().err
+    assert [side for side, _ in launches.started] == ["stock", "stock"]
+
+
+def test_a_fault_that_only_loses_drafts_fails(capsys):
+    with serving(**SMALL, acceptance=(0.9, 0.8), rows_of_drafts=10**6) as server:
+        assert main(["--url", server.url, "--record", "stock.json"]) == 0
+        assert main(["--url", server.url, "--reference", "stock.json"]) == 0
+    with serving(**SMALL, acceptance=(0.9, 0.4)) as server:
+        assert main(["--url", server.url, "--reference", "stock.json"]) == 1
+    (failure,) = (line for line in capsys.readouterr().out.splitlines() if "FAILED" in line)
+    assert "draft 2 is accepted 40" in failure
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

@@ -41,6 +41,9 @@ class Behaviour:
     finish_reason: str | None = "stop"  # Of a streamed chat.
     stream_cut: int | None = None  # Streams break off after this many events.
     drafts: int = 0  # Two for each stream, of which /metrics says that three tokens were accepted.
+    # How often the draft at each position is accepted in a completion. None: MTP is off.
+    acceptance: tuple[float, ...] | None = None
+    rows_of_drafts: int = 0
     # Rewrites each non-streamed completion before it is sent.
     tamper: Callable[[dict], None] = lambda choice: None
     requests: list = field(default_factory=list)
@@ -81,6 +84,17 @@ def _complete(behaviour, body, prompt, batch):
         "top_logprobs": first + [{spell(t): value for t, value in top.items()} for top in tops],
     }
     return {"text": bytes(tokens[len(prompt) :]).decode(), "logprobs": logprobs}
+
+
+def _draft_metrics(behaviour):
+    lines, rows = [], behaviour.rows_of_drafts
+    for kind in ("verified", "accepted"):
+        name = f"vllm:spec_decode_num_{kind}_tokens_per_pos_total"
+        lines.append(f"# TYPE {name} counter")
+        for position, rate in enumerate(behaviour.acceptance or ()):
+            count = round(rows * rate) if kind == "accepted" else rows
+            lines.append(f'{name}{{engine="0",position="{position}"}} {count}')
+    return "\n".join(lines) + "\n"
 
 
 def _reply(behaviour, body):
@@ -135,7 +149,8 @@ class _Handler(BaseHTTPRequestHandler):
         elif behaviour.extensions and self.path == "/health":
             self._send(200, "")
         elif behaviour.extensions and self.path == "/metrics":
-            self._send(200, _METRICS.format(behaviour.drafts, behaviour.drafts * 1.5))
+            totals = _METRICS.format(behaviour.drafts, behaviour.drafts * 1.5)
+            self._send(200, totals + _draft_metrics(behaviour))
         elif behaviour.extensions and self.path == "/tokenize":
             self._send(200, {"tokens": list(body["prompt"].encode())})
         else:
@@ -156,6 +171,7 @@ class _Handler(BaseHTTPRequestHandler):
             {"index": index, **_complete(behaviour, body, prompt, len(prompts))}
             for index, prompt in enumerate(prompts)
         ]
+        behaviour.rows_of_drafts += len(prompts) * (body["max_tokens"] // 3)
         usage = {"prompt_tokens": sum(map(len, prompts)), "completion_tokens": body["max_tokens"]}
         if body.get("stream"):
             pieces = [{"choices": [{"text": letter}]} for letter in choices[0]["text"]]

@@ -109,6 +109,7 @@ def _make_reference(
     if second:
         reference = reference.calibrated_by(second)
         reference.save(path)
+    steps.check_reference(reference)
     return reference
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from glmpatch.errors import GlmpatchError, printable
 from glmpatch.evaluation.client import Client, ServerError
+from glmpatch.evaluation.gate import acceptance
 from glmpatch.evaluation.gate.prompts import Batch, PromptSet, build
 from glmpatch.evaluation.gate.recording import Answer, Calibration, Distribution, Recording
 
@@ -36,9 +37,14 @@ def record_prompts(
             f"{client.url} takes {client.context:,}. Give both servers the same --max-model-len."
         )
     session = _Session(client, prompt_set, token_ids)
+    before = acceptance.read_counters(client)
     answers = [session.ask(batch) for batch in prompt_set.batches]
     return Recording(
-        source=source, token_ids=session.token_ids, prompt_set=prompt_set, answers=answers
+        source=source,
+        token_ids=session.token_ids,
+        prompt_set=prompt_set,
+        answers=answers,
+        acceptance=acceptance.between(before, acceptance.read_counters(client)),
     )
 
 

@@ -7,6 +7,7 @@ from typing import Annotated, Self
 from pydantic import BaseModel, Field, FiniteFloat, model_validator
 
 from glmpatch.errors import GlmpatchError, printable
+from glmpatch.evaluation.gate.acceptance import Acceptance
 from glmpatch.evaluation.gate.prompts import PromptSet
 from glmpatch.host import stored
 from glmpatch.host.files import write_atomically
@@ -40,7 +41,10 @@ class Calibration:
 
 
 class Recording(BaseModel):
-    """With `token_ids`, tokens are spelt "token_id:17"; otherwise they are text."""
+    """With `token_ids`, tokens are spelt "token_id:17"; otherwise they are text.
+
+    `acceptance` is None with no MTP, and `patches`, those at work, where nobody could tell.
+    """
 
     format: str = _FORMAT
     source: str
@@ -49,6 +53,8 @@ class Recording(BaseModel):
     prompt_set: PromptSet
     answers: Answers
     calibration: Calibration | None = None
+    acceptance: Acceptance | None = None
+    patches: list[str] | None = None
 
     @model_validator(mode="after")
     def _check_shapes(self) -> Self:
@@ -60,6 +66,8 @@ class Recording(BaseModel):
             whole = all(0 < len(a.tokens) == len(a.top) for batch in answers for a in batch)
             if not whole or [len(batch) for batch in answers] != sizes or 0 in sizes:
                 raise ValueError("answers are missing")
+        if not all(0 <= d.accepted <= d.verified and d.verified for d in self.acceptance or ()):
+            raise ValueError("the counts of drafts are impossible")
         return self
 
     def calibrated_by(self, other: "Recording") -> "Recording":

@@ -10,7 +10,7 @@ from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation.client import ServerError
 from glmpatch.evaluation.gate import recorder, sanity
 from glmpatch.evaluation.gate.recording import Recording
-from glmpatch.evaluation.gate.verdict import Verdict, judge
+from glmpatch.evaluation.gate.verdict import Verdict, judge, reference_failures
 from glmpatch.evaluation.target import Server
 from glmpatch.host.files import write_json
 from glmpatch.host.gpus import is_blackwell
@@ -30,7 +30,13 @@ class Verification:
 
     def __init__(self, out: Path) -> None:
         self._out = out
-        self._report: dict[str, Any] = {"version": 1, "passed": False, "checks": {}, "gate": None}
+        self._report: dict[str, Any] = {
+            "version": 1,
+            "passed": False,
+            "checks": {},
+            "at_work": {},
+            "gate": None,
+        }
         self._save()
 
     def check(self, server: Server) -> None:
@@ -48,14 +54,24 @@ class Verification:
     def record(self, server: Server, own: Sequence[str], *, repeat: bool) -> Recording:
         """With `repeat`, a second pass on the same server calibrates the recording."""
         print(f"Recording {server.label}", flush=True)
-        recording = recorder.record(server.client, server.label, own)
+        recording = self._with_patches(server, recorder.record(server.client, server.label, own))
         for note in recording.prompt_set.notes:
             print(f"  {note}")
         return recorder.with_repeat(server.client, recording) if repeat else recording
 
     def record_like(self, server: Server, reference: Recording) -> Recording:
         print(f"Recording {server.label}", flush=True)
-        return recorder.record_like(server.client, server.label, reference)
+        recording = recorder.record_like(server.client, server.label, reference)
+        return self._with_patches(server, recording)
+
+    def check_reference(self, reference: Recording) -> None:
+        """The gate does this too, but only after another server has been started."""
+        if failures := reference_failures(reference):
+            self._report["reference_failures"] = failures
+            self._save()
+            raise GlmpatchError(
+                "\n  ".join(["The reference is not fit to compare with.", *failures])
+            )
 
     def gate(self, server: Server, reference: Recording, *, exact: bool) -> Verdict:
         candidate = self.record_like(server, reference)
@@ -74,6 +90,17 @@ class Verification:
         self._report["passed"] = True
         self._save()
 
+    def _with_patches(self, server: Server, recording: Recording) -> Recording:
+        """Asked after the prompts, which give each kernel its chance to launch."""
+        if (found := server.at_work()) is None or not found.outcomes:
+            print("  Which patches are at work is unknown: the server left no receipts here.")
+            return recording
+        for line in dict.fromkeys([found.summary(), *found.lines()]):
+            print(f"  {line}")
+        self._report["at_work"][server.label] = found.as_json()
+        self._save()
+        return recording.model_copy(update={"patches": found.patches})
+
     def _save(self) -> None:
         write_json(self._out / "verify.json", self._report)
 
@@ -84,5 +111,5 @@ def _check_receipts(server: Server) -> str:
         if node.port is not None and node.port == port:
             if problems := node.problems():
                 raise ServerError("; ".join(problems))
-            return f"{len(node.receipts())} processes run {', '.join(node.patches) or 'no patch'}"
+            return f"{len(node.receipts())} processes have the patches that were asked for"
     raise sanity.NotApplicableError("no launcher on this machine runs that server")

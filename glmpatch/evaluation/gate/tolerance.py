@@ -16,6 +16,14 @@ _ENOUGH_POSITIONS = 30
 # Public measurements of GLM-5.2 NVFP4 against BF16: KL 0.102 with W4A4, top-1 agreement 93.4%.
 _PUBLISHED = Distance(drift=math.inf, kl=0.102, flipped=0.066, lost=0.066)
 _PUBLISHED_MARGIN = 2.0
+# No limit grows past this, whatever the reference does. Two right servers of one checkpoint are
+# closer than NVFP4 may be to BF16; such a KL goes with about this drift.
+_CEILING = Distance(
+    drift=0.5,
+    kl=_PUBLISHED_MARGIN * _PUBLISHED.kl,
+    flipped=_PUBLISHED_MARGIN * _PUBLISHED.flipped,
+    lost=0.02,
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +33,7 @@ class Tolerance:
     source: str
     expected: dict[Group, Distance]
     exact: bool = False
+    ceiling: Distance = _CEILING
 
     def limit(self, group: Group, positions: int) -> Distance:
         """Widen the limit by the chance variation of so many positions."""
@@ -33,22 +42,23 @@ class Tolerance:
             return limit
         few = max(1.0, _ENOUGH_POSITIONS / positions)
         return Distance(
-            drift=limit.drift * few,
-            kl=limit.kl * few,
-            flipped=_with_chance(limit.flipped, positions),
-            lost=_with_chance(limit.lost, positions),
+            drift=min(limit.drift * few, self.ceiling.drift * math.sqrt(few)),
+            kl=min(limit.kl * few, self.ceiling.kl * math.sqrt(few)),
+            flipped=_with_chance(min(limit.flipped, self.ceiling.flipped), positions),
+            lost=_with_chance(min(limit.lost, self.ceiling.lost), positions),
         )
 
 
 _GROUPS = [Group(sparse, phase) for sparse in (False, True) for phase in PHASES]
 EXACT = Tolerance("none (--exact)", dict.fromkeys(_GROUPS, Distance(0, 0, 0, 0)), exact=True)
+WIDEST = Tolerance("the ceiling", dict.fromkeys(_GROUPS, _CEILING))
 
 
 def tolerance_for(reference: Recording) -> Tolerance:
     if reference.bf16:
         limit = Distance(*(_PUBLISHED_MARGIN * value for value in astuple(_PUBLISHED)))
         source = f"{_PUBLISHED_MARGIN:g} times the published distance of NVFP4 from BF16"
-        return Tolerance(source, dict.fromkeys(_GROUPS, limit))
+        return Tolerance(source, dict.fromkeys(_GROUPS, limit), ceiling=limit)
 
     noise: dict[Group, list[Distance]] = {}
     if reference.calibration:
@@ -61,7 +71,7 @@ def tolerance_for(reference: Recording) -> Tolerance:
     if reference.calibration and len(pooled) >= _ENOUGH_POSITIONS:
         source = (
             f"{_MARGIN:g} times the reference's distance from "
-            f"{printable(reference.calibration.source)}"
+            f"{printable(reference.calibration.source)}, up to a ceiling"
         )
     else:
         source = "BF16 rounding only; no differing second configuration was seen (--calibration)"

@@ -1,11 +1,20 @@
 """Holds a recording against the reference, and says whether it passes and why."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from glmpatch.errors import printable
-from glmpatch.evaluation.gate.measures import PREFILL, Distance, distances_by_group, summarise
-from glmpatch.evaluation.gate.recording import Recording
-from glmpatch.evaluation.gate.tolerance import EXACT, tolerance_for
+from glmpatch.evaluation.gate import acceptance
+from glmpatch.evaluation.gate.acceptance import AcceptanceRow
+from glmpatch.evaluation.gate.measures import (
+    PREFILL,
+    Distance,
+    Group,
+    distances_by_group,
+    summarise,
+)
+from glmpatch.evaluation.gate.recording import Answers, Recording
+from glmpatch.evaluation.gate.tolerance import EXACT, WIDEST, Tolerance, tolerance_for
 
 _MEASURES = {
     "drift": "median drift",
@@ -34,6 +43,8 @@ class Verdict:
     rows: list[Row]
     failures: list[str]
     notes: list[str]
+    acceptance: list[AcceptanceRow] = field(default_factory=list)
+    stock_against_stock: bool = False
 
     @property
     def passed(self) -> bool:
@@ -62,8 +73,17 @@ class Verdict:
                 + f"{got.kl:.2e} ({limit.kl:.2e})".rjust(22)
                 + f"{got.drift:.4f} ({limit.drift:.4f})".rjust(20)
             )
+        lines += [
+            f"MTP's draft {each.position}: {each.measured:.1%} of {each.drafts} accepted "
+            f"({each.limit:.1%}); the reference accepted {each.reference:.1%}"
+            for each in self.acceptance
+        ]
         lines += [printable(note) for note in self.notes]
         lines += [f"FAILED: {failure}" for failure in self.failures] or ["The gate passed."]
+        if self.stock_against_stock:
+            lines.append(
+                "This was stock against stock: with no patch at work, it says nothing of ours."
+            )
         return "\n".join(lines)
 
 
@@ -71,16 +91,8 @@ def judge(reference: Recording, candidate: Recording, *, exact: bool = False) ->
     reference.check_comparable(candidate)
     tolerance = EXACT if exact else tolerance_for(reference)
     groups = distances_by_group(reference.prompt_set, reference.answers, candidate.answers)
-    rows = [
-        Row(str(group), len(found), summarise(found), tolerance.limit(group, len(found)))
-        for group, found in groups.items()
-    ]
-    failures = [
-        f"{row.group}: the {label} is {got:.3g}, over the limit of {limit:.3g}."
-        for row in rows
-        for name, label in _MEASURES.items()
-        if (got := getattr(row.measured, name)) > (limit := getattr(row.limit, name))
-    ]
+    rows = _rows(groups, tolerance)
+    failures = [*reference_failures(reference), *_over_the_limit(rows)]
     pairs = [
         pair
         for batches in zip(reference.answers, candidate.answers, strict=True)
@@ -93,12 +105,17 @@ def judge(reference: Recording, candidate: Recording, *, exact: bool = False) ->
         failures.append("No decode position could be compared.")
     if any(first.echoed and len(first.echoed) != len(second.echoed) for first, second in pairs):
         failures.append("The server scored other prompt positions than the reference did.")
-    if unlikely := sum(
-        top.get(token) != max(top.values())
-        for _, answer in pairs
-        for token, top in zip(answer.tokens, answer.top, strict=True)
-    ):
+    if unlikely := _not_greedy(candidate.answers):
         failures.append(f"{unlikely} greedy tokens are not the server's own likeliest token.")
+    drafts = acceptance.compare(reference.acceptance or [], candidate.acceptance or [])
+    failures += [
+        f"MTP: draft {row.position} is accepted {row.measured:.1%} of the time, against the "
+        f"reference's {row.reference:.1%} and a limit of {row.limit:.1%}."
+        for row in drafts
+        if row.measured < row.limit
+    ]
+    if reference.acceptance and candidate.acceptance == []:
+        failures.append("MTP: it is switched on, but the server drafted nothing.")
     overall = summarise([d for found in groups.values() for d in found])
     return Verdict(
         candidate=candidate.source,
@@ -109,5 +126,58 @@ def judge(reference: Recording, candidate: Recording, *, exact: bool = False) ->
         kl=overall.kl,
         rows=rows,
         failures=failures,
-        notes=reference.prompt_set.notes,
+        notes=[*reference.prompt_set.notes, *_notes(reference, candidate, drafts)],
+        acceptance=drafts,
+        stock_against_stock=candidate.patches == [] and not reference.patches,
     )
+
+
+def reference_failures(reference: Recording) -> list[str]:
+    """Why this reference cannot vouch for any server. It may share the server's fault."""
+    name = printable(reference.source)
+    failures = []
+    if unlikely := _not_greedy(reference.answers):
+        failures.append(f"{unlikely} greedy tokens of {name} are not its own likeliest token.")
+    if (second := reference.calibration) and not reference.bf16:
+        groups = distances_by_group(reference.prompt_set, reference.answers, second.answers)
+        sides = f"{name} and {printable(second.source)} disagree too much for both to be right"
+        failures += [f"{sides}, in {where}" for where in _over_the_limit(_rows(groups, WIDEST))]
+    return failures
+
+
+def _rows(groups: dict[Group, list[Distance]], tolerance: Tolerance) -> list[Row]:
+    return [
+        Row(str(group), len(found), summarise(found), tolerance.limit(group, len(found)))
+        for group, found in groups.items()
+    ]
+
+
+def _over_the_limit(rows: list[Row]) -> list[str]:
+    return [
+        f"{row.group}: the {label} is {got:.3g}, over the limit of {limit:.3g}."
+        for row in rows
+        for name, label in _MEASURES.items()
+        if (got := getattr(row.measured, name)) > (limit := getattr(row.limit, name))
+    ]
+
+
+def _not_greedy(answers: Answers) -> int:
+    return sum(
+        top.get(token) != max(top.values())
+        for batch in answers
+        for answer in batch
+        for token, top in zip(answer.tokens, answer.top, strict=True)
+    )
+
+
+def _notes(
+    reference: Recording, candidate: Recording, drafts: list[AcceptanceRow]
+) -> Iterator[str]:
+    """What a pass does not show."""
+    if reference.patches:
+        yield f"The reference is not stock vLLM: it ran {', '.join(reference.patches)}."
+    if not drafts:
+        side = "server" if reference.acceptance else "reference"
+        yield f"MTP's acceptance was not compared: the {side} counted no drafts."
+    elif not any(row.limit for row in drafts):
+        yield "The reference accepted too few drafts for a fault in the draft path to show."
