@@ -2,10 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
+from triton import knobs
 from triton.backends.compiler import GPUTarget
-from triton.runtime import driver
+from triton.backends.nvidia import compiler
+from triton.runtime import JITFunction, driver
+
+from glmpatch_kernels import toolchain
 
 
 class _AbsentGpu:
@@ -44,8 +49,42 @@ def compile_only(arch: int) -> Iterator[list[Any]]:
         driver.set_active(previous)
 
 
+def target_arch() -> int:
+    """The chip (90, 100) that kernels are compiled for."""
+    gpu = _absent_gpu()
+    return _present_arch() if gpu is None else gpu.arch
+
+
+@cache
+def _present_arch() -> int:
+    return 90 if knobs.runtime.interpret else int(driver.active.get_current_target().arch)
+
+
+@contextmanager
+def _our_ptxas() -> Iterator[None]:
+    """Give Triton the toolchain's ptxas, and afterwards whichever other code had chosen."""
+
+    def forget_ptxas() -> None:
+        # Triton remembers these for each chip. The first is part of its disk cache's keys.
+        compiler.get_ptxas_version.cache_clear()
+        compiler.get_features.cache_clear()
+
+    arch = target_arch()
+    with knobs.nvidia.scope():
+        knob = "ptxas_blackwell" if arch >= 100 else "ptxas"
+        setattr(knobs.nvidia, knob, toolchain.ptxas(arch).path)
+        forget_ptxas()
+        try:
+            yield
+        finally:
+            forget_ptxas()
+
+
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, warps: int, **constants: Any) -> None:
     """Launch as a programmatic dependent: the kernel must call `wait_for_inputs`."""
+    if isinstance(kernel, JITFunction) and "_do_compile" not in vars(kernel):
+        # Around compiling alone, so that a launch of a compiled kernel pays nothing for it.
+        vars(kernel)["_do_compile"] = _our_ptxas()(kernel._do_compile)
     gpu = _absent_gpu()
     compiled = kernel.run(
         *args, grid=grid, warmup=gpu is not None, num_warps=warps, launch_pdl=True, **constants

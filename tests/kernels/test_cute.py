@@ -23,7 +23,9 @@ shapes = pytest.mark.parametrize(
 @pytest.mark.parametrize("arch", [90, 100])
 def test_compiles_with_no_spills(tmp_path, arch, rows, warps, stages):
     options = f"--keep-cubin --dump-dir {tmp_path}"
-    compile_gate_up(arch, HIDDEN, rows=rows, warps=warps, stages=stages, options=options)
+    compile_gate_up(
+        arch, HIDDEN, arch == 100, rows=rows, warps=warps, stages=stages, options=options
+    )
     (cubin,) = tmp_path.glob("*.cubin")
     dump = subprocess.check_output(
         [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin], text=True
@@ -46,7 +48,7 @@ def test_compiles_with_no_spills(tmp_path, arch, rows, warps, stages):
 )
 def test_refuses_shapes_that_cannot_run(rows, warps, stages, reason):
     with pytest.raises(ValueError, match=reason):
-        compile_gate_up(90, HIDDEN, rows=rows, warps=warps, stages=stages)
+        compile_gate_up(90, HIDDEN, False, rows=rows, warps=warps, stages=stages)
 
 
 def pair_order(x):
@@ -79,7 +81,16 @@ def test_a_graph_matches_fp32(rows, warps, stages):
     reordered = torch.zeros(11, HIDDEN, dtype=torch.bfloat16, device="cuda")
     hidden = reordered.new_ones(3, 8, WIDTH)
     graph, _ = captured(
-        lambda: gate_up(reordered, weights, table, hidden, rows=rows, warps=warps, stages=stages)
+        lambda: gate_up(
+            reordered,
+            weights,
+            table,
+            hidden,
+            not is_hopper(),
+            rows=rows,
+            warps=warps,
+            stages=stages,
+        )
     )
     x = torch.randn_like(reordered)
     x[10] = torch.nan

@@ -13,6 +13,7 @@ import torch
 from cutlass import BFloat16, Float32, Int32, Int64, Uint8, Uint32, cute
 from cutlass.cute.runtime import make_fake_compact_tensor, make_fake_stream
 
+from glmpatch_kernels.launching import target_arch
 from glmpatch_kernels.nvfp4_moe._cute_ptx import (
     copy_async,
     expand_scales,
@@ -23,7 +24,10 @@ from glmpatch_kernels.nvfp4_moe._cute_ptx import (
 from glmpatch_kernels.nvfp4_moe._fp4 import SHORTFALL
 from glmpatch_kernels.nvfp4_moe._routing import Table
 from glmpatch_kernels.nvfp4_moe.layout import TOP_K, WIDTH, MoeWeights
+from glmpatch_kernels.toolchain import NATIVE_FP4_RELEASE
 
+HAS_NATIVE_FP4 = (cutlass.CUDA_VERSION.major, cutlass.CUDA_VERSION.minor) >= NATIVE_FP4_RELEASE
+"""CuTe DSL has an assembler built in, and uses no ptxas."""
 _CHUNK = 128
 _LINE = 32 * 16  # bytes that a warp moves with one instruction
 # Inputs are written along lines and read across them: the padding spreads both over all banks.
@@ -36,6 +40,7 @@ def gate_up(
     weights: MoeWeights,
     table: Table,
     hidden: torch.Tensor,
+    native_fp4: bool,
     *,
     rows: int,
     warps: int,
@@ -43,30 +48,33 @@ def gate_up(
 ) -> None:
     """From BF16 `reordered` [T, H], fill BF16 `hidden` [items, 8, WIDTH]; empty slots get zeros.
 
-    Launches on torch's current stream as a programmatic dependent. The first call compiles.
+    Launches on torch's current stream as a programmatic dependent. The first call compiles, and with
+    meta tensors does no more.
     """
-    arch = _arch(reordered.device)
-    kernel = compile_gate_up(arch, reordered.shape[1], rows=rows, warps=warps, stages=stages)
-    kernel(
-        reordered, weights.gate_up, weights.gate_up_scales, weights.global_scales, *table, hidden
+    kernel = compile_gate_up(
+        target_arch(), reordered.shape[1], native_fp4, rows=rows, warps=warps, stages=stages
     )
-
-
-@cache
-def _arch(device: torch.device) -> int:
-    major, minor = torch.cuda.get_device_capability(device)
-    return 10 * major + minor
+    if not reordered.is_meta:
+        experts = weights.gate_up, weights.gate_up_scales, weights.global_scales
+        kernel(reordered, *experts, *table, hidden)
 
 
 @cache
 def compile_gate_up(
-    arch: int, hidden: int, *, rows: int, warps: int, stages: int, options: str = ""
+    arch: int,
+    hidden: int,
+    native_fp4: bool,
+    *,
+    rows: int,
+    warps: int,
+    stages: int,
+    options: str = "",
 ):
     """The kernel for a chip (90, 100) that need not be present, and any count of tokens or items.
 
     `options` are further flags for `cute.compile`.
     """
-    kernel = _GateUp(arch >= 100, hidden, rows, warps, stages)
+    kernel = _GateUp(native_fp4, hidden, rows, warps, stages)
     experts, items = cute.sym_int(), cute.sym_int()
 
     def tensor(dtype, *shape, align=16):

@@ -80,6 +80,7 @@ def gate_up(
     CHUNK: gl.constexpr,
     LONE_TOKEN: gl.constexpr,
     PREFETCH_DOWN: gl.constexpr,
+    NATIVE_FP4: gl.constexpr,
 ):
     """A block takes ROWS stored rows of one item and splits K among its warps."""
     STRIDE: gl.constexpr = WARPS * CHUNK
@@ -126,12 +127,12 @@ def gate_up(
                 other = load_tile(pointers, first_row, warp * CHUNK + k + STRIDE, HIDDEN)
                 other_inputs = gl.load(x_rows + (k + STRIDE) // 2)
             if k < depth:
-                product = multiply(expand(packed), halves(inputs), product, RUN)
+                product = multiply(expand(packed, NATIVE_FP4), halves(inputs), product, RUN)
             if k + 2 * STRIDE < HIDDEN:
                 packed = load_tile(pointers, first_row, warp * CHUNK + k + 2 * STRIDE, HIDDEN)
                 inputs = gl.load(x_rows + k // 2 + STRIDE)
             if k + STRIDE < depth:
-                product = multiply(expand(other), halves(other_inputs), product, RUN)
+                product = multiply(expand(other, NATIVE_FP4), halves(other_inputs), product, RUN)
 
         # Of every 16 stored rows, the first 8 are up and the others their gates.
         product *= gl.where(index_of(product, 1) % 16 < 8, up_scale * share, gate_scale)
@@ -142,7 +143,7 @@ def gate_up(
         # shared expert still hands that token its NaN.
         y = gl.where(gl.abs(y) < 1e30, y, 0.0)
         place = tile * (ROWS // 2) + index_of(y, 0)
-        channel = pair_place(place // 16 * 16 + place % 8 * 2 + place % 16 // 8)
+        channel = pair_place(place // 16 * 16 + place % 8 * 2 + place % 16 // 8, NATIVE_FP4)
         gl.store(hidden + (item * 8 + index_of(y, 1)) * WIDTH + channel, y.to(gl.bfloat16))
 
 
@@ -211,6 +212,7 @@ def down(
     WARPS: gl.constexpr,
     CHUNK: gl.constexpr,
     TABLE_IS_EARLY: gl.constexpr,
+    NATIVE_FP4: gl.constexpr,
 ):
     """A block owns 16 x TILES output columns of every token, and deals the items to its warps.
 
@@ -262,7 +264,7 @@ def down(
         updated = ()
         for i in gl.static_range(TILES):
             y = gl.zeros([WARPS, 16, 8], gl.float32, PRODUCT)
-            y = multiply(expand(current[i]), halves(current_inputs), y, RUN)
+            y = multiply(expand(current[i], NATIVE_FP4), halves(current_inputs), y, RUN)
             updated += (_add_to_tokens(totals[i], y, selector),)
         totals = updated
 

@@ -1,7 +1,6 @@
 """Loading NVFP4 warp tiles in their stored order, and expanding them to BF16 in registers."""
 
 import triton
-from triton.language.target_info import cuda_capability_geq
 
 from glmpatch_kernels._device import along, relabel, stream, tile_layout
 from glmpatch_kernels._dialect import INTERPRETED, gl, jit
@@ -50,17 +49,17 @@ def scale_ptx(native):
 
 
 @jit
-def pair_order(values):
-    """Reorder the last axis as `expand` orders weights: 0, 4, 1, 5, 2, 6, 3, 7 before sm_100."""
-    if INTERPRETED or not cuda_capability_geq(10):
+def pair_order(values, NATIVE_FP4: gl.constexpr):
+    """Reorder the last axis as `expand` orders weights: 0, 4, 1, 5, 2, 6, 3, 7 unless native."""
+    if not NATIVE_FP4:
         values = values.reshape(values.numel // 8, 2, 4).permute(0, 2, 1).reshape(values.shape)
     return values
 
 
 @jit
-def pair_place(k):
+def pair_place(k, NATIVE_FP4: gl.constexpr):
     """Where `pair_order` puts index k."""
-    if INTERPRETED or not cuda_capability_geq(10):
+    if not NATIVE_FP4:
         k = k // 8 * 8 + k % 4 * 2 + k % 8 // 4
     return k
 
@@ -105,7 +104,7 @@ def load_tile(pointers, row, k, K: gl.constexpr):
 
 
 @jit
-def expand(tile):
+def expand(tile, NATIVE_FP4: gl.constexpr):
     """A packed tile as BF16 [warps, rows, k] in `pair_order`: each weight / SHORTFALL, exactly."""
     words, pairs = tile
     LAYOUT: gl.constexpr = tile_layout(words.shape[0], RUN)
@@ -116,15 +115,14 @@ def expand(tile):
         value = ((code & 8) << 12 | (code & 7) << 9).to(gl.int16).to(gl.float16, bitcast=True)
         scale = (_repeat(pairs, 5) >> k // 16 % 2 * 8).to(gl.int8).to(gl.float8e4nv, bitcast=True)
         exact = value.to(gl.float32) * scale.to(gl.float32) * (2**14 / 256)
-        weights = pair_order(exact.to(gl.bfloat16))
+        weights = pair_order(exact.to(gl.bfloat16), NATIVE_FP4)
     else:
-        NATIVE: gl.constexpr = cuda_capability_geq(10)
         low, high = gl.inline_asm_elementwise(
-            scale_ptx(NATIVE), "=h,=h,h", [pairs], (gl.bfloat16, gl.bfloat16), True, 1
+            scale_ptx(NATIVE_FP4), "=h,=h,h", [pairs], (gl.bfloat16, gl.bfloat16), True, 1
         )
         scales = gl.join(low, high).reshape(words.shape[0], words.shape[1], words.shape[2] // 16)
         weights = gl.inline_asm_elementwise(
-            word_ptx(NATIVE),
+            word_ptx(NATIVE_FP4),
             "=r,=r,=r,=r,r,r,r,r,r,r,r,r,r,r,r,r",
             [words, relabel(_repeat(scales, 4), LAYOUT)],
             dtype=gl.bfloat16,

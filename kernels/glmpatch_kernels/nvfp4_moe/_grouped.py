@@ -99,11 +99,11 @@ def _finished(product, OUTSTANDING: gl.constexpr, WGMMA: gl.constexpr):
 
 
 @jit
-def _accumulate_half(product, tile, inputs, WGMMA: gl.constexpr):
+def _accumulate_half(product, tile, inputs, WGMMA: gl.constexpr, NATIVE_FP4: gl.constexpr):
     """Start product [128, slots] += tile @ inputs^T; the other half's MMA may still be running."""
     product = _finished(product, 1, WGMMA)
     MMA: gl.constexpr = product.type.layout
-    weights = mma_order(expand(tile), RUN).reshape(128, _CHUNK)
+    weights = mma_order(expand(tile, NATIVE_FP4), RUN).reshape(128, _CHUNK)
     weights = relabel(weights, gl.DotOperandLayout(0, MMA, 2))
     inputs = inputs.permute((1, 0))
     if WGMMA:
@@ -114,9 +114,11 @@ def _accumulate_half(product, tile, inputs, WGMMA: gl.constexpr):
 
 
 @jit
-def _accumulate(first, second, weights, index, inputs, WGMMA: gl.constexpr):
-    first = _accumulate_half(first, _read_half(weights, index, 0), inputs, WGMMA)
-    return first, _accumulate_half(second, _read_half(weights, index, 1), inputs, WGMMA)
+def _accumulate(
+    first, second, weights, index, inputs, WGMMA: gl.constexpr, NATIVE_FP4: gl.constexpr
+):
+    first = _accumulate_half(first, _read_half(weights, index, 0), inputs, WGMMA, NATIVE_FP4)
+    return first, _accumulate_half(second, _read_half(weights, index, 1), inputs, WGMMA, NATIVE_FP4)
 
 
 @jit
@@ -152,6 +154,7 @@ def gate_up(
     STAGES: gl.constexpr,
     SPAN: gl.constexpr,
     WGMMA: gl.constexpr,
+    NATIVE_FP4: gl.constexpr,
 ):
     """hidden [pairs, WIDTH], reordered, with the routing weight and down's global scale.
 
@@ -183,7 +186,7 @@ def gate_up(
             for i in gl.static_range(SPAN):
                 index = step % STAGES * SPAN + i
                 first, second = _accumulate(
-                    first, second, weights, index, inputs.index(index), WGMMA
+                    first, second, weights, index, inputs.index(index), WGMMA, NATIVE_FP4
                 )
         y = _in_source_order(_finished(first, 0, WGMMA), _finished(second, 0, WGMMA), SLOTS)
         async_copy.wait_group(0)
@@ -193,7 +196,7 @@ def gate_up(
         up *= gl.load(global_scales + expert * 3 + 1) * SHORTFALL
         share = gl.load(table.shares + item * SLOTS + index_of(up, 0))
         share *= gl.load(global_scales + expert * 3 + 2) * SHORTFALL
-        result = mma_order(pair_order(swiglu(gate, up * share).to(gl.bfloat16)), RUN)
+        result = mma_order(pair_order(swiglu(gate, up * share).to(gl.bfloat16), NATIVE_FP4), RUN)
         place = pair * WIDTH + side * 128 + column
         gl.store(hidden + place, gl.convert_layout(result, _ROW_LAYOUT), mask=pair >= 0)
 
@@ -209,6 +212,7 @@ def down(
     SLOTS: gl.constexpr,
     ROUNDS: gl.constexpr,
     WGMMA: gl.constexpr,
+    NATIVE_FP4: gl.constexpr,
 ):
     """products [pairs, HIDDEN]. A block keeps its item's activations for ROUNDS x 256 rows."""
     gl.static_assert(WIDTH == 2 * _CHUNK)
@@ -245,7 +249,9 @@ def down(
             first, second = _zeros(SLOTS, WGMMA), _zeros(SLOTS, WGMMA)
             for j in gl.static_range(2):
                 index = turn % 2 * 2 + j
-                first, second = _accumulate(first, second, weights, index, inputs.index(j), WGMMA)
+                first, second = _accumulate(
+                    first, second, weights, index, inputs.index(j), WGMMA, NATIVE_FP4
+                )
             y = _in_source_order(_finished(first, 0, WGMMA), _finished(second, 0, WGMMA), SLOTS)
             y = relabel(y.to(gl.bfloat16), _output_layout(SLOTS))
             owner = owners.load(y.type.layout)  # read again each turn: no registers to spare

@@ -84,9 +84,9 @@ def _write_table(table, ranks, shares, WARPS: gl.constexpr):
 
 
 @jit
-def _reorder(x, reordered, place, mask, FOR_GROUPED: gl.constexpr):
+def _reorder(x, reordered, place, mask, FOR_GROUPED: gl.constexpr, NATIVE_FP4: gl.constexpr):
     """Copy activations into the order along K in which the experts' kernels read them."""
-    values = pair_order(gl.load(x + place, mask))
+    values = pair_order(gl.load(x + place, mask), NATIVE_FP4)
     if FOR_GROUPED:
         values = mma_order(values, RUN)
     gl.store(reordered + place, gl.convert_layout(values, place.type.layout), mask)
@@ -111,6 +111,7 @@ def route_few(
     TOKENS: gl.constexpr,
     WARPS: gl.constexpr,
     WRITE_TABLE: gl.constexpr,
+    NATIVE_FP4: gl.constexpr,
 ):
     """Logits [T, E], the shared expert's activation [T, WIDTH], x reordered and the table; T <= 32.
 
@@ -128,7 +129,7 @@ def route_few(
         column = (block - WEIGHT_BLOCKS) * 512 + along(1, 512, COPY, 2)
         copied = along(0, TOKENS, COPY, 2)
         wait_for_inputs()
-        _reorder(x, reordered, copied * HIDDEN + column, copied < tokens, False)
+        _reorder(x, reordered, copied * HIDDEN + column, copied < tokens, False, NATIVE_FP4)
         return
 
     first_channel = (block - ROUTER_BLOCKS) * 4
@@ -230,6 +231,7 @@ def route_token(
     EXPERTS: gl.constexpr,
     SPLITS: gl.constexpr,
     FOR_GROUPED: gl.constexpr,
+    NATIVE_FP4: gl.constexpr,
 ):
     """One warp to a token and a job, from `project_many`'s sums.
 
@@ -258,7 +260,7 @@ def route_token(
     else:
         LINE: gl.constexpr = gl.BlockedLayout([8], [32], [1], [0])
         place = token.to(gl.int64) * HIDDEN + (job - 2) * 2048 + gl.arange(0, 2048, LINE)
-        _reorder(x, reordered, place, None, FOR_GROUPED)
+        _reorder(x, reordered, place, None, FOR_GROUPED, NATIVE_FP4)
 
 
 @triton.jit(do_not_specialize=["tokens"])

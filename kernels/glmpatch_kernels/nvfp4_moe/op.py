@@ -3,10 +3,11 @@
 import torch
 import triton
 
-from glmpatch_kernels.launching import launch
+from glmpatch_kernels.launching import launch, target_arch
 from glmpatch_kernels.nvfp4_moe import _decode, _grouped, _routing
 from glmpatch_kernels.nvfp4_moe.config import DECODE_TOKENS, FUSED_ROUTING_TOKENS, MoeConfig
 from glmpatch_kernels.nvfp4_moe.layout import TOP_K, WIDTH, MoeWeights
+from glmpatch_kernels.toolchain import has_native_fp4
 
 
 def moe_block(x: torch.Tensor, weights: MoeWeights, config: MoeConfig) -> torch.Tensor:
@@ -22,6 +23,16 @@ def moe_block(x: torch.Tensor, weights: MoeWeights, config: MoeConfig) -> torch.
     return call.decode() if config.slots == 8 else call.grouped()
 
 
+def _native_fp4(config: MoeConfig) -> bool:
+    """The conversion sets the order along K, so all launches of a call must share it."""
+    native = has_native_fp4(target_arch())
+    if native and config.up_stages:
+        from glmpatch_kernels.nvfp4_moe import _cute  # takes seconds
+
+        return _cute.HAS_NATIVE_FP4
+    return native
+
+
 class _Call:
     """The buffers of one call. All live until its last launch, since launches overlap."""
 
@@ -29,6 +40,7 @@ class _Call:
         self.x, self.weights, self.config = x, weights, config
         self.tokens, self.hidden = x.shape
         self.experts = len(weights.router)
+        self.native_fp4 = _native_fp4(config)
         pairs, slots = self.tokens * TOP_K, config.slots
         # Each expert can leave one item part empty.
         self.items = min(pairs, (pairs + self.experts * (slots - 1)) // slots)
@@ -68,6 +80,7 @@ class _Call:
             WARPS=config.down_warps,
             CHUNK=config.down_chunk,
             TABLE_IS_EARLY=not lone_token,
+            NATIVE_FP4=self.native_fp4,
             warps=config.down_warps,
         )
         return self.out
@@ -83,6 +96,7 @@ class _Call:
             (2, self.items),
             *(self.reordered, w.gate_up, w.gate_up_scales, w.global_scales, self.table, hidden),
             **common,
+            NATIVE_FP4=self.native_fp4,
             STAGES=config.stages,
             SPAN=config.span,
             warps=8,
@@ -92,6 +106,7 @@ class _Call:
             (self.hidden // (256 * config.turns_per_block), self.items),
             *(hidden, w.down, w.down_scales, self.table, products),
             **common,
+            NATIVE_FP4=self.native_fp4,
             ROUNDS=config.turns_per_block,
             warps=8,
         )
@@ -124,18 +139,17 @@ class _Call:
             CHUNK=config.up_chunk,
             LONE_TOKEN=lone_token,
             PREFETCH_DOWN=config.prefetch_down,
+            NATIVE_FP4=self.native_fp4,
             maxnreg=config.up_registers,
             warps=config.up_warps,
         )
 
     def _gate_up_in_cute(self, hidden: torch.Tensor) -> None:
-        if hidden.is_meta:
-            return  # a rehearsal fills Triton's disk cache, and CuTe DSL has no part in that
         from glmpatch_kernels.nvfp4_moe import _cute  # takes seconds
 
         config = self.config
         shape = {"rows": config.up_rows, "warps": config.up_warps, "stages": config.up_stages}
-        _cute.gate_up(self.reordered, self.weights, self.table, hidden, **shape)
+        _cute.gate_up(self.reordered, self.weights, self.table, hidden, self.native_fp4, **shape)
 
     def _route_few(self, logits: torch.Tensor, write_table: bool) -> None:
         w, warps = self.weights, self.config.router_warps
@@ -156,6 +170,7 @@ class _Call:
             TOKENS=triton.next_power_of_2(self.tokens),
             WARPS=warps,
             WRITE_TABLE=write_table,
+            NATIVE_FP4=self.native_fp4,
             maxnreg=min(255, 2048 // warps),  # or the assembler saves registers by loading late
             warps=warps,
         )
@@ -194,6 +209,7 @@ class _Call:
             EXPERTS=self.experts,
             SPLITS=splits,
             FOR_GROUPED=self.config.slots > 8,
+            NATIVE_FP4=self.native_fp4,
             warps=1,
         )
         launch(
