@@ -16,12 +16,22 @@ from glmpatch_kernels._dialect import INTERPRETED, gl, jit, mma_v2
 def wait_for_inputs():
     """Wait for the previous kernel, then let the next one start.
 
-    Before this a kernel may write nothing, and may read only weights and what was complete before
-    the previous kernel passed its own wait.
+    Before this a kernel may read only weights and what was complete before the previous kernel
+    passed its own wait. It may write no temporary, whose memory that kernel may still be using.
     """
     if not INTERPRETED:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def flush_stores():
+    """Return once the whole GPU can see what this block has stored."""
+    if not INTERPRETED:
+        tl.inline_asm_elementwise(
+            "fence.acq_rel.gpu; mov.u32 $0, 0;", "=r", [], dtype=tl.int32, is_pure=False, pack=1
+        )
+        tl.debug_barrier()
 
 
 @triton.jit
@@ -65,18 +75,18 @@ def product_layout(warps):
 
 
 @triton.constexpr_function
-def _axis_layout(layout, dim, rank):
-    for other in reversed(range(rank)):
+def _axis_layout(layout, dim, ndim):
+    for other in reversed(range(ndim)):
         if other != dim:
             layout = gl.SliceLayout(other, layout)
     return layout
 
 
 @jit
-def along(DIM: gl.constexpr, SIZE: gl.constexpr, LAYOUT: gl.constexpr, RANK: gl.constexpr = 3):
+def along(DIM: gl.constexpr, SIZE: gl.constexpr, LAYOUT: gl.constexpr, NDIM: gl.constexpr = 3):
     """0 .. SIZE-1 along one axis of a tensor in LAYOUT, of size 1 along the others."""
-    index = gl.arange(0, SIZE, _axis_layout(LAYOUT, DIM, RANK))
-    for other in gl.static_range(RANK):
+    index = gl.arange(0, SIZE, _axis_layout(LAYOUT, DIM, NDIM))
+    for other in gl.static_range(NDIM):
         if other != DIM:
             index = gl.expand_dims(index, other)
     return index
@@ -176,12 +186,12 @@ def dense_product(
     tokens,
     K: gl.constexpr,
     TOKENS: gl.constexpr,
-    DEPTH: gl.constexpr,
+    PREFETCH: gl.constexpr,
 ):
     """Some BF16 weight rows times TOKENS rows of `x`, with K split among the warps.
 
     `row_pointers` [warps, rows, 1] is in `tile_layout(warps, 8)`; 8 rows are padded to an MMA's 16
-    by repeating them. DEPTH chunks of weights are loaded before this calls `wait_for_inputs`.
+    by repeating them. PREFETCH chunks of weights are loaded before this calls `wait_for_inputs`.
     Returns FP32 [max(rows, 16), TOKENS]; columns past `tokens` repeat the last token.
     """
     WARPS: gl.constexpr = row_pointers.shape[0]
@@ -196,7 +206,7 @@ def dense_product(
     k = along(0, WARPS, TILE) * CHUNK + along(2, CHUNK, TILE)
     token = gl.minimum(along(1, TOKENS, TILE), tokens - 1)
     chunks = ()
-    for step in gl.static_range(DEPTH if DEPTH < STEPS else STEPS):
+    for step in gl.static_range(PREFETCH if PREFETCH < STEPS else STEPS):
         chunks += (gl.load(row_pointers + k + step * STRIDE, cache_modifier=".cg"),)
     wait_for_inputs()
 
@@ -207,6 +217,8 @@ def dense_product(
         if ROWS == 8:
             weights = gl.join(weights, weights).permute(0, 3, 1, 2).reshape(WARPS, 16, CHUNK)
         product = multiply(weights, inputs, product, 8)
-        if step + DEPTH < STEPS:
-            chunks += (gl.load(row_pointers + k + (step + DEPTH) * STRIDE, cache_modifier=".cg"),)
+        if step + PREFETCH < STEPS:
+            chunks += (
+                gl.load(row_pointers + k + (step + PREFETCH) * STRIDE, cache_modifier=".cg"),
+            )
     return sum_over_warps(product)

@@ -1,9 +1,14 @@
 """The language of the device code: Gluon on a GPU, plain Triton in Triton's interpreter."""
 
+from importlib import import_module
+
 import triton
 
 if triton.knobs.runtime.interpret:
-    from glmpatch_kernels._interpreter import async_copy, gl, hopper, jit, mma_v2
+    # By name: no GPU runs it, so it is not among the imports that a plan's hash covers.
+    _twin = import_module("glmpatch_kernels._interpreter")
+    async_copy, gl, hopper = _twin.async_copy, _twin.gl, _twin.hopper
+    jit, mma_v2 = _twin.jit, _twin.mma_v2
 else:
     from triton.experimental.gluon import jit
     from triton.experimental.gluon import language as gl

@@ -1,6 +1,10 @@
-"""Checks on what goes into a kernel, and on how close its result is to FP32."""
+"""How close a kernel's result is to FP32."""
 
 import torch
+
+from glmpatch_kernels.arguments import require_tensor
+
+__all__ = ["TOLERANCE", "error_beyond_rounding", "require_tensor", "worst_row_error"]
 
 TOLERANCE = 8e-3
 """For `worst_row_error`. One rounding to BF16 gives about 2e-3, and an op has two or three."""
@@ -12,12 +16,13 @@ def worst_row_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     return (difference / expected.flatten(1).norm(dim=1).clamp_min(1e-30)).max().item()
 
 
-def require_tensor(
-    name: str, tensor: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...]
-) -> None:
-    """Kernels index raw memory, so anything else would be misread in silence."""
-    if (tensor.dtype, tensor.shape, tensor.is_contiguous()) != (dtype, shape, True):
-        raise ValueError(
-            f"{name} must be contiguous {dtype} {list(shape)}, "
-            f"not {tensor.dtype} {list(tensor.shape)} with strides {tensor.stride()}"
-        )
+def error_beyond_rounding(
+    actual: torch.Tensor, expected: torch.Tensor, rounded: torch.Tensor
+) -> float:
+    """`worst_row_error` for a coarse format; `rounded` is `expected` rounded to that format.
+
+    Each value counts by how much further from `expected` it lies than the rounded one does. So a
+    perfect kernel has 0 whatever the format loses, and a near tie may be rounded either way.
+    """
+    excess = ((actual.float() - expected).abs() - (rounded - expected).abs()).clamp_min(0)
+    return worst_row_error(expected + excess, expected)

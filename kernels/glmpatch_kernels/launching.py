@@ -81,7 +81,11 @@ def _our_ptxas() -> Iterator[None]:
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, warps: int, **constants: Any) -> None:
-    """Launch as a programmatic dependent: the kernel must call `wait_for_inputs`."""
+    """Launch as a programmatic dependent: the kernel must call `wait_for_inputs`.
+
+    Triton specialises on every member of a tuple, whatever `do_not_specialize` says. So a value
+    that changes while serving must be an argument of its own, or a step would compile.
+    """
     if isinstance(kernel, JITFunction) and "_do_compile" not in vars(kernel):
         # Around compiling alone, so that a launch of a compiled kernel pays nothing for it.
         vars(kernel)["_do_compile"] = _our_ptxas()(kernel._do_compile)

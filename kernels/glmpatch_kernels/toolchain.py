@@ -49,5 +49,5 @@ def ptxas_version(arch: int) -> str:
 
 
 def has_native_fp4(arch: int) -> bool:
-    """Whether both the chip and its ptxas convert FP4. Otherwise shifts and masks do, as exactly."""
+    """Whether both the chip and its ptxas convert FP4. Otherwise shifts and masks do."""
     return arch >= 100 and ptxas(arch).release >= NATIVE_FP4_RELEASE

@@ -6,7 +6,7 @@ import torch
 import triton
 
 from glmpatch_kernels.checking import TOLERANCE, worst_row_error
-from glmpatch_kernels.nvfp4_moe._cute import compile_gate_up, gate_up
+from glmpatch_kernels.nvfp4_moe._cute import compile_gate_up, launch_gate_up
 from glmpatch_kernels.nvfp4_moe._routing import Table
 from glmpatch_kernels.nvfp4_moe.cases import random_weights
 from glmpatch_kernels.nvfp4_moe.layout import TOP_K, WIDTH, to_checkpoint_order
@@ -55,15 +55,17 @@ def pair_order(x):
     return x.reshape(-1, 2, 4).transpose(1, 2).reshape(x.shape) if is_hopper() else x
 
 
-def expected_slots(x, weights, expert, pairs, shares):
+def expected_slots(x, weights, expert, pairs, routing_weights):
     one = slice(expert, expert + 1)
     stored = weights.gate_up[one], weights.gate_up_scales[one]
     matrix = dequantize(*to_checkpoint_order(*stored, gated=True))[0]
     gate, up = (x[pairs // TOP_K].float() @ matrix.T).chunk(2, dim=1)
     scales = weights.global_scales[expert]
-    # The last factor makes up for `down`'s weights, which are expanded 256 times too small.
+    # The last factor makes up for w2's weights, which are expanded 256 times too small.
     y = torch.nn.functional.silu(gate * scales[0]) * up * scales[1] * scales[2] * 256
-    return pair_order(torch.where(pairs[:, None] >= 0, y * shares[:, None], 0).nan_to_num(0))
+    return pair_order(
+        torch.where(pairs[:, None] >= 0, y * routing_weights[:, None], 0).nan_to_num(0)
+    )
 
 
 @shapes
@@ -76,27 +78,19 @@ def test_a_graph_matches_fp32(rows, warps, stages):
     integers = ([2], [31, 7, 2**30], pairs)
     table = Table(
         *(torch.tensor(part, dtype=torch.int32, device="cuda") for part in integers),
-        shares=torch.rand(3, 8, device="cuda"),
+        routing_weights=torch.rand(3, 8, device="cuda"),
     )
     reordered = torch.zeros(11, HIDDEN, dtype=torch.bfloat16, device="cuda")
-    hidden = reordered.new_ones(3, 8, WIDTH)
-    graph, _ = captured(
-        lambda: gate_up(
-            reordered,
-            weights,
-            table,
-            hidden,
-            not is_hopper(),
-            rows=rows,
-            warps=warps,
-            stages=stages,
-        )
-    )
+    intermediate = reordered.new_full((3, 8, WIDTH), torch.nan)
+    arguments = reordered, weights, table, intermediate, not is_hopper()
+    graph, _ = captured(lambda: launch_gate_up(*arguments, rows=rows, warps=warps, stages=stages))
     x = torch.randn_like(reordered)
     x[10] = torch.nan
     reordered.copy_(pair_order(x))
     graph.replay()
     for item, expert in enumerate([31, 7]):
-        expected = expected_slots(x, weights, expert, table.pairs[item], table.shares[item])
-        assert worst_row_error(hidden[item], expected) < TOLERANCE
-    assert (hidden[2] == 1).all()
+        expected = expected_slots(
+            x, weights, expert, table.pairs[item], table.routing_weights[item]
+        )
+        assert worst_row_error(intermediate[item], expected) < TOLERANCE
+    assert intermediate[2].isnan().all()

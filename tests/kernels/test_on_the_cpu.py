@@ -58,8 +58,21 @@ def test_every_kernel_compiles(arch, tmp_path):
         assert stack_bytes(kernel, tmp_path) <= 64, f"{kernel.name} spills registers"
         # Without the wait, a dependent launch would race with the kernel before it.
         assert "griddepcontrol.wait" in kernel.asm["ptx"], kernel.name
-        if kernel.name in ("gate_up", "down"):
+        if kernel.name.startswith(("gate_up_", "down_")):
             assert ("cvt.rn.bf16x2.e2m1x2" in kernel.asm["ptx"]) == (arch == 100)
+
+
+@pytest.mark.parametrize("arch", [90, 100])
+def test_the_caches_are_flushed_before_the_next_kernel_may_start(arch):
+    """Stock's attention may read them before it waits."""
+    with compile_only(arch) as kernels:
+        rehearsals(arch)[-2]()
+    without_indexer, with_indexer = (k for k in kernels if k.name == "norm_rope_absorb")
+    for kernel, caches in ((without_indexer, 1), (with_indexer, 2)):
+        steps = re.findall(r"tt\.store|fence\.acq_rel\.gpu|launch_dependents", kernel.asm["ttir"])
+        order = "".join(step[0] for step in steps)
+        # Absorbing; each cache; after the first, the query's RoPE; the indexer's query.
+        assert re.fullmatch("lt" + "t+flt" + "t+flltt" * (caches - 1), order), order
 
 
 @pytest.mark.parametrize("op", ["moe", "sparse_mla", "indexer", "projection"])
@@ -76,3 +89,17 @@ def test_the_kernels_stand_alone():
     assert not (SOURCE / "__init__.py").exists()  # it would shadow Hugging Face's `kernels`
     for path in SOURCE.rglob("*.py"):
         assert not re.search(r"^\s*(from|import) (vllm|glmpatch)\b", path.read_text(), re.M), path
+
+
+def test_a_new_kernel_package_joins_the_self_check(tmp_path):
+    for name, error in (("right", 0.001), ("wrong", 0.5)):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "__init__.py").touch()
+        (tmp_path / name / "cases.py").write_text(f"def self_check(): yield '{name}', {error}")
+    code = (
+        "import sys, glmpatch_kernels as k, glmpatch_kernels.selfcheck as s;"
+        "k.__path__[:] = sys.argv[1:]; sys.exit(s.main())"
+    )
+    result = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True)
+    assert result.stdout.split()[-6:] == ["right", "0.00100", "ok", "wrong", "0.50000", "WRONG"]
+    assert result.returncode == 1

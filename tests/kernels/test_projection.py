@@ -51,3 +51,9 @@ def test_a_weight_that_does_not_fit_is_named():
     x, weight = cases.random_matrix(1, 2048, DEVICE), cases.random_matrix(24, 2048, DEVICE)
     with pytest.raises(ValueError, match="a multiple of 16"):
         op.linear(x, weight, GemmConfig())
+
+
+def test_outputs_and_workspaces_start_as_nan():
+    x = torch.zeros(1, device=DEVICE)
+    for dtype in (torch.bfloat16, torch.float8_e4m3fn, torch.float32):
+        assert x.new_empty(4, dtype=dtype).float().isnan().all()

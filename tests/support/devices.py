@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils import deterministic
 
 ON_GPU = os.environ.get("TRITON_INTERPRET") != "1"
 DEVICE = "cuda" if ON_GPU else "cpu"
@@ -27,6 +28,9 @@ def captured(call):
     """A CUDA graph of `call`, and the tensor that its replays fill."""
     call()
     graph = torch.cuda.CUDAGraph()
+    # A fill between two launches would keep them apart, and so hide a race.
+    deterministic.fill_uninitialized_memory = False
     with torch.cuda.graph(graph):
         result = call()
+    deterministic.fill_uninitialized_memory = True
     return graph, result

@@ -30,11 +30,13 @@ def rows(tokens, width=HIDDEN):
 def run_indexer():
     for packed_scales in (False, True):
         keys = index_cases.random_keys([0, 70, K + 1, 4 * K, 9 * K + 3], packed_scales, "cuda")
-        query, shares = index_cases.random_query(5, "cuda")
+        query, head_weights = index_cases.random_query(5, "cuda")
         out = keys.lengths.new_empty(5, K)
         for config in (IndexerConfig(), IndexerConfig(blocks=50, select_blocks=10)):
-            indexer.select(query, shares, keys, out, config)
-            indexer.select(query, shares * 0, keys, out, config)  # ties overflow the shortlists
+            indexer.select(query, head_weights, keys, out, config)
+            indexer.select(
+                query, head_weights * 0, keys, out, config
+            )  # ties overflow the shortlists
 
 
 def run_attention():

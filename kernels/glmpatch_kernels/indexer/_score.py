@@ -5,14 +5,14 @@ import triton.language as tl
 
 from glmpatch_kernels._device import prefetch_to_l2, wait_for_inputs
 from glmpatch_kernels.indexer import layout
-from glmpatch_kernels.indexer._workspace import DIRECT_TILES, NO_KEY, PAGE, parts
+from glmpatch_kernels.indexer._workspace import DIRECT_TILES, NO_KEY, PAGE, workspace_parts
 
 _HEADS, _DIM, _ROW = (tl.constexpr(size) for size in (layout.HEADS, layout.DIM, layout.ROW))
 _SIZES = ["cache_pages", "pages", "strands", "table_stride", "tokens_per_request"]
 
 
 @triton.jit
-def _rank(scores):
+def _sort_key(scores):
     """A larger float has larger bits if it is positive, and smaller ones if it is negative."""
     bits = tl.where(scores == 0, 0, scores.to(tl.int32, bitcast=True))
     flipped = tl.where(bits < 0, bits, bits ^ 0x7FFFFFFF)
@@ -22,7 +22,7 @@ def _rank(scores):
 @triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=["page_table", "lengths"])
 def score(
     query,
-    weights,
+    head_weights,
     cache,
     page_table,
     lengths,
@@ -42,7 +42,7 @@ def score(
     DIRECT: tl.constexpr = DIRECT_TILES * 2 * SELECTED
     token, block, blocks = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     table = page_table + (token // tokens_per_request).to(tl.int64) * table_stride
-    ticket, _, minima, ranks, _ = parts(workspace, token, pages, strands, row_stride)
+    ticket, _, minima, sort_keys, _ = workspace_parts(workspace, token, pages, strands, row_stride)
     # The length and the table may still change. A wrong guess only fetches a page in vain.
     guess = tl.load(lengths + token, volatile=True)
     if (guess > SELECTED) & (block * PAGE < guess) & (block < pages):
@@ -53,8 +53,8 @@ def score(
 
     length = tl.minimum(tl.load(lengths + token), pages * PAGE)
     head, dim, key = tl.arange(0, _HEADS), tl.arange(0, _DIM), tl.arange(0, PAGE)
-    asking = tl.load(query + (token * _HEADS + head[None, :]) * _DIM + dim[:, None])
-    shares = tl.load(weights + token * _HEADS + head)
+    q = tl.load(query + (token * _HEADS + head[None, :]) * _DIM + dim[:, None])
+    head_weight = tl.load(head_weights + token * _HEADS + head)
     if block == 0:
         tl.store(ticket, 0)
     # A short context is selected whole, and needs no scores. One a little longer needs no minima.
@@ -69,11 +69,11 @@ def score(
             scales = tl.load((page + PAGE * _DIM).to(tl.pointer_type(tl.int32)) + key)
             if PACKED_SCALES:
                 scales = (scales & 255) << 23
-            total = tl.sum(tl.maximum(tl.dot(keys, asking), 0.0) * shares[None, :], 1)
-            rank = _rank(total * scales.to(tl.float32, bitcast=True))
-            rank = tl.where(key + index * PAGE < length, rank, NO_KEY)
+            total = tl.sum(tl.maximum(tl.dot(keys, q), 0.0) * head_weight[None, :], 1)
+            sort_key = _sort_key(total * scales.to(tl.float32, bitcast=True))
+            sort_key = tl.where(key + index * PAGE < length, sort_key, NO_KEY)
             # The stream of keys would push them out of L2, and then slow down for their write-back.
-            tl.store(ranks + index * PAGE + key, rank, eviction_policy="evict_last")
-            best = tl.minimum(best, rank)
+            tl.store(sort_keys + index * PAGE + key, sort_key, eviction_policy="evict_last")
+            best = tl.minimum(best, sort_key)
         if length > DIRECT:
             tl.store(minima + strand * PAGE + key, best)

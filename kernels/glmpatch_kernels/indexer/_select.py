@@ -1,12 +1,12 @@
-"""The exact top K of each token's ranks, with ties to the lowest position.
+"""The exact top K of each token's sort keys, with ties to the lowest position.
 
 One block selects from a short row directly. A long row is first cut down by several blocks, each on
 a slice of it: at least K keys are as good as the K-th best of 2 K minima, and about 1.4 K usually
 are. The block that finishes last selects from their shortlists. If ties overflow a shortlist, it
 selects from the whole row instead, which is slower and as exact.
 
-A *source* of candidates is (ranks, lists, starts, listed, count): the row itself or, if `listed`,
-its shortlists laid end to end from `starts`.
+A *source* of candidates is (sort_keys, lists, starts, listed, count): the row itself or, if
+`listed`, its shortlists laid end to end from `starts`.
 """
 
 from glmpatch_kernels._device import along, cumsum, relabel, wait_for_inputs
@@ -25,7 +25,7 @@ from glmpatch_kernels.indexer._workspace import (
     NO_KEY,
     PAGE,
     SLICE_BITS,
-    parts,
+    workspace_parts,
 )
 
 _RUN = gl.constexpr(8)  # shortlists are padded to this, so that a thread's values are of one list
@@ -41,8 +41,8 @@ def _load(values, index, count):
 
 @jit
 def _candidates(source, index):
-    """The ranks and the positions at a tile of `index`."""
-    ranks, lists, starts, listed, count = source
+    """The sort keys and the positions at a tile of `index`."""
+    sort_keys, lists, starts, listed, count = source
     TILE: gl.constexpr = index.numel
     if listed:
         by_run = index.reshape(TILE // _RUN, _RUN)
@@ -56,24 +56,24 @@ def _candidates(source, index):
         pairs = relabel(pairs.reshape(TILE), index.type.layout)
         found, positions = (pairs >> 32).to(gl.uint32), pairs.to(gl.int32)
     else:
-        found, positions = _load(ranks, index, count), index
+        found, positions = _load(sort_keys, index, count), index
     return found, positions
 
 
 @jit
-def _count(histogram, ranks, low, shift):
-    """Ranks below `low` wrap round to beyond the others. A real mask would cost a branch each."""
-    bins = gl.minimum((ranks - low) >> shift, histogram.shape[0] - 1).to(gl.int32)
-    ones = gl.full(ranks.shape, 1, gl.int32, ranks.type.layout)
+def _count(histogram, sort_keys, low, shift):
+    """Those below `low` wrap round to beyond the others. A real mask would cost a branch each."""
+    bins = gl.minimum((sort_keys - low) >> shift, histogram.shape[0] - 1).to(gl.int32)
+    ones = gl.full(sort_keys.shape, 1, gl.int32, sort_keys.type.layout)
     histogram.atomic_scatter_add(ones, bins, 0, ones > 0)
 
 
 @jit
-def _limit(first, index, source, low, high, SLACK: gl.constexpr, WARPS: gl.constexpr):
-    """A rank that K to K + SLACK candidates reach, from histograms of ever narrower ranges.
+def _threshold(first, index, source, low, high, SLACK: gl.constexpr, WARPS: gl.constexpr):
+    """A sort key that K to K + SLACK candidates reach, from histograms of ever narrower ranges.
 
     `first` holds the candidates at `index`, and `source` any others. The best K lie in [low, high].
-    If ties leave no such rank, the second result is how many at the limit are among the K; else 0.
+    If ties leave none, the second result is how many at the threshold are among the K; else 0.
     """
     TILE: gl.constexpr = index.numel
     every = gl.arange(0, _BINS, runs(_BINS, WARPS))
@@ -105,17 +105,17 @@ def _limit(first, index, source, low, high, SLACK: gl.constexpr, WARPS: gl.const
 
 @jit
 def _bound(minima, count, index, WARPS: gl.constexpr):
-    """The best rank of the row, and one that at least K of its keys reach."""
+    """The best sort key of the row, and one that at least K of its keys reach."""
     TILE: gl.constexpr = index.numel
     best = _load(minima, index, count)
     for start in range(TILE, count, TILE):
         best = gl.minimum(best, _load(minima, start + index, count))
     low, high = block_range(best, best, WARPS)
-    return low, _limit(best, index, None, low, high, TILE // 16, WARPS)[0]
+    return low, _threshold(best, index, None, low, high, TILE // 16, WARPS)[0]
 
 
 @jit
-def _shortlist(ranks, upcoming, begin, end, bound, own, index, WARPS: gl.constexpr):
+def _shortlist(sort_keys, upcoming, begin, end, bound, own, index, WARPS: gl.constexpr):
     """Write a slice's keys that reach `bound` to `own`, if they fit. Returns their padded count.
 
     `upcoming` holds the slice's first tile.
@@ -123,7 +123,7 @@ def _shortlist(ranks, upcoming, begin, end, bound, own, index, WARPS: gl.constex
     TILE: gl.constexpr = index.numel
     count = 0
     for start in range(begin, end, TILE):
-        tile, upcoming = upcoming, _load(ranks, start + TILE + index, end)
+        tile, upcoming = upcoming, _load(sort_keys, start + TILE + index, end)
         before, more = sum_before((tile <= bound).to(gl.int32), WARPS)
         if count + more <= TILE:
             pairs = tile.to(gl.uint64) << 32 | (start + index).to(gl.uint32).to(gl.uint64)
@@ -136,13 +136,13 @@ def _shortlist(ranks, upcoming, begin, end, bound, own, index, WARPS: gl.constex
 
 
 @jit
-def _range_of_row(ranks, count, index, WARPS: gl.constexpr):
-    """The best and the worst rank among a short row's keys. Adding 1 turns NO_KEY into 0."""
+def _range_of_row(sort_keys, count, index, WARPS: gl.constexpr):
+    """The best and the worst sort key among a short row's keys. Adding 1 turns NO_KEY into 0."""
     TILE: gl.constexpr = index.numel
-    least = _load(ranks, index, count)
+    least = _load(sort_keys, index, count)
     most = least + 1
     for tile in gl.static_range(1, DIRECT_TILES):
-        more = _load(ranks, tile * TILE + index, count)
+        more = _load(sort_keys, tile * TILE + index, count)
         least, most = gl.minimum(least, more), gl.maximum(most, more + 1)
     low, high = block_range(least, most, WARPS)
     return low, high - 1
@@ -150,24 +150,26 @@ def _range_of_row(ranks, count, index, WARPS: gl.constexpr):
 
 @jit
 def _best(source, low, high, index, WARPS: gl.constexpr):
-    """The positions of the K best candidates, in order. Their ranks lie in [low, high]."""
+    """The positions of the K best candidates, in order. Their sort keys lie in [low, high]."""
     TILE: gl.constexpr = index.numel
     K: gl.constexpr = TILE // 2
     chosen = gl.allocate_shared_memory(gl.int32, [TILE], LINE)
     # Shared stores have no mask, so each thread puts what it drops in a place of its own.
     dropped = K + index // run_length(TILE, WARPS) % K
-    ranks, positions = _candidates(source, index)
-    limit, ties = _limit(ranks, index, source, low, high, 0, WARPS)
+    sort_keys, positions = _candidates(source, index)
+    threshold, ties = _threshold(sort_keys, index, source, low, high, 0, WARPS)
     done, tied = 0, 0
     for start in range(0, source[4], TILE):
         if start > 0:
-            ranks, positions = _candidates(source, start + index)
+            sort_keys, positions = _candidates(source, start + index)
         if ties > 0:
-            before, more = sum_before((ranks == limit).to(gl.int32), WARPS)
-            ranks = gl.where((ranks == limit) & (tied + before >= ties), NO_KEY, ranks)
+            before, more = sum_before((sort_keys == threshold).to(gl.int32), WARPS)
+            sort_keys = gl.where(
+                (sort_keys == threshold) & (tied + before >= ties), NO_KEY, sort_keys
+            )
             tied += more
-        before, more = sum_before((ranks <= limit).to(gl.int32), WARPS)
-        chosen.scatter(positions, gl.where(ranks <= limit, done + before, dropped), 0)
+        before, more = sum_before((sort_keys <= threshold).to(gl.int32), WARPS)
+        chosen.scatter(positions, gl.where(sort_keys <= threshold, done + before, dropped), 0)
         done += more
     return chosen.slice(0, K).load(runs(K, WARPS))
 
@@ -181,7 +183,9 @@ def select(
     token, block = gl.program_id(0), gl.program_id(1)
     index = gl.arange(0, TILE, runs(TILE, WARPS))
     place = gl.arange(0, SELECTED, runs(SELECTED, WARPS))
-    ticket, counts, minima, ranks, lists = parts(workspace, token, pages, strands, row_stride)
+    ticket, counts, minima, sort_keys, lists = workspace_parts(
+        workspace, token, pages, strands, row_stride
+    )
     out += token.to(gl.int64) * SELECTED + place
     starts = gl.allocate_shared_memory(gl.int32, [MOST_SLICES], LINE)
     # Scoring has already waited for the lengths.
@@ -198,9 +202,9 @@ def select(
         return
     if listed:
         begin, end = block * width, gl.minimum(block * width + width, count)
-        first = _load(ranks, begin + index, end)
+        first = _load(sort_keys, begin + index, end)
         low, high = _bound(minima, gl.minimum(strands * PAGE, count), index, WARPS)
-        found = _shortlist(ranks, first, begin, end, high, lists + block * TILE, index, WARPS)
+        found = _shortlist(sort_keys, first, begin, end, high, lists + block * TILE, index, WARPS)
         gl.store(counts + block, found)
         gl.barrier()
         if gl.atomic_add(ticket, 1, sem="acq_rel") != slices - 1:
@@ -211,5 +215,5 @@ def select(
         listed = gl.max(sizes, 0) <= TILE
         count = gl.where(listed, gl.sum(sizes, 0), count)
     else:
-        low, high = _range_of_row(ranks, count, index, WARPS)
-    gl.store(out, _best((ranks, lists, starts, listed, count), low, high, index, WARPS))
+        low, high = _range_of_row(sort_keys, count, index, WARPS)
+    gl.store(out, _best((sort_keys, lists, starts, listed, count), low, high, index, WARPS))

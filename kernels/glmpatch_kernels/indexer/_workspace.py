@@ -1,14 +1,14 @@
 """What scoring leaves for selection: for each token, a row of uint32 words.
 
-| Part    | Words              | Content                                                    |
-|---------|--------------------|------------------------------------------------------------|
-| ticket  | MOST_SLICES        | the first counts the slices that are done                  |
-| counts  | MOST_SLICES        | the length of each slice's shortlist                       |
-| minima  | PAGE x strands     | the best rank at each place in the pages of a strand       |
-| ranks   | PAGE x pages       | every key's                                                |
-| lists   | 2 x tile x slices  | each slice's shortlist: (position, rank) in position order |
+| Part      | Words             | Content                                                      |
+|-----------|-------------------|--------------------------------------------------------------|
+| ticket    | MOST_SLICES       | the first counts the slices that are done                    |
+| counts    | MOST_SLICES       | the length of each slice's shortlist                         |
+| minima    | PAGE x strands    | the best sort key at each place in the pages of a strand     |
+| sort_keys | PAGE x pages      | one for each position                                        |
+| lists     | 2 x tile x slices | each slice's shortlist: (position, sort key), by position    |
 
-A *rank* is a score as a uint32 that is smaller for a better score. NaN ranks first.
+A *sort key* is a score as a uint32 that is smaller for a better score. NaN sorts first.
 A *strand* is every n-th page, so that a run of good keys falls into many different minima.
 A *tile* is twice as many values as are selected: what one block works on at a time.
 """
@@ -24,7 +24,7 @@ DIRECT_TILES = tl.constexpr(2)
 SLICE_BITS = tl.constexpr(5)
 MOST_SLICES = tl.constexpr(2**SLICE_BITS.value)
 NO_KEY = tl.constexpr(2**32 - 1)
-"""The rank of a place that holds no key. Even minus infinity ranks before it."""
+"""The sort key of an empty place. Even minus infinity sorts before it."""
 
 
 def row_words(pages: int, strands: int, slices: int, tile: int) -> int:
@@ -32,10 +32,10 @@ def row_words(pages: int, strands: int, slices: int, tile: int) -> int:
 
 
 @triton.jit
-def parts(workspace, token, pages, strands, row_stride):
-    """Pointers to a token's ticket, counts, minima, ranks and lists."""
+def workspace_parts(workspace, token, pages, strands, row_stride):
+    """Pointers to a token's ticket, counts, minima, sort keys and lists."""
     ticket = workspace.to(tl.pointer_type(tl.uint32)) + token.to(tl.int64) * row_stride
     minima = ticket + 2 * MOST_SLICES
-    ranks = minima + strands * PAGE
-    lists = (ranks + pages * PAGE).to(tl.pointer_type(tl.uint64))
-    return ticket, ticket + MOST_SLICES, minima, ranks, lists
+    sort_keys = minima + strands * PAGE
+    lists = (sort_keys + pages * PAGE).to(tl.pointer_type(tl.uint64))
+    return ticket, ticket + MOST_SLICES, minima, sort_keys, lists

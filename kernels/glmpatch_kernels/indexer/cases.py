@@ -1,7 +1,10 @@
 """Seeded caches and queries for checks and benchmarks. They draw from torch's global generator."""
 
+from collections.abc import Iterator
+
 import torch
 
+from glmpatch_kernels.indexer import reference
 from glmpatch_kernels.indexer.config import IndexerConfig
 from glmpatch_kernels.indexer.layout import DIM, HEADS, PAGE, ROW, IndexKeys
 from glmpatch_kernels.indexer.op import select
@@ -41,3 +44,11 @@ def rehearse(config: IndexerConfig, selected: int, packed_scales: bool) -> None:
     """Call the op on meta tensors, which inside `compile_only` compiles its kernels."""
     out = torch.empty(1, selected, dtype=torch.int32, device="meta")
     select(*random_query(1, "meta"), random_keys([4096], packed_scales, "meta"), out, config)
+
+
+def self_check() -> Iterator[tuple[str, float]]:
+    """Errors against FP32, at sizes that the interpreter runs in seconds."""
+    keys, query = random_keys([50, 3000], False, "cpu"), random_query(2, "cpu")
+    out = torch.zeros(2, 64, dtype=torch.int32)
+    select(*query, keys, out, IndexerConfig(blocks=2))
+    yield "indexer", reference.error(*query, keys, out)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 import triton
 
-from glmpatch_kernels.checking import require_tensor
+from glmpatch_kernels.arguments import require_tensor
 from glmpatch_kernels.indexer import _score, _select, _workspace
 from glmpatch_kernels.indexer.config import IndexerConfig
 from glmpatch_kernels.indexer.layout import DIM, HEADS, PAGE, IndexKeys
@@ -74,14 +74,23 @@ def select(
     if workspace.data_ptr() % 16:
         raise ValueError("workspace must start at a multiple of 16 bytes")
     pages = min(triton.cdiv(keys.longest, PAGE), keys.page_table.shape[1])
-    sizes = (pages, grid.strands, grid.row_words)
+    shared = {
+        "lengths": keys.lengths,
+        "workspace": workspace,
+        "pages": pages,
+        "strands": grid.strands,
+        "row_stride": grid.row_words,
+    }
     # Tokens come first in both grids, so that the blocks with no work are the last to start.
     launch(
         _score.score,
         (tokens, grid.blocks),
-        *(query, weights, keys.cache, keys.page_table, keys.lengths, workspace),
-        *(keys.cache.stride(0), len(keys.cache), *sizes),
-        *(keys.page_table.stride(0), tokens // len(keys.page_table)),
+        *(query, weights, keys.cache, keys.page_table),
+        **shared,
+        page_stride=keys.cache.stride(0),
+        cache_pages=len(keys.cache),
+        table_stride=keys.page_table.stride(0),
+        tokens_per_request=tokens // len(keys.page_table),
         SELECTED=selected,
         PACKED_SCALES=keys.packed_scales,
         STAGES=config.stages,
@@ -90,7 +99,8 @@ def select(
     launch(
         _select.select,
         (tokens, grid.slices),
-        *(keys.lengths, workspace, out, *sizes),
+        **shared,
+        out=out,
         SELECTED=selected,
         WARPS=config.select_warps,
         warps=config.select_warps,

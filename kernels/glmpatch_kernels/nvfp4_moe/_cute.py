@@ -1,4 +1,4 @@
-"""Decode's gate/up in CuTe DSL: what `_decode.gate_up` computes from a table, fed another way.
+"""Decode's gate/up in CuTe DSL: `_decode.gate_up_gemv` with a table, fed another way.
 
 Loads in flight wait in shared memory and cost no registers. Each warp has its own ring of stages,
 filled by cp.async, so the warps of a block meet only to add their sums. Lane (g, t) =
@@ -35,34 +35,34 @@ _INPUT_LINE = _LINE + 16
 _SHARED_LIMIT = 227 * 1024
 
 
-def gate_up(
+def launch_gate_up(
     reordered: torch.Tensor,
     weights: MoeWeights,
     table: Table,
-    hidden: torch.Tensor,
+    intermediate: torch.Tensor,
     native_fp4: bool,
     *,
     rows: int,
     warps: int,
     stages: int,
 ) -> None:
-    """From BF16 `reordered` [T, H], fill BF16 `hidden` [items, 8, WIDTH]; empty slots get zeros.
+    """From BF16 `reordered` [T, H], fill BF16 `intermediate` [items, 8, WIDTH].
 
-    Launches on torch's current stream as a programmatic dependent. The first call compiles, and with
-    meta tensors does no more.
+    Empty slots get zeros. Launches on torch's current stream as a programmatic dependent. The first
+    call compiles, and with meta tensors does no more.
     """
     kernel = compile_gate_up(
         target_arch(), reordered.shape[1], native_fp4, rows=rows, warps=warps, stages=stages
     )
     if not reordered.is_meta:
         experts = weights.gate_up, weights.gate_up_scales, weights.global_scales
-        kernel(reordered, *experts, *table, hidden)
+        kernel(reordered, *experts, *table, intermediate)
 
 
 @cache
 def compile_gate_up(
     arch: int,
-    hidden: int,
+    hidden_size: int,
     native_fp4: bool,
     *,
     rows: int,
@@ -74,7 +74,7 @@ def compile_gate_up(
 
     `options` are further flags for `cute.compile`.
     """
-    kernel = _GateUp(native_fp4, hidden, rows, warps, stages)
+    kernel = _GateUp(native_fp4, hidden_size, rows, warps, stages)
     experts, items = cute.sym_int(), cute.sym_int()
 
     def tensor(dtype, *shape, align=16):
@@ -83,9 +83,9 @@ def compile_gate_up(
 
     return cute.compile(
         kernel.launch,
-        tensor(BFloat16, cute.sym_int(), hidden),
-        tensor(Uint8, experts, 2 * WIDTH, hidden // 2),
-        tensor(Uint8, experts, 2 * WIDTH, hidden // 16),
+        tensor(BFloat16, cute.sym_int(), hidden_size),
+        tensor(Uint8, experts, 2 * WIDTH, hidden_size // 2),
+        tensor(Uint8, experts, 2 * WIDTH, hidden_size // 16),
         tensor(Float32, cute.sym_int(), 3, align=4),
         tensor(Int32, 1, align=4),
         tensor(Int32, items, align=4),
@@ -114,15 +114,20 @@ class _GateUp:
     A stage holds two lines of values for each tile, then the scales, then four lines of inputs.
     """
 
-    def __init__(self, native, hidden, rows, warps, stages):
+    def __init__(self, native, hidden_size, rows, warps, stages):
         if rows not in (16, 32, 64):
             raise ValueError(f"rows must be 16, 32 or 64, not {rows}")
-        if not 1 <= warps <= 16 or hidden % (warps * _CHUNK):
-            raise ValueError(f"{warps} warps cannot split {hidden} columns in chunks of {_CHUNK}")
+        if not 1 <= warps <= 16 or hidden_size % (warps * _CHUNK):
+            raise ValueError(f"{warps} warps cannot split {hidden_size} columns by {_CHUNK}")
         if stages < 2:
             raise ValueError(f"stages must be at least 2, not {stages}")
-        self.native, self.hidden, self.warps, self.tiles = native, hidden, warps, rows // 16
-        self.steps = hidden // (warps * _CHUNK)
+        self.native, self.hidden_size, self.warps, self.tiles = (
+            native,
+            hidden_size,
+            warps,
+            rows // 16,
+        )
+        self.steps = hidden_size // (warps * _CHUNK)
         self.stages = min(stages, self.steps)
         self.scale_bytes = 4 * self.tiles  # of one row of each tile, over 64 values of K
         self.scales_at = 2 * self.tiles * _LINE
@@ -138,8 +143,12 @@ class _GateUp:
         self.resident = (16 if rows == 64 else 24) // warps
 
     @cute.jit
-    def launch(self, x, values, scales, global_scales, size, experts, pairs, shares, out, stream):
-        self.kernel(x, values, scales, global_scales, size, experts, pairs, shares, out).launch(
+    def launch(
+        self, x, values, scales, global_scales, size, experts, pairs, routing_weights, out, stream
+    ):
+        self.kernel(
+            x, values, scales, global_scales, size, experts, pairs, routing_weights, out
+        ).launch(
             grid=(2 * WIDTH // (16 * self.tiles), experts.shape[0], 1),
             block=(32 * self.warps, 1, 1),
             smem=self.warps * self.ring_bytes,
@@ -150,7 +159,7 @@ class _GateUp:
         )
 
     @cute.kernel
-    def kernel(self, x, values, scales, global_scales, size, experts, pairs, shares, out):
+    def kernel(self, x, values, scales, global_scales, size, experts, pairs, routing_weights, out):
         thread, _, _ = cute.arch.thread_idx()
         block, item, _ = cute.arch.block_idx()
         warp, lane = cute.arch.make_warp_uniform(thread // 32), thread % 32
@@ -161,8 +170,8 @@ class _GateUp:
 
         # The bytes at which this lane's copies start, within an expert and a token. Shifts stand
         # for divisions where the compiler would allow for negative numbers.
-        value_place = (first_row + g) * (self.hidden // 2) + warp * (_CHUNK // 2) + t * 16
-        scale_tile = (first_row >> 7) * (self.hidden // 64) + warp * 2 + lane % 2
+        value_place = (first_row + g) * (self.hidden_size // 2) + warp * (_CHUNK // 2) + t * 16
+        scale_tile = (first_row >> 7) * (self.hidden_size // 64) + warp * 2 + lane % 2
         scale_place = (
             scale_tile * 512 + ((first_row & 16) + lane // 2) * 16 + (first_row >> 5 & 3) * 4
         )
@@ -177,17 +186,17 @@ class _GateUp:
         if item < items:
             live = pair >= 0
             token = Int32(Uint32(pair) // TOP_K)
-            matrix = Int64(expert) * (2 * WIDTH * self.hidden // 16)
+            matrix = Int64(expert) * (2 * WIDTH * self.hidden_size // 16)
             sources = (
                 values.iterator.toint() + matrix * 8 + value_place,
                 scales.iterator.toint() + matrix + scale_place,
-                x.iterator.toint() + (token * (2 * self.hidden) + input_place),
+                x.iterator.toint() + (token * (2 * self.hidden_size) + input_place),
             )
             for step in cutlass.range_constexpr(self.stages):
                 self.fill(ring + step * self.stage_bytes, sources, step, lane, live)
                 cute.arch.cp_async_commit_group()
             factors = [global_scales[expert, i] * SHORTFALL.value for i in range(3)]
-            slot_shares = [shares[item, 2 * t + i] for i in range(2)]
+            slot_weights = [routing_weights[item, 2 * t + i] for i in range(2)]
 
             sums = self.multiply(ring, sources, lane, live)
             for tile in cutlass.range_constexpr(self.tiles):
@@ -198,10 +207,10 @@ class _GateUp:
                 channel = self.channel(first_row + 32 * mine, g)
                 for i in cutlass.range_constexpr(2):
                     # Of a tile's rows, the first 8 are up and the others their gates.
-                    up = total[i] * (factors[1] * factors[2] * slot_shares[i])
+                    up = total[i] * (factors[1] * factors[2] * slot_weights[i])
                     gate = total[2 + i] * factors[0]
                     y = gate * cute.arch.rcp_approx(1.0 + cute.exp(-gate, fastmath=True)) * up
-                    # As in `_decode.gate_up`: in `down`, one token's NaN would reach all.
+                    # As in `_decode`: in `down_gemv`, one token's NaN would reach all.
                     y = cutlass.select_((y < 1e30) & (y > -1e30), y, Float32(0))
                     out[item, 2 * t + i, channel] = BFloat16(y)
 
@@ -212,7 +221,7 @@ class _GateUp:
         k = step * (self.warps * _CHUNK)
         for line in cutlass.range_constexpr(2 * self.tiles):
             row = line // 2 * 32 + line % 2 * 8
-            source = values + k // 2 + row * (self.hidden // 2)
+            source = values + k // 2 + row * (self.hidden_size // 2)
             copy_async(stage + lane * 16 + line * _LINE, source, 16, streaming=True)
         size = self.scale_bytes
         copy_async(stage + self.scales_at + lane * size, scales + k * 8, size)

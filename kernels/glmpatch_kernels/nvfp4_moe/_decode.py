@@ -1,6 +1,6 @@
 """The experts for small batches, where reading the weights is all the cost.
 
-Weights take the MMA's 16 rows and an item's 8 slots its columns. `hidden` is BF16
+Weights take the MMA's 16 rows and an item's 8 slots its columns. `intermediate` is BF16
 [items, 8, WIDTH] in `pair_order`, and carries the routing weight and down's global scale.
 """
 
@@ -23,13 +23,20 @@ from glmpatch_kernels.nvfp4_moe._fp4 import (
     SHORTFALL,
     TOP_K,
     WIDTH,
+    Nvfp4,
     expand,
     load_tile,
     pair_place,
     swiglu,
     tile_pointers,
 )
-from glmpatch_kernels.nvfp4_moe._routing import choose, score_layout
+from glmpatch_kernels.nvfp4_moe._routing import (
+    Router,
+    SharedExpert,
+    Table,
+    score_layout,
+    select_experts,
+)
 
 
 @jit
@@ -40,39 +47,36 @@ def _words(activations, first_word, CHUNK: gl.constexpr):
 
 
 @jit
-def _route_lone_token(
-    logits, bias, routed_scale, table, EXPERTS: gl.constexpr, WARPS: gl.constexpr
-):
+def _route_lone_token(logits, router, table, EXPERTS: gl.constexpr, WARPS: gl.constexpr):
     """This block's expert and weight, worked out here: for one token a table costs more."""
     item = gl.program_id(1)
     every = along(1, EXPERTS, score_layout(EXPERTS, WARPS), 2)
-    biases = gl.load(bias + every)
+    biases = gl.load(router.bias + every)
     wait_for_inputs()
-    ranks, shares = choose(gl.load(logits + every), biases, routed_scale)
-    expert = gl.max(gl.max(gl.where(ranks == item, every, 0), 1), 0)
-    share = gl.sum(gl.sum(gl.where(ranks == item, shares, 0.0), 1), 0)
+    topk_place, routing_weights = select_experts(
+        gl.load(logits + every), biases, router.routed_scale
+    )
+    expert = gl.max(gl.max(gl.where(topk_place == item, every, 0), 1), 0)
+    routing_weight = gl.sum(gl.sum(gl.where(topk_place == item, routing_weights, 0.0), 1), 0)
     if gl.program_id(0) == 0:
         gl.store(table.size, TOP_K)
         gl.store(table.experts + item, expert)
-        gl.store(table.shares + item * 8, share)
+        gl.store(table.routing_weights + item * 8, routing_weight)
         gl.store(table.pairs + item * 8 + every, gl.where(every == 0, item, -1), mask=every < 8)
-    return expert, share
+    return expert, routing_weight
 
 
 @jit
-def gate_up(
+def gate_up_gemv(
     reordered,
-    values,
-    scales,
+    w13: Nvfp4,
+    w2: Nvfp4,
     global_scales,
-    down_values,
-    down_scales,
+    router: Router,
     logits,
-    bias,
-    table,
-    hidden,
-    routed_scale,
-    depth,
+    table: Table,
+    intermediate,
+    hidden_size,
     HIDDEN: gl.constexpr,
     EXPERTS: gl.constexpr,
     ROWS: gl.constexpr,
@@ -89,11 +93,9 @@ def gate_up(
     PRODUCT: gl.constexpr = product_layout(WARPS)
     tile, item = gl.program_id(0), gl.program_id(1)
     warp = along(0, WARPS, TILE)
-    pointers = tile_pointers(
-        values, scales, tile * ROWS + along(1, ROWS, TILE) + warp * 0, HIDDEN, CHUNK
-    )
+    pointers = tile_pointers(w13, tile * ROWS + along(1, ROWS, TILE) + warp * 0, HIDDEN, CHUNK)
     if LONE_TOKEN:
-        expert, share = _route_lone_token(logits, bias, routed_scale, table, EXPERTS, WARPS)
+        expert, routing_weight = _route_lone_token(logits, router, table, EXPERTS, WARPS)
         token = along(1, 8, TILE) * 0
         size = TOP_K
     else:
@@ -102,7 +104,7 @@ def gate_up(
         size = gl.load(table.size)
         expert = gl.load(table.experts + item, volatile=True)
         pair = gl.load(table.pairs + item * 8 + along(1, 8, TILE), volatile=True)
-        share = gl.load(table.shares + item * 8 + along(2, 8, PRODUCT))
+        routing_weight = gl.load(table.routing_weights + item * 8 + along(2, 8, PRODUCT))
         token = gl.where(pair < 0, gl.load(table.pairs + item * 8, volatile=True), pair) // TOP_K
     if item < size:
         first_row = expert * (2 * WIDTH)
@@ -112,39 +114,39 @@ def gate_up(
             # DRAM would idle between the two kernels: queue this block's part of the next one's.
             PART: gl.constexpr = HIDDEN * ROWS // 2
             start = (expert * (2 * WIDTH // ROWS) + tile).to(gl.int64) * PART
-            prefetch_to_l2(down_values + start // 2, PART // 2)
-            prefetch_to_l2(down_scales + start // 16, PART // 16)
+            prefetch_to_l2(w2.packed + start // 2, PART // 2)
+            prefetch_to_l2(w2.scales + start // 16, PART // 16)
         gate_scale = gl.load(global_scales + expert * 3) * SHORTFALL
         up_scale = gl.load(global_scales + expert * 3 + 1) * SHORTFALL
         up_scale *= gl.load(global_scales + expert * 3 + 2) * SHORTFALL
 
         product = gl.zeros([WARPS, ROWS, 8], gl.float32, PRODUCT)
-        # Two sets of registers take turns. `depth` is HIDDEN, unknown to the compiler: without
+        # Two sets of registers take turns. The compiler does not know `hidden_size`: without
         # real branches around the products, the assembler would sink each load to its use.
         other, other_inputs = packed, inputs
         for k in range(0, HIDDEN, 2 * STRIDE):
             if k + STRIDE < HIDDEN:
                 other = load_tile(pointers, first_row, warp * CHUNK + k + STRIDE, HIDDEN)
                 other_inputs = gl.load(x_rows + (k + STRIDE) // 2)
-            if k < depth:
+            if k < hidden_size:
                 product = multiply(expand(packed, NATIVE_FP4), halves(inputs), product, RUN)
             if k + 2 * STRIDE < HIDDEN:
                 packed = load_tile(pointers, first_row, warp * CHUNK + k + 2 * STRIDE, HIDDEN)
                 inputs = gl.load(x_rows + k // 2 + STRIDE)
-            if k + STRIDE < depth:
+            if k + STRIDE < hidden_size:
                 product = multiply(expand(other, NATIVE_FP4), halves(other_inputs), product, RUN)
 
         # Of every 16 stored rows, the first 8 are up and the others their gates.
-        product *= gl.where(index_of(product, 1) % 16 < 8, up_scale * share, gate_scale)
+        product *= gl.where(index_of(product, 1) % 16 < 8, up_scale * routing_weight, gate_scale)
         paired = product.reshape(WARPS, ROWS // 16, 2, 8, 8).permute(0, 1, 3, 2, 4)
         up, gate = split_rows(sum_over_warps(paired.reshape(WARPS, ROWS, 8)))
         y = swiglu(gate, up)
-        # `down` spreads slots over tokens with an MMA, where one token's NaN would reach all. The
-        # shared expert still hands that token its NaN.
+        # `down_gemv` spreads slots over tokens with an MMA, where one token's NaN would reach all.
+        # The shared expert still hands that token its NaN.
         y = gl.where(gl.abs(y) < 1e30, y, 0.0)
         place = tile * (ROWS // 2) + index_of(y, 0)
         channel = pair_place(place // 16 * 16 + place % 8 * 2 + place % 16 // 8, NATIVE_FP4)
-        gl.store(hidden + (item * 8 + index_of(y, 1)) * WIDTH + channel, y.to(gl.bfloat16))
+        gl.store(intermediate + (item * 8 + index_of(y, 1)) * WIDTH + channel, y.to(gl.bfloat16))
 
 
 @jit
@@ -171,11 +173,11 @@ def _load_rows(pointers, expert, k, HIDDEN: gl.constexpr):
 
 
 @jit
-def _load_slots(hidden, item, pair, CHUNK: gl.constexpr):
+def _load_slots(intermediate, item, pair, CHUNK: gl.constexpr):
     k = index_of(pair, 0) % (WIDTH // CHUNK) * (CHUNK // 2)
     # Empty slots read the first slot again, which costs no traffic.
     slot = gl.where(pair < 0, 0, index_of(pair, 1))
-    return gl.load(_words(hidden, (item * 8 + slot) * (WIDTH // 2) + k, CHUNK))
+    return gl.load(_words(intermediate, (item * 8 + slot) * (WIDTH // 2) + k, CHUNK))
 
 
 @jit
@@ -197,13 +199,11 @@ def _add_to_tokens(total, y, selector):
 
 
 @jit(do_not_specialize=["tokens"])
-def down(
-    hidden,
-    values,
-    scales,
-    shared_hidden,
-    shared_down,
-    table,
+def down_gemv(
+    intermediate,
+    w2: Nvfp4,
+    shared: SharedExpert,
+    table: Table,
     out,
     tokens,
     HIDDEN: gl.constexpr,
@@ -232,15 +232,15 @@ def down(
     SHARED: gl.constexpr = tile_layout(WARPS, SHARED_RUN)
     shared_k = along(0, WARPS, SHARED) * (WIDTH // WARPS) + along(2, WIDTH // WARPS, SHARED)
     token = gl.minimum(along(1, TOKENS, SHARED), tokens - 1)
-    shared = gl.load(shared_hidden + token * WIDTH + shared_k, cache_modifier=".cg")
+    shared_inputs = gl.load(shared.intermediate + token * WIDTH + shared_k, cache_modifier=".cg")
     totals, pointers = (), ()
     for i in gl.static_range(TILES):
         column = _output_column(first_row + i * 16 + along(1, 16, SHARED))
-        weights = gl.load(shared_down + column * WIDTH + shared_k)
+        weights = gl.load(shared.w2 + column * WIDTH + shared_k)
         zeros = gl.zeros([WARPS, 16, TOKENS], gl.float32, PRODUCT)
-        totals += (multiply(weights, shared, zeros, SHARED_RUN),)
+        totals += (multiply(weights, shared_inputs, zeros, SHARED_RUN),)
         rows = first_row + i * 16 + along(1, 16, TILE) + warp * 0
-        pointers += (tile_pointers(values, scales, rows, WIDTH, CHUNK),)
+        pointers += (tile_pointers(w2, rows, WIDTH, CHUNK),)
 
     if not TABLE_IS_EARLY:
         wait_for_inputs()
@@ -250,7 +250,7 @@ def down(
     tiles = _load_rows(pointers, expert, k, HIDDEN)
     if TABLE_IS_EARLY:
         wait_for_inputs()
-    inputs = _load_slots(hidden, item, pair, CHUNK)
+    inputs = _load_slots(intermediate, item, pair, CHUNK)
 
     # Weights are loaded one round ahead, and so the table two.
     for start in range(0, size, AT_ONCE):
@@ -258,7 +258,7 @@ def down(
         pair = next_pair
         if start + AT_ONCE < size:
             tiles = _load_rows(pointers, next_expert, k, HIDDEN)
-            inputs = _load_slots(hidden, next_item, pair, CHUNK)
+            inputs = _load_slots(intermediate, next_item, pair, CHUNK)
             after = start + 2 * AT_ONCE + warp // SPLITS
             next_item, next_expert, next_pair = _read_item(table, after, size)
         updated = ()

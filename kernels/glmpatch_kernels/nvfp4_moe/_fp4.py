@@ -1,5 +1,7 @@
 """Loading NVFP4 warp tiles in their stored order, and expanding them to BF16 in registers."""
 
+from typing import Any, NamedTuple
+
 import triton
 
 from glmpatch_kernels._device import along, relabel, stream, tile_layout
@@ -12,6 +14,13 @@ TOP_K = gl.constexpr(layout.TOP_K)
 RUN = gl.constexpr(32)
 # `expand` returns weight / SHORTFALL: making up the last 2^8 would overflow a BF16 scale.
 SHORTFALL = gl.constexpr(256.0)
+
+
+class Nvfp4(NamedTuple):
+    """Every expert's w13 (gate and up) or w2 (down), in the stored order."""
+
+    packed: Any  # bytes [E, rows, K / 2]
+    scales: Any  # bytes [E, rows, K / 16]
 
 
 @triton.constexpr_function
@@ -79,15 +88,14 @@ def scale_place(row, pair, K: gl.constexpr):
 
 
 @jit
-def tile_pointers(values, scales, rows, K: gl.constexpr, CHUNK: gl.constexpr):
+def tile_pointers(matrix, rows, K: gl.constexpr, CHUNK: gl.constexpr):
     """Pointers to the first CHUNK weights of stored rows [warps, rows, 1] of a [*, K] matrix."""
     WORDS: gl.constexpr = tile_layout(rows.shape[0], 4)
     PAIRS: gl.constexpr = tile_layout(rows.shape[0], 1)
     words = relabel(rows, WORDS) * (K // 8) + along(2, CHUNK // 8, WORDS)
     pairs = scale_place(relabel(rows, PAIRS), along(2, CHUNK // 32, PAIRS), K)
-    return values.to(gl.pointer_type(gl.int32)) + words, scales.to(
-        gl.pointer_type(gl.int16)
-    ) + pairs
+    words = matrix.packed.to(gl.pointer_type(gl.int32)) + words
+    return words, matrix.scales.to(gl.pointer_type(gl.int16)) + pairs
 
 
 @jit

@@ -22,11 +22,13 @@ from glmpatch_kernels.nvfp4_moe._fp4 import (
     SHORTFALL,
     TOP_K,
     WIDTH,
+    Nvfp4,
     expand,
     pair_order,
     scale_place,
     swiglu,
 )
+from glmpatch_kernels.nvfp4_moe._routing import SharedExpert, Table
 
 _CHUNK = gl.constexpr(128)
 _ROW_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [8, 1], [1, 0]))
@@ -60,14 +62,14 @@ def _weight_buffers(COUNT: gl.constexpr):
 
 
 @jit
-def _fetch_weights(buffers, index, values, scales, row, k, wanted, K: gl.constexpr):
+def _fetch_weights(buffers, index, matrix, row, k, wanted, K: gl.constexpr):
     """Start copying the chunk at (`row`, `k`) of a stored [*, K] matrix into buffer `index`."""
     WORDS: gl.constexpr = gl.BlockedLayout([1, 4], [8, 4], [8, 1], [1, 0])
-    words = values.to(gl.pointer_type(gl.int32)) + row * (K // 8) + k // 8
+    words = matrix.packed.to(gl.pointer_type(gl.int32)) + row * (K // 8) + k // 8
     words += along(0, 256, WORDS, 2) * (K // 8) + along(1, _CHUNK // 8, WORDS, 2)
     async_copy.async_load(buffers[0].index(index), words, wanted)
     pair = gl.arange(0, 1024, gl.BlockedLayout([4], [32], [8], [0]))
-    pairs = scales.to(gl.pointer_type(gl.int16)) + row * (K // 32) + k * 4
+    pairs = matrix.scales.to(gl.pointer_type(gl.int16)) + row * (K // 32) + k * 4
     pairs += pair // 512 * (K * 4) + pair % 512
     async_copy.async_load(buffers[1].index(index), pairs, wanted)
 
@@ -132,23 +134,22 @@ def _in_source_order(first, second, SLOTS: gl.constexpr):
 def _fetch_stage(
     inputs, weights, sources, step, HIDDEN: gl.constexpr, STAGES: gl.constexpr, SPAN: gl.constexpr
 ):
-    x_rows, filled, values, scales, row = sources
+    x_rows, filled, w13, row = sources
     wanted = step < HIDDEN // (SPAN * _CHUNK)
     for i in gl.static_range(SPAN):
         index, k = step % STAGES * SPAN + i, (step * SPAN + i) * _CHUNK
-        _fetch_weights(weights, index, values, scales, row, k, wanted, HIDDEN)
+        _fetch_weights(weights, index, w13, row, k, wanted, HIDDEN)
         async_copy.async_load(inputs.index(index), x_rows + k, filled & wanted)
     async_copy.commit_group()
 
 
 @jit
-def gate_up(
+def gate_up_gemm(
     reordered,
-    values,
-    scales,
+    w13: Nvfp4,
     global_scales,
-    table,
-    hidden,
+    table: Table,
+    intermediate,
     HIDDEN: gl.constexpr,
     SLOTS: gl.constexpr,
     STAGES: gl.constexpr,
@@ -156,7 +157,7 @@ def gate_up(
     WGMMA: gl.constexpr,
     NATIVE_FP4: gl.constexpr,
 ):
-    """hidden [pairs, WIDTH], reordered, with the routing weight and down's global scale.
+    """intermediate [pairs, WIDTH], reordered, with the routing weight and down's global scale.
 
     A stage of the pipeline holds SPAN chunks.
     """
@@ -174,7 +175,7 @@ def gate_up(
         x_rows = reordered + (gl.maximum(pair, 0) // TOP_K).to(gl.int64) * HIDDEN + column
         inputs = gl.allocate_shared_memory(gl.bfloat16, [STAGES * SPAN, SLOTS, _CHUNK], _SWIZZLED)
         weights = _weight_buffers(STAGES * SPAN)
-        sources = (x_rows, pair >= 0, values, scales, row)
+        sources = (x_rows, pair >= 0, w13, row)
         for early in gl.static_range(AHEAD):
             _fetch_stage(inputs, weights, sources, gl.to_tensor(early), HIDDEN, STAGES, SPAN)
 
@@ -194,30 +195,31 @@ def gate_up(
         up, gate = y.reshape(SLOTS, 128, 2).split()
         gate *= gl.load(global_scales + expert * 3) * SHORTFALL
         up *= gl.load(global_scales + expert * 3 + 1) * SHORTFALL
-        share = gl.load(table.shares + item * SLOTS + index_of(up, 0))
-        share *= gl.load(global_scales + expert * 3 + 2) * SHORTFALL
-        result = mma_order(pair_order(swiglu(gate, up * share).to(gl.bfloat16), NATIVE_FP4), RUN)
+        routing_weight = gl.load(table.routing_weights + item * SLOTS + index_of(up, 0))
+        routing_weight *= gl.load(global_scales + expert * 3 + 2) * SHORTFALL
+        result = mma_order(
+            pair_order(swiglu(gate, up * routing_weight).to(gl.bfloat16), NATIVE_FP4), RUN
+        )
         place = pair * WIDTH + side * 128 + column
-        gl.store(hidden + place, gl.convert_layout(result, _ROW_LAYOUT), mask=pair >= 0)
+        gl.store(intermediate + place, gl.convert_layout(result, _ROW_LAYOUT), mask=pair >= 0)
 
 
 @jit
-def down(
-    hidden,
-    values,
-    scales,
-    table,
-    products,
+def down_gemm(
+    intermediate,
+    w2: Nvfp4,
+    table: Table,
+    expert_outputs,
     HIDDEN: gl.constexpr,
     SLOTS: gl.constexpr,
-    ROUNDS: gl.constexpr,
+    TURNS: gl.constexpr,
     WGMMA: gl.constexpr,
     NATIVE_FP4: gl.constexpr,
 ):
-    """products [pairs, HIDDEN]. A block keeps its item's activations for ROUNDS x 256 rows."""
+    """expert_outputs [pairs, HIDDEN]. A block keeps its item's activations for TURNS x 256 rows."""
     gl.static_assert(WIDTH == 2 * _CHUNK)
     item = gl.program_id(1)
-    start = gl.program_id(0) * ROUNDS * 256
+    start = gl.program_id(0) * TURNS * 256
     # The table was complete before the previous kernel started its work.
     size = gl.load(table.size, cache_modifier=".cg")
     expert = gl.load(table.experts + item, cache_modifier=".cg")
@@ -227,24 +229,22 @@ def down(
         row = expert * HIDDEN + start
         weights = _weight_buffers(4)
         for i in gl.static_range(2):
-            _fetch_weights(weights, i, values, scales, row, i * _CHUNK, item < size, WIDTH)
+            _fetch_weights(weights, i, w2, row, i * _CHUNK, item < size, WIDTH)
         owners = gl.allocate_shared_memory(gl.int32, [SLOTS, 1], _PLAIN_ROWS, pair)
         wait_for_inputs()
         inputs = gl.allocate_shared_memory(gl.bfloat16, [2, SLOTS, _CHUNK], _SWIZZLED)
-        rows = hidden + pair * WIDTH + along(1, _CHUNK, _ROW_LAYOUT, 2)
+        rows = intermediate + pair * WIDTH + along(1, _CHUNK, _ROW_LAYOUT, 2)
         for i in gl.static_range(2):
             async_copy.async_load(inputs.index(i), rows + i * _CHUNK, pair >= 0)
         async_copy.commit_group()
 
-        for turn in range(ROUNDS):
+        for turn in range(TURNS):
             async_copy.wait_group(0)
             gl.barrier()
             row += 256
             for j in gl.static_range(2):
                 index = (turn + 1) % 2 * 2 + j
-                _fetch_weights(
-                    weights, index, values, scales, row, j * _CHUNK, turn + 1 < ROUNDS, WIDTH
-                )
+                _fetch_weights(weights, index, w2, row, j * _CHUNK, turn + 1 < TURNS, WIDTH)
             async_copy.commit_group()
             first, second = _zeros(SLOTS, WGMMA), _zeros(SLOTS, WGMMA)
             for j in gl.static_range(2):
@@ -255,33 +255,32 @@ def down(
             y = _in_source_order(_finished(first, 0, WGMMA), _finished(second, 0, WGMMA), SLOTS)
             y = relabel(y.to(gl.bfloat16), _output_layout(SLOTS))
             owner = owners.load(y.type.layout)  # read again each turn: no registers to spare
-            columns = products + start + turn * 256 + index_of(y, 1)
+            columns = expert_outputs + start + turn * 256 + index_of(y, 1)
             gl.store(columns + owner.to(gl.int64) * HIDDEN, y, mask=owner >= 0)
         async_copy.wait_group(0)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def combine(
-    products,
-    shared_hidden,
-    shared_down,
+    expert_outputs,
+    shared: SharedExpert,
     out,
     tokens,
     HIDDEN: tl.constexpr,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """out [T, HIDDEN]: the shared expert's down projection plus each token's products, in order."""
+    """out [T, HIDDEN]: the shared expert's down projection plus each token's experts, in order."""
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     token = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)[:, None]
     within = tl.minimum(token, tokens - 1).to(tl.int64)
     total = tl.zeros([TOKENS, COLUMNS], tl.float32)
     for start in range(0, WIDTH, 64):
         k = start + tl.arange(0, 64)
-        inputs = tl.load(shared_hidden + within * WIDTH + k[None, :], cache_modifier=".cg")
-        total = tl.dot(inputs, tl.load(shared_down + column * WIDTH + k[:, None]), total)
+        inputs = tl.load(shared.intermediate + within * WIDTH + k[None, :], cache_modifier=".cg")
+        total = tl.dot(inputs, tl.load(shared.w2 + column * WIDTH + k[:, None]), total)
     wait_for_inputs()
     routed = tl.zeros([TOKENS, COLUMNS], tl.float32)
-    for rank in tl.static_range(TOP_K):
-        routed += tl.load(products + (within * TOP_K + rank) * HIDDEN + column).to(tl.float32)
+    for nth in tl.static_range(TOP_K):
+        routed += tl.load(expert_outputs + (within * TOP_K + nth) * HIDDEN + column).to(tl.float32)
     tl.store(out + within * HIDDEN + column, (routed + total).to(tl.bfloat16), mask=token < tokens)

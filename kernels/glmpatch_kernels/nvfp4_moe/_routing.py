@@ -1,7 +1,8 @@
 """From hidden states to a work table, with the shared expert's first half on the way.
 
 The table lists *items*: one expert and up to SLOTS of its tokens. An expert's items are adjacent,
-so its weights leave DRAM once. A slot holds a *pair*, token x TOP_K + the choice's rank, or -1.
+so its weights leave DRAM once. A slot holds a *pair*, token x TOP_K + the expert's place in that
+token's top K, or -1.
 """
 
 from typing import Any, NamedTuple
@@ -29,7 +30,25 @@ class Table(NamedTuple):
     size: Any  # int32 [1]: the number of items
     experts: Any  # int32 [items]
     pairs: Any  # int32 [items, SLOTS]
-    shares: Any  # FP32 [items, SLOTS]: routing weights
+    routing_weights: Any  # FP32 [items, SLOTS]
+
+
+class Router(NamedTuple):
+    weight: Any  # BF16 [E, H]
+    bias: Any  # FP32 [E]
+    routed_scale: float
+
+
+class SharedExpert(NamedTuple):
+    w13: Any  # BF16 [2 WIDTH, H], gate rows first
+    w2: Any  # BF16 [H, WIDTH]
+    intermediate: Any  # BF16 [T, WIDTH]: written while routing, read with the experts' w2
+
+
+class TopK(NamedTuple):
+    ids: Any  # bytes [T, TOP_K]
+    weights: Any  # FP32 [T, TOP_K]
+    counts: Any  # int32 [E]: the tokens of each expert
 
 
 @triton.constexpr_function
@@ -39,8 +58,8 @@ def score_layout(experts, warps):
 
 
 @jit
-def choose(logits, bias, routed_scale):
-    """For logits [T, E]: each expert's rank among the token's choices, or -1, and its weight.
+def select_experts(logits, bias, routed_scale):
+    """For logits [T, E]: each expert's place in the token's top K, or -1, and its weight.
 
     Ties go to the lowest index. A row of NaN, as in a graph's padding, still gets TOP_K experts.
     """
@@ -49,37 +68,37 @@ def choose(logits, bias, routed_scale):
     biased = scores + bias
     bits = gl.where(biased == biased, biased, 0.0).to(gl.int32, bitcast=True)
     keys = bits ^ (bits >> 31 & 0x7FFFFFFF)  # integers in the order of the floats
-    for rank in range(TOP_K):
+    for nth in range(TOP_K):
         best = gl.max(keys, 1)[:, None]
         winner = gl.min(gl.where(keys == best, expert, logits.shape[1]), 1)[:, None]
-        # Below every float's key, so a taken expert stays out and remembers its rank.
-        keys = gl.where(expert == winner, _LOWEST + rank, keys)
+        # Below every float's key, so a taken expert stays out and remembers its place.
+        keys = gl.where(expert == winner, _LOWEST + nth, keys)
     taken = keys < _LOWEST + TOP_K
     scores = gl.where(taken, scores, 0.0)
-    shares = scores / (gl.sum(scores, 1)[:, None] + 1e-20) * routed_scale
-    return gl.where(taken, keys & (TOP_K - 1), -1), shares
+    routing_weights = scores / (gl.sum(scores, 1)[:, None] + 1e-20) * routed_scale
+    return gl.where(taken, keys & (TOP_K - 1), -1), routing_weights
 
 
 @jit
-def _write_table(table, ranks, shares, WARPS: gl.constexpr):
-    """Write items of 8 slots from all tokens' ranks and weights [T, E], a thread to an expert."""
+def _write_table(table, topk_place, routing_weights, WARPS: gl.constexpr):
+    """Write items of 8 slots from all tokens' places and weights [T, E], a thread to an expert."""
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [1, WARPS], [1, 0])
-    ranks = gl.convert_layout(ranks, LAYOUT)
-    shares = gl.convert_layout(shares, LAYOUT)
-    taken = (ranks >= 0).to(gl.int32)
+    topk_place = gl.convert_layout(topk_place, LAYOUT)
+    routing_weights = gl.convert_layout(routing_weights, LAYOUT)
+    taken = (topk_place >= 0).to(gl.int32)
     count = gl.sum(taken, 0)[None, :]
     items = (count + 7) // 8
     end = cumsum(items, 1)
     first = end - items
-    expert = index_of(ranks, 1)
-    gl.store(table.size + expert * 0, end, mask=expert == ranks.shape[1] - 1)
+    expert = index_of(topk_place, 1)
+    gl.store(table.size + expert * 0, end, mask=expert == topk_place.shape[1] - 1)
 
     slot = first * 8 + cumsum(taken, 0) - 1
-    gl.store(table.pairs + slot, index_of(ranks, 0) * TOP_K + ranks, mask=ranks >= 0)
-    gl.store(table.shares + slot, shares, mask=ranks >= 0)
+    gl.store(table.pairs + slot, index_of(topk_place, 0) * TOP_K + topk_place, mask=topk_place >= 0)
+    gl.store(table.routing_weights + slot, routing_weights, mask=topk_place >= 0)
     spare = count + along(0, 8, LAYOUT, 2)
     gl.store(table.pairs + first * 8 + spare, -1, mask=spare < items * 8)
-    item = along(0, (ranks.shape[0] + 7) // 8, LAYOUT, 2)
+    item = along(0, (topk_place.shape[0] + 7) // 8, LAYOUT, 2)
     gl.store(table.experts + first + item, expert, mask=item < items)
 
 
@@ -95,17 +114,14 @@ def _reorder(x, reordered, place, mask, FOR_GROUPED: gl.constexpr, NATIVE_FP4: g
 @jit(do_not_specialize=["tokens"])
 def route_few(
     x,
-    router,
-    bias,
-    shared_gate_up,
+    router: Router,
+    shared: SharedExpert,
     global_scales,
     logits,
-    shared_hidden,
     reordered,
     arrivals,
-    table,
+    table: Table,
     tokens,
-    routed_scale,
     HIDDEN: gl.constexpr,
     EXPERTS: gl.constexpr,
     TOKENS: gl.constexpr,
@@ -135,25 +151,28 @@ def route_few(
     first_channel = (block - ROUTER_BLOCKS) * 4
     row = along(1, 8, TILE) + along(0, WARPS, TILE) * 0
     if block < ROUTER_BLOCKS:
-        weights = router
+        weights = router.weight
         row = block * 8 + row
     else:
-        weights = shared_gate_up
+        weights = shared.w13
         row = row % 2 * WIDTH + first_channel + row // 2
     expert = along(1, EXPERTS, SCORES, 2)
-    biases = gl.load(bias + expert)
+    biases = gl.load(router.bias + expert)
     gate_scale = gl.load(global_scales + EXPERTS * 3)
     up_scale = gl.load(global_scales + EXPERTS * 3 + 1) * gl.load(global_scales + EXPERTS * 3 + 2)
-    DEPTH: gl.constexpr = 48 // WARPS
-    y = dense_product(weights + row * HIDDEN, x, HIDDEN, tokens, HIDDEN, COLUMNS, DEPTH)
+    PREFETCH: gl.constexpr = 48 // WARPS
+    y = dense_product(weights + row * HIDDEN, x, HIDDEN, tokens, HIDDEN, COLUMNS, PREFETCH)
 
     if block >= ROUTER_BLOCKS:
         gate, up = split_rows(y)
-        hidden = swiglu(gate * gate_scale, up * up_scale)
+        intermediate = swiglu(gate * gate_scale, up * up_scale)
         gl.store(
-            shared_hidden + index_of(hidden, 1) * WIDTH + first_channel + index_of(hidden, 0),
-            hidden.to(gl.bfloat16),
-            mask=(index_of(hidden, 1) < tokens) & (index_of(hidden, 0) < 4),
+            shared.intermediate
+            + index_of(intermediate, 1) * WIDTH
+            + first_channel
+            + index_of(intermediate, 0),
+            intermediate.to(gl.bfloat16),
+            mask=(index_of(intermediate, 1) < tokens) & (index_of(intermediate, 0) < 4),
         )
     else:
         gl.store(
@@ -168,17 +187,19 @@ def route_few(
                 token = along(0, TOKENS, SCORES, 2)
                 rows = logits + gl.minimum(token, tokens - 1) * EXPERTS
                 scores = gl.load(rows + expert, cache_modifier=".cg")
-                ranks, shares = choose(scores, biases, routed_scale)
-                _write_table(table, gl.where(token < tokens, ranks, -1), shares, WARPS)
+                topk_place, routing_weights = select_experts(scores, biases, router.routed_scale)
+                _write_table(
+                    table, gl.where(token < tokens, topk_place, -1), routing_weights, WARPS
+                )
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def project_many(
     x,
-    router,
-    shared_gate_up,
+    router: Router,
+    shared: SharedExpert,
     sums,
-    counts,
+    topk: TopK,
     tokens,
     HIDDEN: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -191,15 +212,15 @@ def project_many(
     token = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
     row = tl.arange(0, ROWS)
     if first_row < EXPERTS:
-        weights = router + first_row * HIDDEN
+        weights = router.weight + first_row * HIDDEN
     else:
-        weights = shared_gate_up + (first_row - EXPERTS) * HIDDEN
+        weights = shared.w13 + (first_row - EXPERTS) * HIDDEN
     k = split * (HIDDEN // SPLITS) + tl.arange(0, 64)
     inputs = x + tl.minimum(token, tokens - 1)[:, None].to(tl.int64) * HIDDEN + k[None, :]
     weights = weights + row[None, :] * HIDDEN + k[:, None]
     wait_for_inputs()
     if tl.program_id(1) + split + first_row == 0:
-        tl.store(counts + tl.arange(0, EXPERTS), 0)
+        tl.store(topk.counts + tl.arange(0, EXPERTS), 0)
     y = tl.zeros([TOKENS, ROWS], tl.float32)
     for start in range(0, HIDDEN // SPLITS, 64):
         y = tl.dot(tl.load(inputs + start), tl.load(weights + start), y)
@@ -219,14 +240,11 @@ def _summed(sums, column, STRIDE: gl.constexpr, SPLITS: gl.constexpr):
 def route_token(
     x,
     sums,
-    bias,
+    router: Router,
+    shared: SharedExpert,
     global_scales,
-    choices,
-    choice_shares,
-    counts,
-    shared_hidden,
+    topk: TopK,
     reordered,
-    routed_scale,
     HIDDEN: gl.constexpr,
     EXPERTS: gl.constexpr,
     SPLITS: gl.constexpr,
@@ -235,7 +253,7 @@ def route_token(
 ):
     """One warp to a token and a job, from `project_many`'s sums.
 
-    Job 0 writes its choices, bytes [T, TOP_K], and counts them; job 1 the shared expert's
+    Job 0 writes its top K and counts them; job 1 the shared expert's
     activation; the rest reorder 2,048 values of x each.
     """
     STRIDE: gl.constexpr = EXPERTS + 2 * WIDTH
@@ -246,17 +264,19 @@ def route_token(
     if job == 0:
         expert = along(1, EXPERTS, SCORES, 2)
         logits = _summed(sums, expert, STRIDE, SPLITS)
-        ranks, shares = choose(logits, gl.load(bias + expert), routed_scale)
-        gl.store(choices + token * TOP_K + ranks, expert.to(gl.uint8), mask=ranks >= 0)
-        gl.store(choice_shares + token * TOP_K + ranks, shares, mask=ranks >= 0)
-        gl.atomic_add(counts + expert, 1, mask=ranks >= 0, sem="relaxed")
+        topk_place, routing_weights = select_experts(
+            logits, gl.load(router.bias + expert), router.routed_scale
+        )
+        gl.store(topk.ids + token * TOP_K + topk_place, expert.to(gl.uint8), mask=topk_place >= 0)
+        gl.store(topk.weights + token * TOP_K + topk_place, routing_weights, mask=topk_place >= 0)
+        gl.atomic_add(topk.counts + expert, 1, mask=topk_place >= 0, sem="relaxed")
     elif job == 1:
         channel = along(1, WIDTH, score_layout(WIDTH, 1), 2)
         scales = global_scales + EXPERTS * 3
         gate = _summed(sums, EXPERTS + channel, STRIDE, SPLITS) * gl.load(scales)
         up = _summed(sums, EXPERTS + WIDTH + channel, STRIDE, SPLITS) * gl.load(scales + 1)
-        hidden = swiglu(gate, up * gl.load(scales + 2))
-        gl.store(shared_hidden + token * WIDTH + channel, hidden.to(gl.bfloat16))
+        intermediate = swiglu(gate, up * gl.load(scales + 2))
+        gl.store(shared.intermediate + token * WIDTH + channel, intermediate.to(gl.bfloat16))
     else:
         LINE: gl.constexpr = gl.BlockedLayout([8], [32], [1], [0])
         place = token.to(gl.int64) * HIDDEN + (job - 2) * 2048 + gl.arange(0, 2048, LINE)
@@ -265,10 +285,8 @@ def route_token(
 
 @triton.jit(do_not_specialize=["tokens"])
 def sort_pairs(
-    choices,
-    choice_shares,
-    counts,
-    table,
+    topk: TopK,
+    table: Table,
     tokens,
     EXPERTS: tl.constexpr,
     SLOTS: tl.constexpr,
@@ -278,25 +296,25 @@ def sort_pairs(
     expert = tl.program_id(0)
     wait_for_inputs()
     every = tl.arange(0, EXPERTS)
-    count = tl.load(counts + expert)
+    count = tl.load(topk.counts + expert)
     items = tl.cdiv(count, SLOTS)
-    first = tl.sum(tl.where(every < expert, tl.cdiv(tl.load(counts + every), SLOTS), 0))
+    first = tl.sum(tl.where(every < expert, tl.cdiv(tl.load(topk.counts + every), SLOTS), 0))
     if expert == EXPERTS - 1:
         tl.store(table.size, first + items)
     spare = count + tl.arange(0, SLOTS)
     tl.store(table.pairs + first * SLOTS + spare, -1, mask=spare < items * SLOTS)
 
-    rank = tl.arange(0, TOP_K)[None, :]
+    nth = tl.arange(0, TOP_K)[None, :]
     filled = first * SLOTS
     for start in range(0, tokens, TOKENS):
         token = start + tl.arange(0, TOKENS)
-        pairs = token[:, None] * TOP_K + rank
+        pairs = token[:, None] * TOP_K + nth
         real = token[:, None] < tokens
-        mine = real & (tl.load(choices + pairs, mask=real).to(tl.int32) == expert)
+        mine = real & (tl.load(topk.ids + pairs, mask=real).to(tl.int32) == expert)
         pair = tl.max(tl.where(mine, pairs, -1), 1)
         taken = pair >= 0
         slot = filled + tl.cumsum(taken.to(tl.int32), 0) - 1
         tl.store(table.pairs + slot, pair, mask=taken)
-        tl.store(table.shares + slot, tl.load(choice_shares + pair, mask=taken), mask=taken)
+        tl.store(table.routing_weights + slot, tl.load(topk.weights + pair, mask=taken), mask=taken)
         tl.store(table.experts + slot // SLOTS, expert, mask=taken & (slot % SLOTS == 0))
         filled += tl.sum(taken.to(tl.int32))

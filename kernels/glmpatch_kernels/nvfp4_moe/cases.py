@@ -1,7 +1,11 @@
 """Seeded weights and inputs for checks and benchmarks."""
 
+from collections.abc import Iterator
+
 import torch
 
+from glmpatch_kernels.checking import worst_row_error
+from glmpatch_kernels.nvfp4_moe import reference
 from glmpatch_kernels.nvfp4_moe.config import MoeConfig
 from glmpatch_kernels.nvfp4_moe.layout import WIDTH, MoeWeights
 from glmpatch_kernels.nvfp4_moe.op import moe_block
@@ -44,3 +48,10 @@ def rehearse(tokens: int, config: MoeConfig, experts: int = 256, hidden: int = 6
     """Call the op on meta tensors, which inside `compile_only` compiles its kernels."""
     x = torch.empty(tokens, hidden, dtype=torch.bfloat16, device="meta")
     moe_block(x, random_weights(experts, hidden, "meta"), config)
+
+
+def self_check() -> Iterator[tuple[str, float]]:
+    """Errors against FP32, at sizes that the interpreter runs in seconds."""
+    weights, x = random_weights(32, 2048, "cpu"), torch.randn(2, 2048).bfloat16()
+    out = moe_block(x, weights, MoeConfig(up_rows=128, up_chunk=256, down_tiles=4))
+    yield "NVFP4 MoE block", worst_row_error(out, reference.moe_block(x, weights))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from glmpatch_kernels.checking import require_tensor
+from glmpatch_kernels.arguments import require_tensor
 
 WIDTH = 256
 """Channels of one expert on one rank: GLM-5.2 at TP=8."""

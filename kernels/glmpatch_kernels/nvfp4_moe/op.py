@@ -4,7 +4,7 @@ import torch
 import triton
 
 from glmpatch_kernels.launching import launch, target_arch
-from glmpatch_kernels.nvfp4_moe import _decode, _grouped, _routing
+from glmpatch_kernels.nvfp4_moe import _decode, _fp4, _grouped, _routing
 from glmpatch_kernels.nvfp4_moe.config import DECODE_TOKENS, FUSED_ROUTING_TOKENS, MoeConfig
 from glmpatch_kernels.nvfp4_moe.layout import TOP_K, WIDTH, MoeWeights
 from glmpatch_kernels.toolchain import has_native_fp4
@@ -38,7 +38,7 @@ class _Call:
 
     def __init__(self, x: torch.Tensor, weights: MoeWeights, config: MoeConfig) -> None:
         self.x, self.weights, self.config = x, weights, config
-        self.tokens, self.hidden = x.shape
+        self.tokens, self.hidden_size = x.shape
         self.experts = len(weights.router)
         self.native_fp4 = _native_fp4(config)
         pairs, slots = self.tokens * TOP_K, config.slots
@@ -48,33 +48,37 @@ class _Call:
             size=x.new_empty(1, dtype=torch.int32),
             experts=x.new_empty(self.items, dtype=torch.int32),
             pairs=x.new_empty(self.items, slots, dtype=torch.int32),
-            shares=x.new_empty(self.items, slots, dtype=torch.float32),
+            routing_weights=x.new_empty(self.items, slots, dtype=torch.float32),
         )
-        self.shared_hidden = x.new_empty(self.tokens, WIDTH)
+        self.w13 = _fp4.Nvfp4(weights.gate_up, weights.gate_up_scales)
+        self.w2 = _fp4.Nvfp4(weights.down, weights.down_scales)
+        self.router = _routing.Router(weights.router, weights.router_bias, weights.routed_scale)
+        self.shared = _routing.SharedExpert(
+            weights.shared_gate_up, weights.shared_down, x.new_empty(self.tokens, WIDTH)
+        )
         self.out = torch.empty_like(x)
         # Gate/up has read this before anything is written to the output.
         self.reordered = self.out
 
     def decode(self) -> torch.Tensor:
-        x, w, config = self.x, self.weights, self.config
+        x, config = self.x, self.config
         lone_token = config.lone_token and self.tokens == 1 and not config.up_stages
         logits = x.new_empty(self.tokens, self.experts, dtype=torch.float32)
         if self.tokens <= FUSED_ROUTING_TOKENS:
             self._route_few(logits, write_table=not lone_token)
         else:
             self._route_many()
-        hidden = x.new_empty(self.items, 8, WIDTH)
+        intermediate = x.new_empty(self.items, 8, WIDTH)
         if config.up_stages:
-            self._gate_up_in_cute(hidden)
+            self._gate_up_in_cute(intermediate)
         else:
-            self._gate_up(logits, hidden, lone_token)
-        tiles = config.down_tiles if self.hidden % (16 * config.down_tiles) == 0 else 1
+            self._gate_up_in_gluon(logits, intermediate, lone_token)
+        tiles = config.down_tiles if self.hidden_size % (16 * config.down_tiles) == 0 else 1
         launch(
-            _decode.down,
-            (self.hidden // (16 * tiles),),
-            *(hidden, w.down, w.down_scales, self.shared_hidden, w.shared_down, self.table),
-            *(self.out, self.tokens),
-            HIDDEN=self.hidden,
+            _decode.down_gemv,
+            (self.hidden_size // (16 * tiles),),
+            *(intermediate, self.w2, self.shared, self.table, self.out, self.tokens),
+            HIDDEN=self.hidden_size,
             TOKENS=max(8, triton.next_power_of_2(self.tokens)),
             TILES=tiles,
             WARPS=config.down_warps,
@@ -88,13 +92,13 @@ class _Call:
     def grouped(self) -> torch.Tensor:
         x, w, config = self.x, self.weights, self.config
         self._route_many()
-        hidden = x.new_empty(self.tokens * TOP_K, WIDTH)
-        products = x.new_empty(self.tokens * TOP_K, self.hidden)
-        common = {"HIDDEN": self.hidden, "SLOTS": config.slots, "WGMMA": config.wgmma}
+        intermediate = x.new_empty(self.tokens * TOP_K, WIDTH)
+        expert_outputs = x.new_empty(self.tokens * TOP_K, self.hidden_size)
+        common = {"HIDDEN": self.hidden_size, "SLOTS": config.slots, "WGMMA": config.wgmma}
         launch(
-            _grouped.gate_up,
+            _grouped.gate_up_gemm,
             (2, self.items),
-            *(self.reordered, w.gate_up, w.gate_up_scales, w.global_scales, self.table, hidden),
+            *(self.reordered, self.w13, w.global_scales, self.table, intermediate),
             **common,
             NATIVE_FP4=self.native_fp4,
             STAGES=config.stages,
@@ -102,22 +106,22 @@ class _Call:
             warps=8,
         )
         launch(
-            _grouped.down,
-            (self.hidden // (256 * config.turns_per_block), self.items),
-            *(hidden, w.down, w.down_scales, self.table, products),
+            _grouped.down_gemm,
+            (self.hidden_size // (256 * config.turns_per_block), self.items),
+            *(intermediate, self.w2, self.table, expert_outputs),
             **common,
             NATIVE_FP4=self.native_fp4,
-            ROUNDS=config.turns_per_block,
+            TURNS=config.turns_per_block,
             warps=8,
         )
         launch(
             _grouped.combine,
             (
-                self.hidden // config.combine_columns,
+                self.hidden_size // config.combine_columns,
                 triton.cdiv(self.tokens, config.combine_tokens),
             ),
-            *(products, self.shared_hidden, w.shared_down, self.out, self.tokens),
-            HIDDEN=self.hidden,
+            *(expert_outputs, self.shared, self.out, self.tokens),
+            HIDDEN=self.hidden_size,
             TOKENS=config.combine_tokens,
             COLUMNS=config.combine_columns,
             warps=4 if config.combine_tokens * config.combine_columns <= 4096 else 8,
@@ -125,14 +129,16 @@ class _Call:
         )
         return self.out
 
-    def _gate_up(self, logits: torch.Tensor, hidden: torch.Tensor, lone_token: bool) -> None:
+    def _gate_up_in_gluon(
+        self, logits: torch.Tensor, intermediate: torch.Tensor, lone_token: bool
+    ) -> None:
         w, config = self.weights, self.config
         launch(
-            _decode.gate_up,
+            _decode.gate_up_gemv,
             (2 * WIDTH // config.up_rows, self.items),
-            *(self.reordered, w.gate_up, w.gate_up_scales, w.global_scales, w.down, w.down_scales),
-            *(logits, w.router_bias, self.table, hidden, w.routed_scale, self.hidden),
-            HIDDEN=self.hidden,
+            *(self.reordered, self.w13, self.w2, w.global_scales, self.router, logits),
+            *(self.table, intermediate, self.hidden_size),
+            HIDDEN=self.hidden_size,
             EXPERTS=self.experts,
             ROWS=config.up_rows,
             WARPS=config.up_warps,
@@ -144,28 +150,23 @@ class _Call:
             warps=config.up_warps,
         )
 
-    def _gate_up_in_cute(self, hidden: torch.Tensor) -> None:
+    def _gate_up_in_cute(self, intermediate: torch.Tensor) -> None:
         from glmpatch_kernels.nvfp4_moe import _cute  # takes seconds
 
         config = self.config
         shape = {"rows": config.up_rows, "warps": config.up_warps, "stages": config.up_stages}
-        _cute.gate_up(self.reordered, self.weights, self.table, hidden, self.native_fp4, **shape)
+        _cute.launch_gate_up(
+            self.reordered, self.weights, self.table, intermediate, self.native_fp4, **shape
+        )
 
     def _route_few(self, logits: torch.Tensor, write_table: bool) -> None:
         w, warps = self.weights, self.config.router_warps
         launch(
             _routing.route_few,
-            ((self.experts + 2 * WIDTH) // 8 + self.hidden // 512,),
-            *(self.x, w.router, w.router_bias, w.shared_gate_up, w.global_scales, logits),
-            *(
-                self.shared_hidden,
-                self.reordered,
-                w._arrivals,
-                self.table,
-                self.tokens,
-                w.routed_scale,
-            ),
-            HIDDEN=self.hidden,
+            ((self.experts + 2 * WIDTH) // 8 + self.hidden_size // 512,),
+            *(self.x, self.router, self.shared, w.global_scales, logits),
+            *(self.reordered, w._arrivals, self.table, self.tokens),
+            HIDDEN=self.hidden_size,
             EXPERTS=self.experts,
             TOKENS=triton.next_power_of_2(self.tokens),
             WARPS=warps,
@@ -184,15 +185,17 @@ class _Call:
         rows = min(rows, self.experts)
         columns = self.experts + 2 * WIDTH
         sums = x.new_empty(tokens, splits, columns, dtype=torch.float32)
-        counts = x.new_empty(self.experts, dtype=torch.int32)
-        choices = x.new_empty(tokens, TOP_K, dtype=torch.uint8)
-        shares = x.new_empty(tokens, TOP_K, dtype=torch.float32)
-        self._routing_buffers = (sums, counts, choices, shares)
+        topk = _routing.TopK(
+            ids=x.new_empty(tokens, TOP_K, dtype=torch.uint8),
+            weights=x.new_empty(tokens, TOP_K, dtype=torch.float32),
+            counts=x.new_empty(self.experts, dtype=torch.int32),
+        )
+        self._routing_buffers = (sums, topk)
         launch(
             _routing.project_many,
             (columns // rows, triton.cdiv(tokens, block), splits),
-            *(x, w.router, w.shared_gate_up, sums, counts, tokens),
-            HIDDEN=self.hidden,
+            *(x, self.router, self.shared, sums, topk, tokens),
+            HIDDEN=self.hidden_size,
             EXPERTS=self.experts,
             TOKENS=block,
             ROWS=rows,
@@ -202,10 +205,9 @@ class _Call:
         )
         launch(
             _routing.route_token,
-            (tokens, 2 + self.hidden // 2048),
-            *(x, sums, w.router_bias, w.global_scales, choices, shares, counts),
-            *(self.shared_hidden, self.reordered, w.routed_scale),
-            HIDDEN=self.hidden,
+            (tokens, 2 + self.hidden_size // 2048),
+            *(x, sums, self.router, self.shared, w.global_scales, topk, self.reordered),
+            HIDDEN=self.hidden_size,
             EXPERTS=self.experts,
             SPLITS=splits,
             FOR_GROUPED=self.config.slots > 8,
@@ -215,7 +217,7 @@ class _Call:
         launch(
             _routing.sort_pairs,
             (self.experts,),
-            *(choices, shares, counts, self.table, tokens),
+            *(topk, self.table, tokens),
             EXPERTS=self.experts,
             SLOTS=self.config.slots,
             TOKENS=256 if tokens <= 256 else 1024,

@@ -25,22 +25,22 @@ def route(x: torch.Tensor, weights: MoeWeights) -> tuple[torch.Tensor, torch.Ten
     scores = (x.double() @ weights.router.double().T).float().sigmoid()
     ranked, order = (scores + weights.router_bias).sort(dim=1, descending=True, stable=True)
     chosen = scores.gather(1, order[:, :TOP_K])
-    shares = chosen / (chosen.sum(1, keepdim=True) + 1e-20) * weights.routed_scale
-    return order[:, :TOP_K], shares, ranked[:, TOP_K - 1] - ranked[:, TOP_K]
+    routing_weights = chosen / (chosen.sum(1, keepdim=True) + 1e-20) * weights.routed_scale
+    return order[:, :TOP_K], routing_weights, ranked[:, TOP_K - 1] - ranked[:, TOP_K]
 
 
 def _expert(
     x: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor, global_scales: torch.Tensor
 ) -> torch.Tensor:
     gate, up = (x @ gate_up.T).chunk(2, dim=1)
-    hidden = torch.nn.functional.silu(gate * global_scales[0]) * up * global_scales[1]
-    return hidden @ down.T * global_scales[2]
+    intermediate = torch.nn.functional.silu(gate * global_scales[0]) * up * global_scales[1]
+    return intermediate @ down.T * global_scales[2]
 
 
 def moe_block(x: torch.Tensor, weights: MoeWeights) -> torch.Tensor:
     """x [T, H] to the block's un-reduced output, FP32 [T, H]."""
     x = x.float()
-    experts, shares, _ = route(x, weights)
+    experts, routing_weights, _ = route(x, weights)
     scales = weights.global_scales
     out = _expert(x, weights.shared_gate_up.float(), weights.shared_down.float(), scales[-1])
     for expert in experts.unique().tolist():
@@ -49,7 +49,7 @@ def moe_block(x: torch.Tensor, weights: MoeWeights) -> torch.Tensor:
         down = to_checkpoint_order(weights.down[one], weights.down_scales[one], gated=False)
         tokens, places = (experts == expert).nonzero(as_tuple=True)
         y = _expert(x[tokens], dequantize(*gate_up)[0], dequantize(*down)[0], scales[expert])
-        out[tokens] += y * shares[tokens, places, None]
+        out[tokens] += y * routing_weights[tokens, places, None]
     return out
 
 

@@ -9,9 +9,9 @@ def project(
     x,
     first,
     second,
-    gain,
+    norm_weight,
     out,
-    squares,
+    sum_squares,
     tokens,
     x_stride,
     K: gl.constexpr,
@@ -21,24 +21,26 @@ def project(
     TOKENS: gl.constexpr,
     ROWS: gl.constexpr,
     WARPS: gl.constexpr,
-    DEPTH: gl.constexpr,
+    PREFETCH: gl.constexpr,
 ):
     """out [T, OUT_ROWS] = x @ [first; second]^T.
 
-    The first NORMED_ROWS outputs get half of an RMSNorm: its gain. Their squares, summed for each
-    block, go to `squares` [T, blocks]. What follows is linear, so the division can come later.
+    The first NORMED_ROWS outputs get half of an RMSNorm: its weight. Their squares, summed for each
+    block, go to `sum_squares` [T, blocks]. What follows is linear, so the division can come later.
     """
     TILE: gl.constexpr = tile_layout(WARPS, 8)
     block = gl.program_id(0)
     start = block * ROWS
     weights = first + start * K if start < FIRST_ROWS else second + (start - FIRST_ROWS) * K
     rows = weights + along(1, ROWS, TILE) * K + along(0, WARPS, TILE) * 0
-    y = dense_product(rows, x, x_stride, tokens, K, TOKENS, DEPTH)
+    y = dense_product(rows, x, x_stride, tokens, K, TOKENS, PREFETCH)
     row, token = index_of(y, 0), index_of(y, 1)
     if NORMED_ROWS > 0:  # noqa: SIM102 (the outer test is for the compiler)
         if start < NORMED_ROWS:
             total = gl.sum(gl.where(row < ROWS, y * y, 0.0), 0)[None, :]
-            gl.store(squares + token * (NORMED_ROWS // ROWS) + block, total, mask=token < tokens)
-            y *= gl.load(gain + start + row % ROWS).to(gl.float32)
+            gl.store(
+                sum_squares + token * (NORMED_ROWS // ROWS) + block, total, mask=token < tokens
+            )
+            y *= gl.load(norm_weight + start + row % ROWS).to(gl.float32)
     place = token * OUT_ROWS + start + row
     gl.store(out + place, y.to(gl.bfloat16), mask=(token < tokens) & (row < ROWS))

@@ -1,7 +1,10 @@
 """Seeded weights and caches for checks and benchmarks. They draw from torch's global generator."""
 
+from collections.abc import Iterator
+
 import torch
 
+from glmpatch_kernels.projection import reference
 from glmpatch_kernels.projection.config import GemmConfig, QueryConfig
 from glmpatch_kernels.projection.layout import (
     INDEX_DIM,
@@ -13,7 +16,7 @@ from glmpatch_kernels.projection.layout import (
     QueryWeights,
 )
 from glmpatch_kernels.projection.op import linear, prepare_attention
-from glmpatch_kernels.sparse_mla.layout import HEADS, LATENT, PAGE, ROPE
+from glmpatch_kernels.sparse_mla.layout import HEADS, LATENT, PAGE, ROPE, SCALED_ROW
 
 POSITIONS = 256
 INDEX_ROW = INDEX_DIM + 4
@@ -77,3 +80,13 @@ def rehearse_queries(
 
 def rehearse_linear(tokens: int, config: GemmConfig, rows: int, depth: int) -> None:
     linear(random_matrix(tokens, depth, "meta"), random_matrix(rows, depth, "meta"), config)
+
+
+def self_check() -> Iterator[tuple[str, float]]:
+    """Errors against FP32, at sizes that the interpreter runs in seconds."""
+    x, positions = torch.randn(2, 2048).bfloat16(), torch.tensor([3, 200])
+    weights = random_weights(2048, "cpu", indexer=True, blackwell=False)
+    slots = empty_slots(2, SCALED_ROW, "cpu"), empty_slots(2, INDEX_ROW, "cpu")
+    selection, config = torch.empty(2, 64, dtype=torch.int32), QueryConfig(32, b_rows=128)
+    queries = prepare_attention(x, positions, weights, *slots, selection, config)
+    yield "projections", reference.error(x, positions, weights, *slots, queries)

@@ -10,9 +10,7 @@ MOST_TOKENS = 32
 class GemmConfig:
     rows: int = 16  # of the weight, for each block
     warps: int = 8  # they split K
-    depth: int = (
-        2  # chunks of 128 that a warp loads ahead, the first ones before its input is ready
-    )
+    depth: int = 2  # of the prefetch: chunks of 128 that a warp loads ahead
     registers: int = 128  # for each thread
 
 

@@ -24,8 +24,8 @@ class IndexerWeights:
 @dataclass(frozen=True)
 class QueryWeights:
     qkv_a: torch.Tensor  # BF16 [Q_LORA + LATENT + ROPE, hidden]
-    q_gain: torch.Tensor  # [Q_LORA], of an RMSNorm
-    kv_gain: torch.Tensor  # [LATENT], of an RMSNorm
+    q_gain: torch.Tensor  # [Q_LORA]: an RMSNorm's weight
+    kv_gain: torch.Tensor  # [LATENT]: an RMSNorm's weight
     eps: float
     q_b: torch.Tensor  # BF16 [HEADS x (NOPE + ROPE), Q_LORA]
     w_uk: torch.Tensor  # BF16 [HEADS, NOPE, LATENT], its last axis contiguous

@@ -4,7 +4,7 @@ import torch
 import triton
 
 from glmpatch_kernels.launching import launch
-from glmpatch_kernels.projection import _finish, _gemm
+from glmpatch_kernels.projection import _gemm, _norm_rope
 from glmpatch_kernels.projection.config import MOST_TOKENS, GemmConfig, QueryConfig
 from glmpatch_kernels.projection.layout import (
     INDEX_DIM,
@@ -39,36 +39,46 @@ def prepare_attention(
     tokens, indexer = len(x), weights.indexer
     if (indexer is None) != (index is None):
         raise ValueError("an indexer's weights and its cache come together")
-    squares = x.new_empty(tokens, Q_LORA // config.a_rows, dtype=torch.float32)
+    sum_squares = x.new_empty(tokens, Q_LORA // config.a_rows, dtype=torch.float32)
     extra_a, extra_b = (indexer.key_and_weights, indexer.query) if indexer else (None, None)
-    low_rank = _project(x, weights.qkv_a, extra_a, config.a, norm=(weights.q_gain, squares))
-    heads = _project(low_rank[:, :Q_LORA], weights.q_b, extra_b, config.b)
+    qkv_lora = _project(x, weights.qkv_a, extra_a, config.a, norm=(weights.q_gain, sum_squares))
+    q = _project(qkv_lora[:, :Q_LORA], weights.q_b, extra_b, config.b)
 
     dtype = torch.bfloat16 if weights.query_scale is None else torch.float8_e4m3fn
-    query = x.new_empty(tokens, HEADS, LATENT + ROPE, dtype=dtype)
-    result = Queries(query, None, None)
-    index_arguments: tuple[torch.Tensor | None, ...] = (None,) * 8
+    mla = _norm_rope.Mla(
+        w_uk=weights.w_uk,
+        w_uk_head_stride=weights.w_uk.stride(0),
+        kv_norm_weight=weights.kv_gain,
+        eps=weights.eps,
+        cos_sin=weights.cos_sin,
+        cache=kv.cache,
+        page_stride=kv.cache.stride(0),
+        inverse_cache_scale=1 / weights.cache_scale,
+        query=x.new_empty(tokens, HEADS, LATENT + ROPE, dtype=dtype),
+        inverse_query_scale=1 / (weights.query_scale or 1.0),
+    )
+    result, indexing = Queries(mla.query, None, None), None
     if indexer and index:
-        result = Queries(
-            query,
-            x.new_empty(tokens, INDEX_HEADS, INDEX_DIM, dtype=torch.float8_e4m3fn),
-            x.new_empty(tokens, INDEX_HEADS, dtype=torch.float32),
+        indexing = _norm_rope.Indexer(
+            norm_weight=indexer.norm_gain,
+            norm_bias=indexer.norm_bias,
+            eps=indexer.norm_eps,
+            cos_sin=indexer.cos_sin,
+            cache=index.cache,
+            page_stride=index.cache.stride(0),
+            query=x.new_empty(tokens, INDEX_HEADS, INDEX_DIM, dtype=torch.float8_e4m3fn),
+            head_weights=x.new_empty(tokens, INDEX_HEADS, dtype=torch.float32),
+            topk_indices=selection,
         )
-        index_arguments = (
-            *(indexer.norm_gain, indexer.norm_bias, indexer.cos_sin, index.cache, index.slots),
-            *(result.index_query, result.index_weights, selection),
-        )
+        result = Queries(mla.query, indexing.query, indexing.head_weights)
     launch(
-        _finish.finish,
-        (_finish.ABSORB_BLOCKS.value + tokens * (3 if indexer else 1),),
-        *(low_rank, squares, heads, positions, weights.w_uk, weights.kv_gain, weights.cos_sin),
-        *(kv.cache, kv.slots, query, *index_arguments, tokens),
-        *(weights.w_uk.stride(0), kv.cache.stride(0), index.cache.stride(0) if index else 0),
-        *(weights.eps, indexer.norm_eps if indexer else 0.0),
-        *(1 / weights.cache_scale, 1 / (weights.query_scale or 1.0)),
-        LOW_RANK=low_rank.shape[1],
-        HEAD_ROWS=heads.shape[1],
-        PARTS=squares.shape[1],
+        _norm_rope.norm_rope_absorb,
+        (_norm_rope.ABSORB_BLOCKS.value + tokens * (3 if indexer else 1),),
+        *(_norm_rope.Projected(qkv_lora, q, sum_squares), mla, indexing),
+        *(positions, kv.slots, index.slots if index else None, tokens),
+        LORA_WIDTH=qkv_lora.shape[1],
+        Q_WIDTH=q.shape[1],
+        PARTS=sum_squares.shape[1],
         TOKENS=max(16, triton.next_power_of_2(tokens)),
         ROW=kv.cache.shape[2],
         SELECTED=selection.shape[1] if indexer else 0,
@@ -87,33 +97,33 @@ def _project(
     config: GemmConfig,
     norm: tuple[torch.Tensor, torch.Tensor] | None = None,
 ) -> torch.Tensor:
-    tokens, depth = x.shape
+    tokens, k = x.shape
     if x.dtype != torch.bfloat16 or x.stride(1) != 1 or not 0 < tokens <= MOST_TOKENS:
         raise ValueError(
             f"x must be 1 to {MOST_TOKENS} contiguous BF16 rows, not {x.dtype} {list(x.shape)}"
         )
     matrices = [first] if second is None else [first, second]
     for weight in matrices:
-        fits = weight.shape[1] == depth and depth % 2048 == 0 and len(weight) % config.rows == 0
+        fits = weight.shape[1] == k and k % 2048 == 0 and len(weight) % config.rows == 0
         if not (fits and weight.dtype == torch.bfloat16 and weight.is_contiguous()):
             raise ValueError(
-                f"a weight must be contiguous BF16 [a multiple of {config.rows}, {depth}], the "
+                f"a weight must be contiguous BF16 [a multiple of {config.rows}, {k}], the "
                 f"latter a multiple of 2,048, not {weight.dtype} {list(weight.shape)}"
             )
     out = x.new_empty(tokens, sum(map(len, matrices)))
-    gain, squares = norm or (None, None)
+    norm_weight, sum_squares = norm or (None, None)
     launch(
         _gemm.project,
         (out.shape[1] // config.rows,),
-        *(x, first, matrices[-1], gain, out, squares, tokens, x.stride(0)),
-        K=depth,
+        *(x, first, matrices[-1], norm_weight, out, sum_squares, tokens, x.stride(0)),
+        K=k,
         FIRST_ROWS=len(first),
         OUT_ROWS=out.shape[1],
-        NORMED_ROWS=0 if gain is None else len(gain),
+        NORMED_ROWS=0 if norm_weight is None else len(norm_weight),
         TOKENS=max(8, triton.next_power_of_2(tokens)),
         ROWS=config.rows,
         WARPS=config.warps,
-        DEPTH=config.depth,
+        PREFETCH=config.depth,
         maxnreg=config.registers,
         warps=config.warps,
     )

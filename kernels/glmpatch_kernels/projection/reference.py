@@ -3,7 +3,7 @@
 import torch
 from torch.nn.functional import layer_norm, rms_norm
 
-from glmpatch_kernels.checking import TOLERANCE, worst_row_error
+from glmpatch_kernels.checking import error_beyond_rounding
 from glmpatch_kernels.projection.layout import (
     INDEX_DIM,
     INDEX_HEADS,
@@ -13,42 +13,51 @@ from glmpatch_kernels.projection.layout import (
     Queries,
     QueryWeights,
 )
-from glmpatch_kernels.sparse_mla.layout import HEADS, LATENT, PAGE, ROPE
+from glmpatch_kernels.sparse_mla.layout import HEADS, LATENT, PAGE, PLAIN_ROW, ROPE
 from glmpatch_kernels.sparse_mla.reference import decode_rows
 
-# Rounding to E4M3 alone gives 0.027 on average, and up to 0.04 in a row of 128.
-_FP8_TOLERANCE = 0.045
+_FP8_MAX = 448.0
 
 
-def _rotate(values: torch.Tensor, cos_sin: torch.Tensor) -> torch.Tensor:
+def _apply_rope(values: torch.Tensor, cos_sin: torch.Tensor) -> torch.Tensor:
     """RoPE on the first ROPE of [T, heads, n], for cos_sin [T, ROPE]."""
-    turn = torch.complex(*cos_sin.float()[:, None].chunk(2, dim=2))
+    rotation = torch.complex(*cos_sin.float()[:, None].chunk(2, dim=2))
     pairs = torch.complex(values[..., 0:ROPE:2], values[..., 1:ROPE:2])
-    return torch.cat((torch.view_as_real(pairs * turn).flatten(2), values[..., ROPE:]), dim=2)
+    return torch.cat((torch.view_as_real(pairs * rotation).flatten(2), values[..., ROPE:]), dim=2)
 
 
 def prepare_attention(
     x: torch.Tensor, positions: torch.Tensor, weights: QueryWeights
 ) -> dict[str, torch.Tensor]:
     """Unquantised "query" and "key"; with an indexer, "index_key" and weighted "index_query"."""
+    result = _unweighted(x, positions, weights)
+    if weights.indexer:
+        result["index_query"] *= result.pop("head_weights")
+    return result
+
+
+def _unweighted(
+    x: torch.Tensor, positions: torch.Tensor, weights: QueryWeights
+) -> dict[str, torch.Tensor]:
     x, angles = x.float(), weights.cos_sin[positions]
     q, latent, rope = (x @ weights.qkv_a.float().T).split([Q_LORA, LATENT, ROPE], dim=1)
     q = rms_norm(q, [Q_LORA], weights.q_gain.float(), weights.eps)
     latent = rms_norm(latent, [LATENT], weights.kv_gain.float(), weights.eps)
-    nope, turning = (q @ weights.q_b.float().T).unflatten(1, (HEADS, -1)).split([NOPE, ROPE], dim=2)
-    absorbed = torch.einsum("thn,hnl->thl", nope, weights.w_uk.float())
+    q_nope, q_pe = (q @ weights.q_b.float().T).unflatten(1, (HEADS, -1)).split([NOPE, ROPE], dim=2)
+    absorbed = torch.einsum("thn,hnl->thl", q_nope, weights.w_uk.float())
     result = {
-        "query": torch.cat((absorbed, _rotate(turning, angles)), dim=2),
-        "key": torch.cat((latent, _rotate(rope[:, None], angles)[:, 0]), dim=1),
+        "query": torch.cat((absorbed, _apply_rope(q_pe, angles)), dim=2),
+        "key": torch.cat((latent, _apply_rope(rope[:, None], angles)[:, 0]), dim=1),
     }
     if indexer := weights.indexer:
         angles = indexer.cos_sin[positions]
-        key, shares = (x @ indexer.key_and_weights.float().T).split([INDEX_DIM, INDEX_HEADS], dim=1)
+        key, head_weights = (x @ indexer.key_and_weights.float().T).split(INDEX_DIM, dim=1)
         affine = indexer.norm_gain.float(), indexer.norm_bias.float()
         key = layer_norm(key, [INDEX_DIM], *affine, indexer.norm_eps)
-        asking = _rotate((q @ indexer.query.float().T).unflatten(1, (INDEX_HEADS, -1)), angles)
-        result["index_key"] = _rotate(key[:, None], angles)[:, 0]
-        result["index_query"] = asking * shares[..., None] * (INDEX_DIM * INDEX_HEADS) ** -0.5
+        index_q = (q @ indexer.query.float().T).unflatten(1, (INDEX_HEADS, -1))
+        result["index_key"] = _apply_rope(key[:, None], angles)[:, 0]
+        result["index_query"] = _apply_rope(index_q, angles)
+        result["head_weights"] = head_weights[..., None] * (INDEX_DIM * INDEX_HEADS) ** -0.5
     return result
 
 
@@ -65,6 +74,18 @@ def read_index_keys(index: CacheSlots, packed_scales: bool) -> torch.Tensor:
     return values.view(torch.float8_e4m3fn).float() * factors
 
 
+def _rounded(values: torch.Tensor, scale: torch.Tensor | float) -> torch.Tensor:
+    """As E4M3 holds them under `scale`."""
+    return (values / scale).clamp(-_FP8_MAX, _FP8_MAX).to(torch.float8_e4m3fn).float() * scale
+
+
+def _rounded_in_groups(values: torch.Tensor, least_peak: float) -> torch.Tensor:
+    """Each 128 under the least power of two that makes them fit."""
+    groups = values.unflatten(-1, (-1, 128))
+    peaks = groups.abs().amax(-1, keepdim=True).clamp_min(least_peak)
+    return _rounded(groups, (peaks / _FP8_MAX).log2().ceil().exp2()).flatten(-2)
+
+
 def error(
     x: torch.Tensor,
     positions: torch.Tensor,
@@ -73,19 +94,36 @@ def error(
     index: CacheSlots | None,
     queries: Queries,
 ) -> float:
-    """The worst error in the queries and in the caches, with FP8's scaled to BF16's TOLERANCE."""
+    """The worst error in the queries and the caches, beyond what rounding to FP8 must lose.
+
+    Latent and RoPE parts are judged apart: a fault in the smaller would hide behind the larger.
+    """
+    expected = _unweighted(x, positions, weights)
+    query, key = expected["query"], expected["key"]
     rows = kv.cache[kv.slots // PAGE, kv.slots % PAGE]
-    found = {
-        "query": queries.query.float() * (weights.query_scale or 1.0),
-        "key": decode_rows(rows, weights.cache_scale),
-    }
+    if rows.shape[1] == PLAIN_ROW:
+        best_key = _rounded(key, weights.cache_scale)
+    else:
+        latent = _rounded_in_groups(key[:, :LATENT], 1e-4 * _FP8_MAX)
+        best_key = torch.cat((latent, key[:, LATENT:].bfloat16().float()), dim=1)
+    scale = weights.query_scale
+    best_query = query if scale is None else _rounded(query, scale)
+    errors = [
+        error_beyond_rounding(*(tensor[..., part] for tensor in tensors))
+        for tensors in (
+            (queries.query.float() * (scale or 1.0), query, best_query),
+            (decode_rows(rows, weights.cache_scale), key, best_key),
+        )
+        for part in (slice(LATENT), slice(LATENT, None))
+    ]
     if weights.indexer and index:
         assert queries.index_query is not None and queries.index_weights is not None
-        found["index_key"] = read_index_keys(index, weights.indexer.packed_scales)
-        found["index_query"] = queries.index_query.float() * queries.index_weights[..., None]
-    errors = [
-        worst_row_error(found[name], expected)
-        * (1 if name == "query" and weights.query_scale is None else TOLERANCE / _FP8_TOLERANCE)
-        for name, expected in prepare_attention(x, positions, weights).items()
-    ]
+        key, query = expected["index_key"], expected["index_query"]
+        found = read_index_keys(index, weights.indexer.packed_scales)
+        errors.append(error_beyond_rounding(found, key, _rounded_in_groups(key, 1e-4)))
+        found = queries.index_query.float() * queries.index_weights[..., None]
+        weighted = (
+            each * expected["head_weights"] for each in (query, _rounded_in_groups(query, 1e-4))
+        )
+        errors.append(error_beyond_rounding(found, *weighted))
     return torch.tensor(errors).max().item()  # unlike Python's max, it keeps a NaN

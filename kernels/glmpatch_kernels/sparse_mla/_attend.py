@@ -1,10 +1,12 @@
-"""Attention over one part of a token's keys, and the merge of the parts through W_UV.
+"""Attention over one split of a token's keys, and the merge of the splits through W_UV.
 
 Keys take the MMA's large side and the 8 heads its 8 columns, so nothing is padded. A row is
 gathered once, stays FP8 in shared memory, and is read from there twice: for scores with the warps
 splitting the keys, and transposed for values with the warps splitting the dimensions. Transposing
 loads move 16 bits, so FP8 is handled in pairs, and even and odd dimensions get an MMA each.
 """
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -25,6 +27,29 @@ _RIGHT = gl.constexpr(gl.DotOperandLayout(1, _MMA.value, 2))
 _SWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(8, 1, 8, [1, 0]))
 # FP16 operands are scaled to peak at 2 to this power, which leaves them 28 bits of range below.
 _PEAK = gl.constexpr(14)
+
+
+class Heads(NamedTuple):
+    data: Any  # [T, heads, n], its last axis contiguous
+    token_stride: int
+    head_stride: int
+
+
+class Selection(NamedTuple):
+    positions: Any  # int32 [T, SELECTED]
+    token_stride: int
+
+
+class Partials(NamedTuple):
+    out: Any  # BF16 [T, splits, heads, LATENT], each normalised
+    lse: Any  # FP32 [T, splits, heads]: the log-sum-exp of a split's scores, to base 2
+
+
+class ValueProjection(NamedTuple):
+    data: Any  # BF16 [heads, LATENT, VALUE]
+    head_stride: int
+    latent_stride: int
+    value_stride: int
 
 
 @jit
@@ -53,10 +78,11 @@ def _fp8_pairs(pairs):
 
 
 @jit
-def _load_query(q, head_stride, WIDTH: gl.constexpr):
+def _load_query(q, token, WIDTH: gl.constexpr):
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 16], [2, 16], [4, 1], [1, 0])
-    place = along(0, _HEADS, LAYOUT, 2) * head_stride + along(1, WIDTH, LAYOUT, 2)
-    return gl.load(q + place).to(gl.float32)
+    first = q.data + token * q.token_stride
+    place = along(0, _HEADS, LAYOUT, 2) * q.head_stride + along(1, WIDTH, LAYOUT, 2)
+    return gl.load(first + place).to(gl.float32)
 
 
 @jit
@@ -133,20 +159,14 @@ def _group_scales(scales):
     do_not_specialize=["table_stride", "table_width", "page_rows"],
     do_not_specialize_on_alignment=["requests", "page_table"],
 )
-def attend_part(
-    q_latent,
-    q_rope,
+def attend_split(
+    q_latent: Heads,
+    q_rope: Heads,
+    selection: Selection,
+    partials: Partials,
     cache,
     page_table,
     requests,
-    positions,
-    parts,
-    log_sums,
-    latent_token_stride,
-    latent_head_stride,
-    rope_token_stride,
-    rope_head_stride,
-    positions_stride,
     table_stride,
     table_width,
     page_rows,
@@ -157,23 +177,20 @@ def attend_part(
     TILES: gl.constexpr,
     STAGES: gl.constexpr,
 ):
-    """parts BF16 [T, parts, heads, LATENT], each normalised, and log_sums [T, parts, heads].
-
-    `score_scale` includes log2(e), and the logarithms are to base 2.
-    """
+    """Grid (splits, T). `score_scale` includes log2(e)."""
     SCALED: gl.constexpr = ROW == _SCALED_ROW
     LISTED: gl.constexpr = triton.next_power_of_2(TILES) * KEYS
     LINE: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
-    part, token = gl.program_id(0), gl.program_id(1)
+    split, token = gl.program_id(0), gl.program_id(1)
     wait_for_inputs()
 
     key = gl.arange(0, LISTED, LINE)
-    listed = (key < TILES * KEYS) & (part * TILES * KEYS + key < SELECTED)
-    first = positions + token.to(gl.int64) * positions_stride + part * TILES * KEYS
+    listed = (key < TILES * KEYS) & (split * TILES * KEYS + key < SELECTED)
+    first = selection.positions + token.to(gl.int64) * selection.token_stride + split * TILES * KEYS
     position = gl.load(first + key, mask=listed, other=-1)
     pages = page_table + gl.load(requests + token).to(gl.int64) * table_stride
-    latent_q = _load_query(q_latent + token * latent_token_stride, latent_head_stride, _LATENT)
-    rope_q = _load_query(q_rope + token * rope_token_stride, rope_head_stride, _ROPE)
+    latent_q = _load_query(q_latent, token, _LATENT)
+    rope_q = _load_query(q_rope, token, _ROPE)
     in_table = (position >= 0) & (position // _PAGE < table_width)
     page = gl.load(pages + position // _PAGE, mask=in_table, other=-1)
     row = gl.where(page >= 0, page * page_rows + position % _PAGE, -1)
@@ -207,10 +224,10 @@ def attend_part(
         rope_q = _query_operands(rope_q * q_gain)
     to_score = gl.convert_layout(q_unit.permute(1, 0), _MMA) * score_scale
 
-    peak = gl.full([1, _HEADS], -1e30, gl.float32, _MMA)
+    running_max = gl.full([1, _HEADS], -1e30, gl.float32, _MMA)
     sums = gl.zeros([KEYS, _HEADS], gl.float32, _MMA)
-    totals = (sums,) * 8
-    shares = gl.allocate_shared_memory(gl.float16, [4 * _HEADS, KEYS], _SWIZZLED)
+    acc = (sums,) * 8
+    probs = gl.allocate_shared_memory(gl.float16, [4 * _HEADS, KEYS], _SWIZZLED)
     for tile in range(tiles):
         async_copy.wait_group(STAGES - 1)
         gl.barrier()
@@ -228,71 +245,68 @@ def attend_part(
             scores += _score(latent.slice(g * 64, 64, 1), q[2 * g], q[2 * g + 1]) * scale[g]
         scores = gl.where(_rows_of_tile(rows, tile, _MMA) >= 0, scores * to_score, float("-inf"))
 
-        # The running peak counts the keys' scales, so that share x scale fills FP16's range.
-        new_peak = gl.maximum(peak, gl.max(scores + headroom, 0)[None, :])
-        decay, share = gl.exp2(peak - new_peak), gl.exp2(scores - new_peak)
-        peak = new_peak
-        sums = sums * decay + share
-        scaled = gl.join(
-            gl.join(share * scale[0], share * scale[2]), gl.join(share * scale[1], share * scale[3])
-        )
-        shares.store(scaled.to(gl.float16).permute(2, 3, 1, 0).reshape(4 * _HEADS, KEYS))
+        # The running maximum counts the keys' scales, so that p x scale fills FP16's range.
+        new_max = gl.maximum(running_max, gl.max(scores + headroom, 0)[None, :])
+        rescale, p = gl.exp2(running_max - new_max), gl.exp2(scores - new_max)
+        running_max = new_max
+        sums = sums * rescale + p
+        scaled = gl.join(gl.join(p * scale[0], p * scale[2]), gl.join(p * scale[1], p * scale[3]))
+        probs.store(scaled.to(gl.float16).permute(2, 3, 1, 0).reshape(4 * _HEADS, KEYS))
         updated = ()
         for g in gl.static_range(4):
-            right = shares.slice(g * _HEADS, _HEADS, 0).permute((1, 0)).load(_RIGHT)
+            right = probs.slice(g * _HEADS, _HEADS, 0).permute((1, 0)).load(_RIGHT)
             even, odd = _fp8_pairs(latent.slice(g * 64, 64, 1).permute((1, 0)).load(_LEFT))
             updated += (
-                mma_v2(even, right, totals[2 * g] * decay),
-                mma_v2(odd, right, totals[2 * g + 1] * decay),
+                mma_v2(even, right, acc[2 * g] * rescale),
+                mma_v2(odd, right, acc[2 * g + 1] * rescale),
             )
-        totals = updated
+        acc = updated
         gl.barrier()
         _fetch(buffers, cache, rows, tile + STAGES, tiles, ROW)
 
     total = gl.sum(sums, 0)[None, :]
-    place = (token.to(gl.int64) * gl.num_programs(0) + part) * _HEADS
-    gl.store(log_sums + place + index_of(total, 1), peak + gl.log2(total))
+    place = (token.to(gl.int64) * gl.num_programs(0) + split) * _HEADS
+    gl.store(partials.lse + place + index_of(total, 1), running_max + gl.log2(total))
     norm = gl.where(total == 0, 0.0, value_scale / total)
-    words = parts.to(gl.pointer_type(gl.int32)) + (place + index_of(sums, 1)) * (_LATENT // 2)
+    words = partials.out.to(gl.pointer_type(gl.int32)) + (place + index_of(sums, 1)) * (
+        _LATENT // 2
+    )
     for g in gl.static_range(4):
-        low = (totals[2 * g] * norm).to(gl.bfloat16).to(gl.uint16, bitcast=True)
-        high = (totals[2 * g + 1] * norm).to(gl.bfloat16).to(gl.uint16, bitcast=True)
+        low = (acc[2 * g] * norm).to(gl.bfloat16).to(gl.uint16, bitcast=True)
+        high = (acc[2 * g + 1] * norm).to(gl.bfloat16).to(gl.uint16, bitcast=True)
         gl.store(words + g * 64 + index_of(sums, 0), high.to(gl.int32) << 16 | low.to(gl.int32))
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def merge_and_project(
-    parts,
-    log_sums,
-    w_uv,
+    partials: Partials,
+    w_uv: ValueProjection,
     out,
     tokens,
-    head_stride,
-    latent_stride,
-    value_stride,
     out_stride,
     VALUE: tl.constexpr,
-    PARTS: tl.constexpr,
+    SPLITS: tl.constexpr,
     ROWS: tl.constexpr,
     TOKENS: tl.constexpr,
 ):
-    """out [T, heads, VALUE]. The projection is linear, so each part goes through it unmerged."""
-    PADDED: tl.constexpr = triton.next_power_of_2(PARTS)
+    """out [T, heads, VALUE]. The projection is linear, so each split goes through it unmerged."""
+    PADDED: tl.constexpr = triton.next_power_of_2(SPLITS)
     head = tl.program_id(1)
     value = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     k = tl.arange(0, _LATENT)
-    weights = tl.load(w_uv + head * head_stride + value * value_stride + k[None, :] * latent_stride)
+    rows = w_uv.data + head * w_uv.head_stride + value * w_uv.value_stride
+    weights = tl.load(rows + k[None, :] * w_uv.latent_stride)
     wait_for_inputs()
 
     column = tl.arange(0, TOKENS * PADDED)
     token = tl.minimum(tl.program_id(2) * TOKENS + column // PADDED, tokens - 1).to(tl.int64)
-    place = (token * PARTS + tl.minimum(column % PADDED, PARTS - 1)) * _HEADS + head
-    inputs = tl.load(parts + place[None, :] * _LATENT + k[:, None])
-    logs = tl.load(log_sums + place, mask=column % PADDED < PARTS, other=float("-inf"))
-    logs = logs.reshape(TOKENS, PADDED)
-    shares = tl.exp2(logs - tl.maximum(tl.max(logs, 1), -1e30)[:, None])
-    # The largest share is 1, unless the token has no keys at all.
-    shares /= tl.maximum(tl.sum(shares, 1), 1.0)[:, None]
-    y = tl.sum(tl.dot(weights, inputs).reshape(ROWS, TOKENS, PADDED) * shares[None, :, :], 2)
+    place = (token * SPLITS + tl.minimum(column % PADDED, SPLITS - 1)) * _HEADS + head
+    inputs = tl.load(partials.out + place[None, :] * _LATENT + k[:, None])
+    lse = tl.load(partials.lse + place, mask=column % PADDED < SPLITS, other=float("-inf"))
+    lse = lse.reshape(TOKENS, PADDED)
+    split_weights = tl.exp2(lse - tl.maximum(tl.max(lse, 1), -1e30)[:, None])
+    # The largest weight is 1, unless the token has no keys at all.
+    split_weights /= tl.maximum(tl.sum(split_weights, 1), 1.0)[:, None]
+    y = tl.sum(tl.dot(weights, inputs).reshape(ROWS, TOKENS, PADDED) * split_weights[None, :, :], 2)
     row = tl.program_id(2) * TOKENS + tl.arange(0, TOKENS)[None, :]
     tl.store(out + row * out_stride + head * VALUE + value, y.to(tl.bfloat16), mask=row < tokens)

@@ -1,9 +1,21 @@
 """Seeded caches, selections and queries for checks and benchmarks."""
 
+from collections.abc import Iterator
+
 import torch
 
+from glmpatch_kernels.checking import worst_row_error
+from glmpatch_kernels.sparse_mla import reference
 from glmpatch_kernels.sparse_mla.config import SparseMlaConfig
-from glmpatch_kernels.sparse_mla.layout import HEADS, LATENT, PAGE, PLAIN_ROW, ROPE, SelectedKeys
+from glmpatch_kernels.sparse_mla.layout import (
+    HEADS,
+    LATENT,
+    PAGE,
+    PLAIN_ROW,
+    ROPE,
+    SCALED_ROW,
+    SelectedKeys,
+)
 from glmpatch_kernels.sparse_mla.op import attend
 
 
@@ -55,3 +67,13 @@ def rehearse(
     keys = random_keys(tokens, 4096, 2048, row, "meta")
     out = torch.empty(tokens, HEADS * 256, dtype=torch.bfloat16, device="meta")
     attend(*random_query(tokens, query_dtype, "meta"), keys, random_w_uv("meta"), 1.0, out, config)
+
+
+def self_check() -> Iterator[tuple[str, float]]:
+    """Errors against FP32, at sizes that the interpreter runs in seconds."""
+    for row in (SCALED_ROW, PLAIN_ROW):
+        keys, w_uv = random_keys(2, 1000, 512, row, "cpu"), random_w_uv("cpu")
+        arguments = (*random_query(2, torch.bfloat16, "cpu"), keys, w_uv, 1 / 16)
+        out = w_uv.new_full((2, 2048), torch.nan)
+        attend(*arguments, out, SparseMlaConfig(merge_rows=128))
+        yield f"sparse MLA, {row}-byte rows", worst_row_error(out, reference.attend(*arguments))

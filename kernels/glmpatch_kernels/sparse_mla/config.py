@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class SparseMlaConfig:
-    tiles: int = 2  # of 64 keys, for each block: fewer tiles make more parts to merge
+    tiles: int = 2  # of 64 keys, for each block: fewer tiles make more splits to merge
     stages: int = 2  # tiles held in shared memory
     registers: int = 255  # for each thread: 168 lets three blocks share an SM
     merge_rows: int = 32  # of W_UV, for each block of the merge
-    merge_parts: int = 32  # (token, part) columns for each block of the merge
+    merge_parts: int = 32  # (token, split) columns for each block of the merge
 
 
 def candidates(tokens: int) -> list[SparseMlaConfig]:

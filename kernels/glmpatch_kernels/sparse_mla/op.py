@@ -1,4 +1,4 @@
-"""Sparse MLA in two launches: attention over parts of the keys, then their merge through W_UV."""
+"""Sparse MLA in two launches: attention over splits of the keys, then a merge through W_UV."""
 
 import math
 
@@ -47,16 +47,26 @@ def attend(
         return
     row = keys.cache.shape[2]
     cache_scale = keys.cache_scale if row == PLAIN_ROW else 1.0
-    count = triton.cdiv(selected, config.tiles * _attend.KEYS.value)
-    parts = out.new_empty(tokens, count, HEADS, LATENT)
-    log_sums = out.new_empty(tokens, count, HEADS, dtype=torch.float32)
+    splits = triton.cdiv(selected, config.tiles * _attend.KEYS.value)
+    partials = _attend.Partials(
+        out=out.new_empty(tokens, splits, HEADS, LATENT),
+        lse=out.new_empty(tokens, splits, HEADS, dtype=torch.float32),
+    )
     launch(
-        _attend.attend_part,
-        (count, tokens),
-        *(q_latent, q_rope, keys.cache, keys.page_table, keys.requests, keys.positions),
-        *(parts, log_sums, *q_latent.stride()[:2], *q_rope.stride()[:2], keys.positions.stride(0)),
-        *(keys.page_table.stride(0), keys.page_table.shape[1], keys.cache.stride(0) // row),
-        *(scale * cache_scale * math.log2(math.e), cache_scale),
+        _attend.attend_split,
+        (splits, tokens),
+        _attend.Heads(q_latent, *q_latent.stride()[:2]),
+        _attend.Heads(q_rope, *q_rope.stride()[:2]),
+        _attend.Selection(keys.positions, keys.positions.stride(0)),
+        partials,
+        cache=keys.cache,
+        page_table=keys.page_table,
+        requests=keys.requests,
+        table_stride=keys.page_table.stride(0),
+        table_width=keys.page_table.shape[1],
+        page_rows=keys.cache.stride(0) // row,
+        score_scale=scale * cache_scale * math.log2(math.e),
+        value_scale=cache_scale,
         ROW=row,
         SELECTED=selected,
         TILES=config.tiles,
@@ -64,13 +74,13 @@ def attend(
         maxnreg=config.registers,
         warps=4,
     )
-    block_tokens = max(1, config.merge_parts // triton.next_power_of_2(count))
+    block_tokens = max(1, config.merge_parts // triton.next_power_of_2(splits))
     launch(
         _attend.merge_and_project,
         (value // config.merge_rows, HEADS, triton.cdiv(tokens, block_tokens)),
-        *(parts, log_sums, w_uv, out, tokens, *w_uv.stride(), out.stride(0)),
+        *(partials, _attend.ValueProjection(w_uv, *w_uv.stride()), out, tokens, out.stride(0)),
         VALUE=value,
-        PARTS=count,
+        SPLITS=splits,
         ROWS=config.merge_rows,
         TOKENS=block_tokens,
         warps=8 if config.merge_rows > 64 else 4,
