@@ -5,11 +5,14 @@ import sys
 
 import pytest
 
-from glmpatch.checkpoint.synth import write_checkpoint
+from glmpatch.checkpoint import configs, generated
 from glmpatch.evaluation import demo
 from glmpatch.patching.builtin import RECEIPTS_VARIABLE
 from glmpatch.patching.receipt_files import read_receipts, writer_of
-from support.launching import ROOT, launch, printed_json, run
+from glmpatch.serving.arguments import build_command
+from glmpatch.serving.flags import parse_flags
+from glmpatch.serving.obstacles import switched_off
+from support.launching import ROOT, printed_json, run
 
 COMMANDS = {
     "defaults": [],
@@ -19,7 +22,66 @@ COMMANDS = {
     ],
     "demo": demo._SERVER_ARGUMENTS,
 }
+FP4 = {"type": "float", "num_bits": 4, "group_size": 16, "strategy": "tensor_group"}
+EXPORTED = configs.model_config("mini", layout="lukealonso")["quantization_config"]
+EXPORTED["ignore"].remove("model.layers.7.head")
+# Changes to the checkpoint's config, and what vLLM must then make of the launcher's command.
+CHECKPOINTS = {
+    "GLM-5.1's context": ({"max_position_embeddings": 202_752}, {"context": 202_752}),
+    "12 heads": ({"num_attention_heads": 12, "num_key_value_heads": 12}, {"tp": 4}),
+    "no MTP head in the ignore list": ({"quantization_config": EXPORTED}, {"plain_head": True}),
+    "the same in an older export": ({"quantization_config": None}, {"plain_head": True}),
+    "compressed-tensors": (
+        {
+            "quantization_config": {
+                "quant_method": "compressed-tensors",
+                "format": "nvfp4-pack-quantized",
+                "config_groups": {
+                    "experts": {"targets": ["Linear"], "weights": FP4, "input_activations": FP4}
+                },
+            }
+        },
+        {"quantization": "compressed-tensors"},
+    ),
+}
+# Arguments that vLLM refuses beside serve.yaml as it is written, and takes without it.
+CONFLICTS = {
+    "--max-num-seqs 16384 --kv-sharing-fast-prefill --tool-call-parser=": {
+        "chunk": 16384,
+        "drafts": None,
+    },
+    "--max-num-batched-tokens 2 --skip-tokenizer-init": {"drafts": None, "parsers": False},
+    '--long-prefill-token-threshold 1040000 --watermark-config {"key":1}': {"context": 2**20},
+    "--hf-overrides.max_position_embeddings=4096 --moe-backend cutlass": {
+        "context": 4096,
+        "draft_moe": "auto",
+    },
+    "--no-enable-chunked-prefill --max-model-len 16k": {"chunk": 16000},
+    "--attention-backend FLASH_ATTN_MLA_SPARSE_FA4": {"kv": "bfloat16"},
+    "--no-enable-chunked-prefill": {"context": 8192},
+    "-pp 2": {"tp": 4},
+    "-dp 2": {"tp": 4},
+}
+# Each is judged by the patches' own checks. The last line switches nothing off.
+FEATURES = (
+    *("-ep", "-pp 2", "-dp 2", "-dcp 8", "-pcp 2", "--enable-lora", "--dtype half"),
+    *("--cpu-offload-gb 4", "--offload-group-size 4", "--kv-offloading-size 10"),
+    '--kv-transfer-config {"kv_connector":"NixlConnector","kv_role":"kv_both"}',
+    "--scheduler-cls vllm.v1.core.sched.async_scheduler.AsyncScheduler",
+    *("--no-async-scheduling", "--no-enable-chunked-prefill", "VLLM_USE_BREAKABLE_CUDAGRAPH=0"),
+    "VLLM_USE_BREAKABLE_CUDAGRAPH=0 -O0 --no-enable-expert-parallel -dp 1 --dtype bfloat16",
+)
+CONFIG_FILE = """
+max_model_len: 64K
+attention-config.flash_attn_max_num_splits_for_cuda_graph: 7
+served-model-name: [a, b]
+enable-prefix-caching: false
+gpu-memory-utilization: .5
+"""
 DEFAULTS = {
+    "declines": {"scheduler": None, "kernels": None},
+    "plain_head": True,
+    "splits": 32,
     "address": ["0.0.0.0", 8123],
     "name": "glm-5.2-nvfp4",
     "tp": 8,
@@ -46,15 +108,69 @@ def receipts_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def vllm(tmp_path_factory, receipts_folder):
-    model = tmp_path_factory.mktemp("a model")
-    write_checkpoint(model, "rank")
-    commands = {
-        name: printed_json(launch(*args, DRY_RUN=1, PORT=8123, MODEL_PATH=model))
-        for name, args in COMMANDS.items()
-    }
+def model(tmp_path_factory):
+    generated.write_folder(
+        folder := tmp_path_factory.mktemp("a model"), configs.model_config("mini")
+    )
+    return folder
+
+
+def command_for(model, line):
+    """The launcher's command and environment, for a line that may start with NAME=value."""
+    words = line.split() if isinstance(line, str) else line
+    variables = dict(word.split("=") for word in words if word.startswith("VLLM_"))
+    words = [word for word in words if not word.startswith("VLLM_")]
+    return build_command(words, {"PORT": "8123", "MODEL_PATH": str(model)}), variables
+
+
+@pytest.fixture(scope="module")
+def vllm(tmp_path_factory, model, receipts_folder):
+    (config := tmp_path_factory.mktemp("config") / "serve.yaml").write_text(CONFIG_FILE)
+    lines = COMMANDS | {line: line for line in (*CONFLICTS, *FEATURES)}
+    commands = {"config, by vLLM": ["vllm", "serve", str(model), "--config", str(config)]}
+    for name, line in (lines | {"config": ["--config", str(config)]}).items():
+        command, variables = command_for(model, line)
+        commands[name] = [*(f"{key}={value}" for key, value in variables.items()), *command.argv]
+    for name, (changes, _) in CHECKPOINTS.items():
+        folder = tmp_path_factory.mktemp("checkpoint")
+        generated.write_folder(folder, configs.model_config("mini") | changes)
+        older = {"quant_algo": "NVFP4", "group_size": 16, "kv_cache_quant_algo": "FP8"}
+        older = {"quantization": older | {"exclude_modules": EXPORTED["ignore"]}}
+        if "older" in name:
+            (folder / "hf_quant_config.json").write_text(
+                json.dumps({"producer": EXPORTED["producer"]} | older)
+            )
+        commands[name] = command_for(folder, [])[0].argv
     argv = [sys.executable, "-m", "support.vllm_on_b200", json.dumps(commands)]
     return printed_json(run(argv, **{RECEIPTS_VARIABLE: receipts_folder}))
+
+
+@pytest.mark.parametrize("name", [*CONFLICTS, *CHECKPOINTS])
+def test_the_defaults_yield(vllm, name):
+    expected = CONFLICTS.get(name) or CHECKPOINTS[name][1]
+    found = vllm["configs"][name]
+    assert found.get("error") is None
+    assert {key: found[key] for key in expected} == expected
+
+
+@pytest.mark.parametrize("line", FEATURES)
+def test_the_launcher_names_what_the_patches_decline(vllm, model, line):
+    found = vllm["configs"][line]
+    assert found.get("error") is None
+    command, variables = command_for(model, line)
+    named = switched_off(command, ["indexer", "timed_chunks"], [], variables)
+    for kind, patch in (("kernels", "indexer"), ("scheduler", "timed_chunks")):
+        assert (patch in named) == bool(found["declines"][kind]), (named, found["declines"])
+    option = next(iter(variables), None) or parse_flags(line.split())[0].name
+    assert all(option in cause for cause in named.values())
+
+
+def test_a_config_file_is_read_as_vllm_reads_it(vllm):
+    expected = {"context": 65536, "splits": 7, "name": "a", "memory": 0.5}
+    for name in ("config", "config, by vLLM"):
+        assert {key: vllm["configs"][name].get(key) for key in expected} == expected
+    # `vllm serve` drops a false, and with it what the user meant.
+    assert vllm["configs"]["config"]["prefix_caching"] is False
 
 
 def test_the_defaults(vllm):

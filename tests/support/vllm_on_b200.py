@@ -1,7 +1,8 @@
 """Gives serve commands to vLLM's own parser, which is told that it runs on eight B200s.
 
 That changes the process for good, so run `python -m support.vllm_on_b200 COMMANDS`, with a JSON
-object of argv lists. It prints what vLLM made of each, and how the patches met the real modules.
+object of argv lists, which may start with NAME=value. It prints what vLLM made of each, which
+patches decline it, and how the patches met the real modules.
 """
 
 import contextlib
@@ -10,6 +11,7 @@ import json
 import os
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import glmpatch
 from glmpatch.patches import PATCHES
@@ -71,6 +73,33 @@ def takes(action):
     return str(count)
 
 
+def declines(config):
+    """The patches' own checks of a configuration."""
+    from vllm.config import set_current_vllm_config
+
+    from glmpatch.ops.adoption import Declined, require_plain_glm
+    from glmpatch.scheduling.binding.graphs import steering_obstacle
+
+    found = {"scheduler": steering_obstacle(config), "kernels": None}
+    with set_current_vllm_config(config):
+        try:
+            require_plain_glm(config.model_config)
+        except Declined as reason:
+            found["kernels"] = str(reason)
+    return found
+
+
+def judge(parser, words):
+    """What `configure` returns, or vLLM's objection."""
+    start = words.index("vllm")
+    # Building a configuration sets variables too.
+    with mock.patch.dict(os.environ, dict(word.split("=") for word in words[:start])):
+        try:
+            return configure(parser, words[start:])
+        except (Exception, SystemExit) as error:
+            return {"error": repr(error)}
+
+
 def configure(parser, argv):
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.entrypoints.cli.serve import ServeSubcommand
@@ -84,7 +113,12 @@ def configure(parser, argv):
     engine = AsyncEngineArgs.from_cli_args(args)
     config = engine.create_engine_config(UsageContext.OPENAI_API_SERVER)
     speculation = config.speculative_config
+    head = f"model.layers.{config.model_config.hf_config.num_hidden_layers}.head"
     return {
+        "declines": declines(config),
+        "plain_head": config.model_config.quantization == "modelopt_fp4"
+        and config.quant_config.is_layer_excluded(head),
+        "splits": config.attention_config.flash_attn_max_num_splits_for_cuda_graph,
         "address": [args.host, args.port],
         "name": config.model_config.served_model_name,
         "tp": config.parallel_config.tensor_parallel_size,
@@ -100,7 +134,7 @@ def configure(parser, argv):
         "drafts": speculation and [speculation.method, speculation.num_speculative_tokens],
         "draft_moe": speculation and speculation.moe_backend,
         "moe": config.kernel_config.moe_backend,
-        "graphs": config.compilation_config.decode_cudagraph_capture_request_sizes[:3],
+        "graphs": (config.compilation_config.decode_cudagraph_capture_request_sizes or [])[:3],
         "parsers": args.enable_auto_tool_choice
         and args.reasoning_parser in ReasoningParserManager.list_registered()
         and args.tool_call_parser in ToolParserManager.list_registered(),
@@ -139,5 +173,5 @@ def meet_real_modules():
 if __name__ == "__main__":
     pose_as_b200_node()
     parser, serve = serve_parser()
-    configs = {name: configure(parser, argv) for name, argv in json.loads(sys.argv[1]).items()}
+    configs = {name: judge(parser, argv) for name, argv in json.loads(sys.argv[1]).items()}
     print(json.dumps({"configs": configs, "flags": flag_table(serve)} | meet_real_modules()))
