@@ -6,37 +6,27 @@ from typing import Any
 from bench import recording
 from glmpatch import plan
 from glmpatch.errors import GlmpatchError
+from glmpatch.ops import OPS
 from glmpatch.plan.shape import GLM_5_2_RANK
 from glmpatch.plan.store import plan_paths
 from glmpatch.tuning.case import first_gpu
 from glmpatch.tuning.trials import open_trials
 from glmpatch.tuning.tuner import Job, tune
 
-_MOE_TOKENS = (1, 6, 32, 96, 512, 8192)
 # Case -> (op, tokens).
 CASES = {
-    **{f"moe/t{tokens}": ("moe", tokens) for tokens in _MOE_TOKENS},
-    **{f"moe/t{tokens}_skewed": ("moe", tokens) for tokens in _MOE_TOKENS},
-    **{f"sparse_mla/t{tokens}": ("sparse_mla", tokens) for tokens in (1, 6, 32, 96)},
-    **{
-        f"{op}/t{tokens}": (op, tokens) for op in ("projections", "o_proj") for tokens in (1, 6, 32)
-    },
+    f"{op.name}/{case}": (op.name, int(case.partition("_")[0].removeprefix("t")))
+    for op in OPS.values()
+    for case in op.benchmarks
 }
-_INDEXER_CONTEXTS = {
-    f"indexer/t{tokens}_ctx{k}k": (tokens, k * 1024)
-    for tokens, k in ((1, 4), (6, 4), (6, 128), (32, 32))
-}
-CASES |= {case: ("indexer", tokens) for case, (tokens, _) in _INDEXER_CONTEXTS.items()}
 _ROUNDS = 5
 
 
 def measure(
     case: str, trial: Any, config: plan.Config, ceilings: tuple[float, float]
 ) -> recording.Row:
-    tokens = CASES[case][1]
-    if case in _INDEXER_CONTEXTS:
-        trial.contexts = _INDEXER_CONTEXTS[case][1:]
-    with trial.skewed_routing() if case.endswith("_skewed") else contextlib.nullcontext():
+    tokens, variant = CASES[case][1], case.partition("/")[2].partition("_")[2]
+    with trial.variant(variant) if variant else contextlib.nullcontext():
         error, stock_error = trial.error(tokens, config), trial.error(tokens, None)
         if not error <= trial.tolerance:
             raise GlmpatchError(f"{case} differs from FP32 by {error:.3g}, so it is not timed.")

@@ -11,15 +11,17 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from bench import recording
 from glmpatch.checkpoint import configs, generated
 from glmpatch.errors import GlmpatchError
-from glmpatch.plan import OPS
-from glmpatch.tuning import ensure_plan
+from glmpatch.ops import OPS
+from glmpatch.ops.setup import Setup
 from glmpatch.tuning.case import first_gpu
+from glmpatch.tuning.startup import plan_for
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,9 @@ CASES = {
     "step/b1": Case(1),
     "step/b1_ctx64k": Case(1, 65536),
     "step/prefill8192": Case(1, 8192, prefill=True),
+    "step/mtp3_b16": Case(16, drafts=3),
+    "step/mtp3_b4": Case(4, drafts=3),
+    "step/mtp3_b1": Case(1, drafts=3),
     "step/mtp5_b16": Case(16, drafts=5),
     "step/mtp5_b1": Case(1, drafts=5),
 }
@@ -110,18 +115,16 @@ def main() -> None:
         "glmpatch": {"GLMPATCH": "on", "GLMPATCH_DISABLE": ""},
     }
     variants |= {name: {"GLMPATCH": "on", "GLMPATCH_DISABLE": name} for name in args.without}
-    groups = [[name for name in names if CASES[name].drafts == drafts] for drafts in (0, 5)]
+    groups = [list(group) for _, group in groupby(names, lambda name: CASES[name].drafts)]
     with tempfile.TemporaryDirectory() as scratch:
         generated.write_folder(model := Path(scratch, "rank"), config)
-        if (plan := ensure_plan(model, [])) is None:
+        if (plan := plan_for(Setup(config, 1))) is None:
             raise GlmpatchError(
                 "There is no plan for this GPU, so the patched side would be stock."
             )
         os.environ["GLMPATCH_PLAN"] = str(plan)
-        reports = run_sides(
-            model, [(env, group) for group in groups if group for env in variants.values()]
-        )
-        for group in filter(None, groups):
+        reports = run_sides(model, [(env, group) for group in groups for env in variants.values()])
+        for group in groups:
             found = {variant: next(reports) for variant in variants}
             rows = [_row(name, found, config, gpu.default_cache_format) for name in group]
             for row in rows:

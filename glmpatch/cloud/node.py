@@ -129,7 +129,7 @@ def make_plan(model: Path, args: Sequence[str]) -> None:
     """Tune on one GPU what the launcher, given the same arguments, would tune on the node."""
     from glmpatch.patching.settings import patching_is_on
     from glmpatch.serving.arguments import preview_command
-    from glmpatch.tuning import ensure_plan
+    from glmpatch.serving.planning import ensure_plan
 
     command = preview_command(model, args)
     # With patches disabled by name, there may rightly be nothing to plan.

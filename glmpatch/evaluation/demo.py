@@ -22,6 +22,7 @@ from glmpatch.errors import GlmpatchError, printable
 from glmpatch.evaluation.client import Client
 from glmpatch.host.gpus import gpu_count
 from glmpatch.serving.arguments import preview_command
+from glmpatch.serving.planning import ensure_plan
 from glmpatch.serving.process import (
     RunningServer,
     launcher_command,
@@ -30,7 +31,6 @@ from glmpatch.serving.process import (
 )
 from glmpatch.serving.status import receipt_lines
 from glmpatch.serving.supervisor import exit_on_signals
-from glmpatch.tuning import ensure_plan
 
 _SIDES = {"stock": {"GLMPATCH": "off"}, "patched": {"GLMPATCH": "on"}}
 _BATCHES = (1, 4)

@@ -1,6 +1,5 @@
-"""What every kernel patch does at load time: find its plan, check itself, agree with all ranks."""
+"""What an adapter does at load time: check itself, agree with all ranks, leave its state."""
 
-import math
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -12,11 +11,10 @@ from vllm.logger import init_logger
 from vllm.model_executor.utils import is_weights_pre_processed
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from glmpatch import plan
 from glmpatch.patching import receipts
 from glmpatch_kernels.checking import TOLERANCE
 
-KernelConfig = TypeVar("KernelConfig")
+State = TypeVar("State")
 _logger = init_logger("vllm.glmpatch")
 
 
@@ -31,11 +29,6 @@ def require(condition: object, otherwise: str) -> None:
 
 def require_accuracy(error: float, what: str) -> None:
     require(error <= TOLERANCE, f"{what} differs from FP32 by {error:.3g}, over {TOLERANCE}")
-
-
-def arch() -> int:
-    major, minor = torch.cuda.get_device_capability()
-    return 10 * major + minor
 
 
 def require_plain_glm(model_config: Any) -> None:
@@ -61,58 +54,18 @@ def require_plain_glm(model_config: Any) -> None:
         require(not uncovered, f"{feature} is not covered")
 
 
-class Choices(Generic[KernelConfig]):
-    """An op's entry in the plan, as kernel configs for 1 to `most_tokens` tokens."""
+class Slot(Generic[State]):
+    """Where an adapter keeps its state on vLLM's modules. One with an empty slot runs stock."""
 
-    def __init__(
-        self,
-        op: str,
-        config_type: Callable[..., KernelConfig],
-        cache_format: str | None = None,
-        most_tokens: float = math.inf,
-    ) -> None:
-        config = get_current_vllm_config()
-        shape = plan.Shape.from_config(
-            config.model_config.hf_config.to_dict(), config.parallel_config.tensor_parallel_size
-        )
-        try:
-            self._entry = plan.lookup(op, torch.cuda.get_device_name(), shape, cache_format)
-        except plan.NoEntry as error:
-            raise Declined(str(error)) from error
-        rows = self._entry.rows
-        require(any(row.config for row in rows), f"the plan keeps stock: {rows[0].reason}")
-        self._op, self._config_type, self._most_tokens = op, config_type, most_tokens
-        self._found: dict[int, KernelConfig | None] = {}
-        self.covers_everything = all(row.config for row in rows)
+    def __init__(self, name: str) -> None:
+        self._attribute = f"_glmpatch_{name}"
 
-    def __getitem__(self, tokens: int) -> KernelConfig | None:
-        """None means stock."""
-        if tokens not in self._found:
-            values = self._entry.config_for(tokens) if 0 < tokens <= self._most_tokens else None
-            self._found[tokens] = self._config_type(**values) if values else None
-        return self._found[tokens]
+    def get(self, module: object) -> State | None:
+        # Not getattr: a torch module is slow to report a missing attribute.
+        return vars(module).get(self._attribute)
 
-    def to_compile(self) -> list[tuple[int, KernelConfig]]:
-        """Cases that reach every kernel, since kernels change only at powers of two and at rows."""
-        budget = get_current_vllm_config().scheduler_config.max_num_batched_tokens
-        largest = int(min(budget, self._most_tokens))
-        counts = {row.tokens for row in self._entry.rows} | {2**i for i in range(12)}
-        reachable = sorted({min(tokens, largest) for tokens in counts})
-        return [(tokens, config) for tokens in reachable if (config := self[tokens])]
-
-    def announce(self, always_warmed_up: bool = False) -> None:
-        """Put the choice in the receipt. The start then fails if warm-up should have run our kernel
-        and did not."""
-        config = get_current_vllm_config()
-        counts = [row.tokens for row in self._entry.rows if row.config]
-        receipts.note(self._op, "token_counts", counts)
-        graphs, each = config.compilation_config, 1 + config.num_speculative_tokens
-        sizes = graphs.decode_cudagraph_capture_request_sizes or []
-        captured = graphs.cudagraph_mode.has_full_cudagraphs() and any(
-            self[n * each] for n in sizes
-        )
-        if captured or always_warmed_up:
-            receipts.chosen(self._op, f"tuned for {', '.join(map(str, counts))} tokens")
+    def set(self, module: object, state: State | None) -> None:
+        vars(module)[self._attribute] = state
 
 
 def on_every_rank(patch: str, attempt: Callable[[], object]) -> bool:

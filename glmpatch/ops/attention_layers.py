@@ -1,12 +1,13 @@
 """What the patches on vLLM's attention layers have in common."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from vllm.models.deepseek_v32.attention import DeepseekV32Attention
 
-from glmpatch.ops.adoption import Choices, on_every_rank, require, require_plain_glm
+from glmpatch.ops.adoption import Slot, State, on_every_rank, require, require_plain_glm
+from glmpatch.ops.choices import Choices
 from glmpatch_kernels.sparse_mla import layout
 
 _CACHE_FORMATS = {"fp8_ds_mla": "fp8_ds_mla", "fp8": "fp8", "fp8_e4m3": "fp8"}
@@ -36,13 +37,13 @@ def require_covered(layer: Any) -> None:
 
 def adopting(
     patch: str,
-    adopt: Callable[[list[Any]], tuple[Choices[Any], list[object]]],
-    holder: Callable[[Any], Any] = lambda layer: layer,
+    slot: Slot[State],
+    adopt: Callable[[list[Any]], tuple[Choices[Any], Mapping[Any, State]]],
 ) -> Callable[[AfterLoading], AfterLoading]:
     """A replacement for vLLM's post-load step.
 
-    `adopt` checks the model's attention layers and returns a state for each. If it succeeds on all
-    ranks, each state is left on the layer's `holder`, as `_glmpatch_<patch>`.
+    `adopt` checks the model's attention layers, and returns a state for each module that the
+    adapter will meet. The states go into the slot if it succeeds on all ranks.
     """
 
     def replacement(original: AfterLoading) -> AfterLoading:
@@ -60,8 +61,8 @@ def adopting(
 
             if on_every_rank(patch, attempt):
                 choices, states = results[0]
-                for layer, state in zip(layers, states, strict=True):
-                    setattr(holder(layer), f"_glmpatch_{patch}", state)
+                for module, state in states.items():
+                    slot.set(module, state)
                 choices.announce()
 
         return process_weights_after_loading

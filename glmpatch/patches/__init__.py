@@ -1,7 +1,9 @@
 """The patches, in the order in which they wrap. Importing this imports nothing heavy."""
 
-from glmpatch.patches.kernel_records import KERNEL_PATCHES
+from glmpatch.ops import OPS
+from glmpatch.patches.records import DRAFT_GRAPH, DRAFT_NVFP4, GATE_UP_SCALES
 from glmpatch.patching.record import Patch
 from glmpatch.scheduling.records import SCHEDULER_PATCHES
 
+KERNEL_PATCHES = (GATE_UP_SCALES, *(op.patch for op in OPS.values()), DRAFT_NVFP4, DRAFT_GRAPH)
 PATCHES: tuple[Patch, ...] = (*KERNEL_PATCHES, *SCHEDULER_PATCHES)

@@ -13,8 +13,9 @@ from vllm.model_executor.models.deepseek_v2 import DeepseekV2MoE
 from vllm.model_executor.models.utils import extract_layer_index
 
 from glmpatch.checkpoint import nvfp4
-from glmpatch.ops.adoption import Choices, on_every_rank, require_plain_glm
-from glmpatch.ops.moe.adapter import MOST_TOKENS_BESIDE_STOCK, check_block
+from glmpatch.ops.adoption import on_every_rank, require_plain_glm
+from glmpatch.ops.choices import Choices
+from glmpatch.ops.moe.adapter import MOST_TOKENS_BESIDE_STOCK, STATE, BlockState, check_block
 from glmpatch.ops.moe.weights import Matrix, Surround
 from glmpatch.patching import receipts
 from glmpatch_kernels.nvfp4_moe import layout
@@ -56,15 +57,15 @@ def quantise_draft(original: Callable[..., None]) -> Callable[..., None]:
 
         def attempt() -> None:
             require_plain_glm(model_config)
-            choices = Choices("moe", MoeConfig, most_tokens=MOST_TOKENS_BESIDE_STOCK)
+            choices = Choices.planned("moe", MoeConfig, most_tokens=MOST_TOKENS_BESIDE_STOCK)
             for block in blocks:
                 check_block(weights := _weights(block, config), choices.to_compile())
-                states.append((weights, choices))
+                states.append(BlockState(choices, weights))
 
         # Before vLLM's own step, which may shuffle the BF16 experts.
         if blocks and on_every_rank(_NAME, attempt):
             for block, state in zip(blocks, states, strict=True):
-                block._glmpatch_moe = state
+                STATE.set(block, state)
             receipts.note(_NAME, "quantised_blocks", len(blocks))
         original(model, model_config, target_device)
 

@@ -4,18 +4,40 @@ import functools
 import hashlib
 import importlib.metadata
 import json
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Protocol
 
-from glmpatch.plan.ops import Op
 from glmpatch.plan.shape import Shape
 from glmpatch.plan.source import source_hash
+from glmpatch_kernels.toolchain import ptxas_version
 
 Config = dict[str, Any]
 """A kernel's launch parameters, as JSON holds them: lists, never tuples."""
 
 # torch is left out because vLLM's version pins it.
 _LIBRARIES = ("vllm", "triton", "flashinfer-python", "nvidia-cutlass-dsl")
+_BLACKWELL_NAME = re.compile(r"\bG?B\d{3}\b")
+SHARED_LAYOUT_BACKEND = "flashinfer_trtllm"
+"""vLLM's MoE backend on Blackwell, whose order of the experts our kernels read."""
+
+
+class Tuned(Protocol):
+    """The part of an op's record that its key is made from."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def shape_fields(self) -> tuple[str, ...]: ...
+    @property
+    def packages(self) -> tuple[str, ...]: ...
+    @property
+    def reads_cache(self) -> bool: ...
+    @property
+    def backend(self) -> str | None: ...
+    @property
+    def exchanges(self) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -28,17 +50,34 @@ class Key:
     cache_format: str | None
     libraries: dict[str, str]
     source: str
+    world_size: int = 1  # ranks that the op exchanges data among
+    backend: str | None = None  # stock's; None where there is no choice, or none was recorded
 
     @classmethod
-    def current(cls, op: Op, gpu_name: str, shape: Shape, cache_format: str | None) -> "Key":
-        """The key under the libraries and kernels that are installed now."""
+    def current(
+        cls,
+        op: Tuned,
+        gpu_name: str,
+        shape: Shape,
+        cache_format: str | None,
+        world_size: int = 1,
+        backends: Mapping[str, str] | None = None,
+    ) -> "Key":
+        """The key under the libraries and kernels that are installed now.
+
+        `backends` are those that vLLM was asked for, by kind, in lower case.
+        """
+        arch = 100 if _BLACKWELL_NAME.search(gpu_name) else 90
+        backends = {**_default_backends(arch, cache_format), **(backends or {})}
         return cls(
             op=op.name,
             gpu=gpu_name,
             shape={field: getattr(shape, field) for field in op.shape_fields},
             cache_format=cache_format if op.reads_cache else None,
-            libraries={name: _version(name) for name in _LIBRARIES},
+            libraries={name: _version(name) for name in _LIBRARIES} | {"ptxas": _ptxas(arch)},
             source=_source_hash(op.packages),
+            world_size=world_size if op.exchanges else 1,
+            backend=op.backend and backends[op.backend],
         )
 
     @property
@@ -47,15 +86,19 @@ class Key:
 
     def same_case(self, other: "Key") -> bool:
         """Whether only the software can differ. A plan holds one entry for each case."""
-        fields = ("op", "gpu", "shape", "cache_format")
+        fields = ["op", "gpu", "shape", "cache_format", "world_size"]
+        fields += ["backend"] if self.backend and other.backend else []
         return all(getattr(self, field) == getattr(other, field) for field in fields)
 
     def changes_since(self, old: "Key") -> str:
+        before = dict.fromkeys(self.libraries, "not recorded") | old.libraries
         changes = [
-            f"{name} was {old.libraries.get(name)} and is {self.libraries.get(name)}"
-            for name in sorted(self.libraries | old.libraries)
-            if old.libraries.get(name) != self.libraries.get(name)
+            f"{name} was {version} and is {self.libraries.get(name)}"
+            for name, version in sorted(before.items())
+            if version != self.libraries.get(name)
         ]
+        if old.backend != self.backend:
+            changes.append("stock's backend was not recorded")
         if old.source != self.source:
             changes.append("the kernel's source has changed")
         return ", ".join(changes)
@@ -71,6 +114,18 @@ class Row:
     stock_us: float | None = None
     glmpatch_us: float | None = None
     error: float | None = None  # relative to FP32
+    unsettled: bool = False  # stock for want of a verdict: an exception, a crash, the time limit
+    layers_us: float | None = None  # whole decoder layers with our kernel, where they were asked
+    layers_without_us: float | None = None
+
+    @property
+    def why_stock(self) -> str:
+        return self.reason + ("; `glmpatch tune` will try again" if self.unsettled else "")
+
+
+def row_for(rows: Sequence[Row], tokens: int) -> Row:
+    """That of the smallest tuned count that is >= tokens, else the largest."""
+    return next((row for row in rows if row.tokens >= tokens), rows[-1])
 
 
 @dataclass(frozen=True)
@@ -79,14 +134,36 @@ class Entry:
 
     key: Key
     rows: tuple[Row, ...]
+    attempts: int = 1  # runs of tuning that have been started for this key
+
+    @property
+    def unsettled(self) -> Row | None:
+        """The first row that another run of tuning might change."""
+        return next((row for row in self.rows if row.unsettled), None)
 
     def config_for(self, tokens: int) -> Config | None:
-        """From the smallest tuned count that is >= tokens, else the largest. None means stock."""
-        return next((row for row in self.rows if row.tokens >= tokens), self.rows[-1]).config
+        """None means stock."""
+        return row_for(self.rows, tokens).config
 
 
 # Every layer's adapter looks its op up, and a process runs the code that it started with.
 _source_hash = functools.cache(source_hash)
+
+
+def _default_backends(arch: int, cache_format: str | None) -> dict[str, str]:
+    """What vLLM selects by itself, so that asking for the same by name finds the same entry."""
+    flashinfer = "flashinfer_mla_sparse" if arch >= 100 else "flashinfer_mla_sparse_sm90"
+    return {
+        "moe": SHARED_LAYOUT_BACKEND if arch >= 100 else "humming",
+        "attention": "flashmla_sparse" if cache_format == "fp8_ds_mla" else flashinfer,
+    }
+
+
+def _ptxas(arch: int) -> str:
+    try:
+        return ptxas_version(arch)
+    except FileNotFoundError:
+        return "absent"
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from glmpatch.errors import GlmpatchError
 
@@ -20,12 +20,13 @@ _CONFIG_KEYS = {
     "index_heads": "index_n_heads",
     "index_topk": "index_topk",
 }
-_SHARDED = ("expert_width", "heads")
 
 
 @dataclass(frozen=True)
 class Shape:
     """One rank's widths. A model at TP=8 and its one-rank stand-in at TP=1 have the same shape."""
+
+    SHARDED: ClassVar = ("expert_width", "heads")
 
     hidden: int
     experts: int
@@ -54,7 +55,7 @@ class Shape:
 
         return cls(
             **{
-                field: width(key, tensor_parallel_size if field in _SHARDED else 1)
+                field: width(key, tensor_parallel_size if field in cls.SHARDED else 1)
                 for field, key in _CONFIG_KEYS.items()
             }
         )

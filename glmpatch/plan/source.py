@@ -6,20 +6,46 @@ import importlib.util
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+_ENTRY_MODULES = ("op", "config")
+# Stands in for Gluon on a CPU, and so is never in a binary.
+_NEVER_COMPILED = "_interpreter"
+
 
 def source_hash(packages: Sequence[str]) -> str:
-    """Hashes the packages, and the modules directly in their top-level package. Imports none."""
-    files: dict[str, Path] = {}
-    for package in packages:
-        top, *below = package.split(".")
-        spec = importlib.util.find_spec(top)
-        for root in map(Path, (spec and spec.submodule_search_locations) or ()):
-            for path in (*root.glob("*.py"), *root.joinpath(*below).rglob("*.py")):
-                files[f"{top}/{path.relative_to(root).as_posix()}"] = path
+    """Hashes the packages' `op` and `config`, and all that those import from their own top-level
+    package, at any depth and also inside functions. Imports none of it."""
+    trees: dict[str, ast.Module] = {}
+    waiting = [f"{package}.{module}" for package in packages for module in _ENTRY_MODULES]
+    while waiting:
+        name = waiting.pop()
+        if name in trees or name.endswith(f".{_NEVER_COMPILED}") or not (path := _file_of(name)):
+            continue
+        trees[name] = ast.parse(path.read_bytes(), path)
+        package = name if path.stem == "__init__" else name.rpartition(".")[0]
+        top = f"{name.partition('.')[0]}."
+        waiting += (each for each in _imports(trees[name], package) if each.startswith(top))
     digest = hashlib.sha256()
-    for name, path in sorted(files.items()):
-        digest.update(ascii([name, *_flatten(ast.parse(path.read_bytes(), name))]).encode())
+    for name in sorted(trees):
+        digest.update(ascii([name, *_flatten(trees[name])]).encode())
     return digest.hexdigest()[:16]
+
+
+def _file_of(module: str) -> Path | None:
+    top, *below = module.split(".")
+    spec = importlib.util.find_spec(top)
+    places = [Path(root, *below) for root in (spec and spec.submodule_search_locations) or ()]
+    files = (file for at in places for file in (at.with_suffix(".py"), at / "__init__.py"))
+    return next(filter(Path.is_file, files), None)
+
+
+def _imports(tree: ast.Module, package: str) -> Iterator[str]:
+    """Every dotted name that might be an imported module."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (base, *(f"{base}.{alias.name}" for alias in node.names))
 
 
 def _flatten(node: object) -> Iterator[object]:

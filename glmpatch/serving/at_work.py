@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from glmpatch.errors import printable
+from glmpatch.ops import OPS
 from glmpatch.patching.receipt_files import Receipt, writer_of
-from glmpatch.plan import OPS
 from glmpatch.scheduling.records import SCHEDULER_PATCHES
 
 # One patch in one receipt, by the process that wrote it.

@@ -140,7 +140,7 @@ def _check_vllm(rules: StartRules) -> tuple[bool, str | None]:
 def _prepare(command: ServeCommand, gpus: Sequence[Gpu]) -> None:
     # Imported late, so that a dry run and the quick checks do not wait for them.
     from glmpatch.serving.doctor import check_command
-    from glmpatch.tuning import ensure_plan
+    from glmpatch.serving.planning import ensure_plan
 
     check_command(command, gpus)
     if settings.patching_is_on() and (

@@ -29,9 +29,8 @@ def _serve(connection: Connection) -> None:
             try:
                 if trials is None:
                     opener: OpenTrials = pkgutil.resolve_name(request["opener"])
-                    trials = stack.enter_context(
-                        opener(Shape(**request["shape"]), request["cache_format"], request["ops"])
-                    )
+                    case = Shape(**request["shape"]), request["cache_format"], request["ops"]
+                    trials = stack.enter_context(opener(*case, **request["options"]))
                     reply = json.dumps({"value": list(trials)})
                 else:
                     reply = json.dumps({"value": _call(trials[request["op"]], request)})

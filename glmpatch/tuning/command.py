@@ -8,12 +8,13 @@ import tempfile
 from pathlib import Path
 
 from glmpatch.errors import GlmpatchError
-from glmpatch.plan import OPS, Entry, Shape
-from glmpatch.plan.ops import CACHE_FORMATS
+from glmpatch.ops import CACHE_FORMATS, OPS
+from glmpatch.ops.setup import Setup
+from glmpatch.plan import Entry, Shape
 from glmpatch.plan.shape import GLM_5_2_RANK
 from glmpatch.plan.store import plan_paths
 from glmpatch.tuning.case import first_gpu, read_model_config
-from glmpatch.tuning.tuner import TIME_LIMIT_S, Job, tune
+from glmpatch.tuning.tuner import TIME_LIMIT_S, Job, log_of, tune
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,8 +24,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", type=Path, help="a checkpoint folder or config.json (default: GLM-5.2)")
     add("--tensor-parallel-size", type=_positive, help="for --model (default: 8 heads a rank)")
     add("--cache-format", choices=CACHE_FORMATS, help="default: vLLM's choice on this GPU")
+    add("--moe-backend", default="auto", metavar="NAME", help="stock's, as vLLM names it")
+    add("--attention-backend", default="auto", metavar="NAME", help="stock's, as vLLM names it")
     add("--plan", type=Path, metavar="FILE", help="default: GLMPATCH_PLAN, or the user's cache")
-    add("--log", type=Path, metavar="FILE", help="keep every result here, as JSON Lines")
+    add("--log", type=Path, metavar="FILE", help="every result (default: beside the plan)")
     add("--force", action="store_true", help="measure again, ignoring the plan and the log")
     add("--time-limit", type=_positive, default=TIME_LIMIT_S, metavar="SECONDS")
 
@@ -37,24 +40,31 @@ def run(args: argparse.Namespace) -> int:
         raise GlmpatchError("The log and the plan must be different files.")
     # A server would use the last row of a partial entry for every larger size.
     discard = args.tokens and not args.plan
+    named = {"attention_backend": args.attention_backend, "moe_backend": args.moe_backend}
+    cache_format = args.cache_format or gpu.cache_format("auto", args.attention_backend)
     with tempfile.TemporaryDirectory() as scratch:
         job = Job(
             gpu.name,
             shape,
-            args.cache_format or gpu.default_cache_format,
+            cache_format or gpu.default_cache_format,
             args.ops,
             [Path(scratch, "plan.json")] if discard else paths,
             tokens=args.tokens,
             force=args.force,
             log=args.log,
             time_limit_s=args.time_limit,
+            backends=Setup(shape.to_config(), 1, **named).backends,
         )
         entries = tune(job)
     for entry in entries.values():
         print(_table(entry), end="\n\n")
-    print(
-        "Not saved: with --tokens, name a file with --plan." if discard else "The plan is current."
-    )
+    if discard:
+        print("Not saved: with --tokens, name a file with --plan.")
+    elif unsettled := [op for op, entry in entries.items() if entry.unsettled]:
+        print(f"The plan has no verdict on some sizes of {', '.join(unsettled)}.")
+        print(f"The failures are in {args.log or log_of(paths[0])}.")
+    else:
+        print("The plan is current.")
     return 0
 
 
@@ -78,7 +88,7 @@ def _table(entry: Entry) -> str:
         if row.stock_us and row.glmpatch_us and row.error is not None:
             ratio = row.stock_us / row.glmpatch_us
             figures = f"{row.stock_us:8.1f}  {row.glmpatch_us:8.1f}  {ratio:5.2f}  {row.error:7.1e}"
-        choice = f"stock: {row.reason}" if row.config is None else json.dumps(row.config)
+        choice = f"stock: {row.why_stock}" if row.config is None else json.dumps(row.config)
         lines.append(f"{row.tokens:6}  {figures}  {choice}")
     return "\n".join(lines)
 

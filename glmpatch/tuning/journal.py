@@ -9,13 +9,16 @@ from glmpatch.plan import Config
 from glmpatch.plan.entry import Key
 
 _FORMAT = 1
+WRONG = "was wrong"
 
 
 @dataclass(frozen=True)
 class Result:
     """What one config did at one token count."""
 
-    stage: str  # "search", or "confirm": the fastest config, timed in turn with stock
+    # "search"; "confirm": the fastest config, timed in turn with stock; or "layers": whole layers
+    # with a config for each op, timed in turn with the same less this op's
+    stage: str
     tokens: int
     config: Config
     error: float | None = None
@@ -23,6 +26,16 @@ class Result:
     stock_us: float | None = None
     failure: str | None = None
     fatal: bool = False  # it crashed or hung the process
+
+    @property
+    def is_verdict(self) -> bool:
+        """Whether the kernel was seen to be right or wrong. Any other failure may pass."""
+        return self.failure is None or self.failure.startswith(WRONG)
+
+    @property
+    def first_line(self) -> str:
+        """Of the failure, which for a compiler's error is long."""
+        return (self.failure or "").partition("\n")[0][:200]
 
 
 class Journal:

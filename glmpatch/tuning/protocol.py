@@ -4,7 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-from glmpatch.plan import Config, Shape
+from glmpatch.plan import Config
+
+WHOLE_LAYERS = "layers"
+"""Among the trials, that of whole layers. It has only `time_us`, with a config for each op."""
 
 
 class Trial(Protocol):
@@ -37,5 +40,8 @@ class Trial(Protocol):
         """The time of one call in microseconds; stock's if `config` is None."""
 
 
-OpenTrials = Callable[[Shape, str, Sequence[str]], AbstractContextManager[Mapping[str, Trial]]]
-"""(shape, cache format, op names) -> the trials by op name. An op left out stays stock."""
+OpenTrials = Callable[..., AbstractContextManager[Mapping[str, Trial]]]
+"""(shape, cache format, op names, backends=) -> the trials by op name. An op left out stays stock.
+
+`backends` is given only if the user has chosen one.
+"""

@@ -5,14 +5,15 @@ import math
 import statistics
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from glmpatch.plan import Config, Entry, Row
 from glmpatch.plan.entry import Key
 from glmpatch.tuning.combining import combined
-from glmpatch.tuning.journal import Journal, Result
+from glmpatch.tuning.journal import WRONG, Journal, Result
 from glmpatch.tuning.supervisor import Supervisor, TrialError, UnfinishedError
 from glmpatch.tuning.verdict import decide
 
@@ -31,6 +32,15 @@ def say(message: str) -> None:
     print(f"glmpatch tune: {message}", file=sys.stderr, flush=True)
 
 
+def timed_in_turn(
+    result: Result, rival: Config | None, time_us: Callable[[Config | None], float]
+) -> Result:
+    """Adds the median times of both. In turn, so that a drifting clock meets both sides."""
+    times = [time_us(side) for side in (rival, result.config) * _CONFIRM_ROUNDS]
+    rival_us, own_us = statistics.median(times[::2]), statistics.median(times[1::2])
+    return replace(result, stock_us=rival_us, time_us=own_us)
+
+
 class Search:
     def __init__(
         self,
@@ -46,13 +56,13 @@ class Search:
         self._hang_s = hang_s
         self._results: dict[int, list[Result]] = {tokens: [] for tokens in counts}
         self._tolerance = 0.0
+        self._open: set[int] = set()  # counts with a config that has had no verdict
 
     def run(self, seconds: float) -> Entry:
         """Aims to take at most `seconds`, by dropping the last candidates of each token count."""
         search_until = time.monotonic() + seconds * _SEARCH_SHARE
         counts = list(self._results)
-        if self._key.op not in self._supervisor.start():
-            reason = "our kernel does not cover this GPU, shape or cache format"
+        if reason := self._obstacle():
             return Entry(self._key, tuple(Row(tokens, None, reason) for tokens in counts))
         try:
             trial = self._call("describe", counts)
@@ -69,16 +79,29 @@ class Search:
         self._search(cases, search_until)
         for tokens in counts:
             self._combine(tokens)
-        rows = [self._best_row(tokens) for tokens in counts]
-        return Entry(self._key, decide(rows, owns_layout=trial["owns_layout"]))
+        rows = decide(list(map(self._best_row, counts)), owns_layout=trial["owns_layout"])
+        marked = (
+            replace(row, unsettled=row.config is None and row.tokens in self._open) for row in rows
+        )
+        return Entry(self._key, tuple(marked))
+
+    def _obstacle(self) -> str | None:
+        if self._key.world_size > 1:
+            return "it exchanges data between ranks, and trials run on one GPU"
+        if self._key.op not in self._supervisor.start():
+            return "our kernel does not cover this GPU, shape or cache format"
+        return None
 
     def _search(self, cases: list[tuple[int, Config]], until: float) -> None:
-        pending = []
+        untried, failed = [], []
         for tokens, config in cases:
-            if result := self._journal.get(self._key, "search", tokens, config):
+            result = self._journal.get(self._key, "search", tokens, config)
+            if result and result.is_verdict:
                 self._results[tokens].append(result)
             else:
-                pending.append((tokens, config))
+                (failed if result else untried).append((tokens, config))
+        # Earlier failures come last, so that crashes cannot use up the time of every run.
+        pending = untried + failed
         resumed = len(cases) - len(pending)
         say(f"{self._key.op}: {len(cases)} cases, {resumed} of them measured earlier")
         prepared = 0
@@ -86,6 +109,12 @@ class Search:
         for index, (tokens, config) in enumerate(pending):
             late = time.monotonic() > until
             if self._given_up(tokens) or (late and self._right(tokens)):
+                self._open.add(tokens)
+                continue
+            earlier = self._journal.get(self._key, "search", tokens, config)
+            if late and earlier and earlier.fatal:
+                self._results[tokens].append(earlier)
+                self._open.add(tokens)
                 continue
             if index >= prepared and not late:
                 prepared = index + _CASES_PER_PREPARE
@@ -103,8 +132,7 @@ class Search:
             return
         config = combined(timed)
         if all(result.config != config for result in self._results[tokens]):
-            known = self._journal.get(self._key, "search", tokens, config)
-            self._results[tokens].append(known or self._measure("search", tokens, config))
+            self._results[tokens].append(self._verdict("search", tokens, config))
 
     def _prepare(self, cases: list[tuple[int, Config]]) -> None:
         say(f"{self._key.op}: compiling {len(cases)} cases")
@@ -117,20 +145,23 @@ class Search:
     def _best_row(self, tokens: int) -> Row:
         if right := self._right(tokens):
             config = min(right, key=lambda result: result.time_us or math.inf).config
-            best = self._journal.get(self._key, "confirm", tokens, config)
-            best = best or self._measure("confirm", tokens, config)
+            best = self._verdict("confirm", tokens, config)
             if best.failure is None:
                 assert best.time_us and best.stock_us
                 times = f"{best.time_us:.1f} us against stock's {best.stock_us:.1f}"
                 say(f"{self._key.op}: {tokens} tokens: {times}")
                 return Row(tokens, config, "", best.stock_us, best.time_us, best.error)
-            return Row(tokens, None, f"the final comparison {_first_line(best)}")
+            return Row(tokens, None, f"the final comparison {best.first_line}")
         if tried := self._results[tokens]:
-            reason = f"no config works ({len(tried)} tried); the first {_first_line(tried[0])}"
+            reason = f"no config works ({len(tried)} tried); the first {tried[0].first_line}"
             return Row(tokens, None, reason)
         if self._given_up(tokens):
-            return Row(tokens, None, f"not tried: another size {_first_line(self._fatal()[0])}")
+            return Row(tokens, None, f"not tried: another size {self._fatal()[0].first_line}")
         return Row(tokens, None, "our kernel has no config for this size")
+
+    def _verdict(self, stage: str, tokens: int, config: Config) -> Result:
+        known = self._journal.get(self._key, stage, tokens, config)
+        return known if known and known.is_verdict else self._measure(stage, tokens, config)
 
     def _measure(self, stage: str, tokens: int, config: Config) -> Result:
         result = Result(stage, tokens, config)
@@ -138,18 +169,17 @@ class Search:
             error = self._call("error", tokens, config)
             result = replace(result, error=error if math.isfinite(error) else None)
             if not 0 <= error <= self._tolerance:  # NaN fails too
-                raise TrialError(f"was wrong (error {error:.3g}, limit {self._tolerance:.3g})")
+                raise TrialError(f"{WRONG} (error {error:.3g}, limit {self._tolerance:.3g})")
             if stage == "search":
                 result = replace(result, time_us=self._time(tokens, config))
             else:
-                # In turn, so that a drifting clock or temperature meets both sides.
-                times = [self._time(tokens, side) for side in (None, config) * _CONFIRM_ROUNDS]
-                stock_us, time_us = statistics.median(times[::2]), statistics.median(times[1::2])
-                result = replace(result, stock_us=stock_us, time_us=time_us)
+                result = timed_in_turn(result, None, partial(self._time, tokens))
         except TrialError as failure:
             result = replace(result, failure=str(failure), fatal=failure.fatal)
             if result.fatal or not any(other.failure for other in self._results[tokens]):
-                say(f"{self._key.op}: {tokens} tokens with {config} {_first_line(result)}")
+                say(f"{self._key.op}: {tokens} tokens with {config} {result.first_line}")
+        if not result.is_verdict:
+            self._open.add(tokens)
         self._journal.add(self._key, result)
         return result
 
@@ -171,8 +201,3 @@ class Search:
     def _given_up(self, tokens: int) -> bool:
         fatal = [result.tokens for result in self._fatal()]
         return len(fatal) >= _MAX_FATAL_PER_OP or fatal.count(tokens) >= _MAX_FATAL_PER_COUNT
-
-
-def _first_line(result: Result) -> str:
-    """The journal keeps the whole text, which for a compiler's error is long."""
-    return (result.failure or "").partition("\n")[0][:200]

@@ -1,70 +1,77 @@
 """Provides the plan for a server that is about to start."""
 
 import hashlib
-import json
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
 from glmpatch.errors import GlmpatchError
+from glmpatch.ops import OPS
+from glmpatch.ops.setup import Setup, obstacles
 from glmpatch.patches import PATCHES
 from glmpatch.patching.settings import selected
-from glmpatch.plan import OPS, Shape
 from glmpatch.plan.store import cache_folder, plan_paths, write_plan
-from glmpatch.serving.flags import Flag, flags_of, integer, value_of
-from glmpatch.tuning.case import first_gpu, read_model_config
+from glmpatch.tuning.case import first_gpu
 from glmpatch.tuning.search import say
 from glmpatch.tuning.tuner import Job, current_entries, tune
 
+# A whole node waits while a start tunes, so a failure that lasts must soon stop costing time.
+RETRY_LIMIT_S = 180.0
+MOST_ATTEMPTS = 3
 
-def ensure_plan(model_folder: Path, vllm_argv: Sequence[str]) -> Path | None:
-    """Tunes the ops that have no current entry, and returns a plan for all ranks to read.
+
+def plan_for(setup: Setup, skip: Collection[str] = ()) -> Path | None:
+    """Tunes the ops that need it, but for `skip`, and returns a plan for all ranks to read.
 
     The file is a copy named by its content, so ranks agree even if someone tunes while they
     start. Returns None if there is no entry. A failure is reported and never raised: an op with
     no entry is served by stock.
     """
     try:
-        job = _job(model_folder, vllm_argv)
-        entries, missing = current_entries(job)
-        if missing:
-            try:
-                tune(replace(job, ops=list(missing)))
-            except GlmpatchError as error:
-                say(f"{error}\nOps that have no plan stay stock.")
-            entries, _ = current_entries(job)
+        job = _job(setup, skip)
+        _bring_up_to_date(job)
+        entries, _ = current_entries(job)
         if not entries:
             return None
         name = hashlib.sha256(repr(entries).encode()).hexdigest()[:16]
         copy = cache_folder() / "served" / f"{name}.json"
         write_plan(copy, entries.values())
     except Exception as error:
-        cause = error if isinstance(error, GlmpatchError) else repr(error)
-        say(f"no plan was prepared, so ops that have none stay stock: {cause}")
+        report_no_plan(error)
         return None
     return copy
 
 
-def _job(model_folder: Path, vllm_argv: Sequence[str]) -> Job:
-    flags = flags_of(vllm_argv)
-    ranks = integer(flags, "--tensor-parallel-size", 1)
+def report_no_plan(error: Exception) -> None:
+    cause = error if isinstance(error, GlmpatchError) else repr(error)
+    say(f"no plan was prepared, so ops that have none stay stock: {cause}")
+
+
+def _bring_up_to_date(job: Job) -> None:
+    entries, missing = current_entries(job)
+    if missing or any(job.retries(entry) for entry in entries.values()):
+        try:
+            tune(job if missing else replace(job, time_limit_s=RETRY_LIMIT_S))
+        except GlmpatchError as error:
+            say(f"{error}\nOps that have no plan stay stock.")
+        return
+    for op, entry in entries.items():
+        if row := entry.unsettled:
+            say(f"{op}: after {entry.attempts} attempts, a start tries no more: {row.why_stock}")
+
+
+def _job(setup: Setup, skip: Collection[str]) -> Job:
     gpu = first_gpu()
-    shape = Shape.from_config(read_model_config(model_folder), ranks)
-    cache_format = gpu.cache_format(value_of(flags, "--kv-cache-dtype") or "auto", _backend(flags))
-    disabled = {patch.name for patch in PATCHES if patch not in selected(PATCHES)}
-    ops = [
-        name
-        for name, op in OPS.items()
-        if name not in disabled and (cache_format or not op.reads_cache)
-    ]
-    return Job(gpu.name, shape, cache_format or gpu.default_cache_format, ops, plan_paths())
-
-
-def _backend(flags: Sequence[Flag]) -> str:
-    """vLLM has three ways to name the attention backend."""
-    return (
-        value_of(flags, "--attention-backend")
-        or value_of(flags, "--attention-config.backend")
-        or json.loads(value_of(flags, "--attention-config") or "{}").get("backend")
-        or "auto"
+    cache_format = gpu.cache_format(setup.kv_cache_dtype, setup.attention_backend)
+    idle = {patch.name for patch in PATCHES if patch not in selected(PATCHES)}
+    idle.update(skip, obstacles(setup, gpu.generation))
+    return Job(
+        gpu.name,
+        setup.shape,
+        cache_format or gpu.default_cache_format,
+        [op for op in OPS if op not in idle],
+        plan_paths(),
+        world_size=setup.tensor_parallel_size,
+        backends=setup.backends,
+        most_attempts=MOST_ATTEMPTS,
     )

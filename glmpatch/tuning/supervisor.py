@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -44,6 +44,7 @@ class Supervisor:
         *,
         output: Path,
         deadline: float,
+        backends: Mapping[str, str] | None = None,
     ) -> None:
         """`opener` is "module:function". Nothing runs past `deadline`, a `time.monotonic()`."""
         self.deadline = deadline
@@ -53,6 +54,7 @@ class Supervisor:
             "shape": asdict(shape),
             "cache_format": cache_format,
             "ops": list(ops),
+            "options": {"backends": dict(backends)} if backends else {},
         }
         self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
         self._opened: list[str] = []

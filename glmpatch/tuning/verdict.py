@@ -8,6 +8,7 @@ from glmpatch.plan import Row
 
 _MIN_SPEEDUP = 1.03
 _MAX_SLOWDOWN = 1.05
+_MIN_SPEEDUP_OF_LAYERS = 1.005  # an op is a small part of a layer
 _MAX_DECODE_TOKENS = 96  # 16 requests with 5 drafts each
 
 
@@ -22,6 +23,15 @@ def decide(rows: Sequence[Row], *, owns_layout: bool) -> tuple[Row, ...]:
         else row
         for row in rows
     )
+
+
+def decide_in_layers(row: Row) -> Row:
+    """Keeps a config that has won alone only if whole layers gain from it too."""
+    assert row.layers_us is not None and row.layers_without_us is not None
+    if row.layers_without_us / row.layers_us >= _MIN_SPEEDUP_OF_LAYERS:
+        return row
+    times = f"{row.layers_us:.1f} us with it and {row.layers_without_us:.1f} without"
+    return _to_stock(row, f"it wins alone, but a whole layer takes {times}")
 
 
 def _objection_to_layout(rows: Sequence[Row]) -> str | None:

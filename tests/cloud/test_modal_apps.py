@@ -98,7 +98,9 @@ def serve(tmp_path, monkeypatch):
         read_file=lambda path: [(runs / path).read_bytes()],
     )
     monkeypatch.setattr(module.resources, "runs_volume", volume)
-    monkeypatch.setattr("glmpatch.tuning.ensure_plan", lambda folder, argv: tmp_path / "plan")
+    monkeypatch.setattr(
+        "glmpatch.serving.planning.ensure_plan", lambda folder, argv: tmp_path / "plan"
+    )
     return module
 
 

@@ -5,7 +5,9 @@ from dataclasses import replace
 import pytest
 
 from glmpatch.errors import GlmpatchError
-from glmpatch.plan import OPS, Entry, NoEntry, Row, Shape, lookup, store
+from glmpatch.ops import OPS
+from glmpatch.ops.entries import lookup
+from glmpatch.plan import Entry, NoEntry, Row, Shape, store
 from glmpatch.plan.entry import Key
 from glmpatch.plan.shape import GLM_5_2_RANK as RANK
 from support.glm_widths import GLM_WIDTHS
@@ -69,6 +71,30 @@ def test_changed_source_makes_an_entry_stale(plan):
         lookup("moe", "GPU", RANK, None)
 
 
+def test_another_ptxas_makes_an_entry_stale(plan):
+    store.write_plan(plan, [entry(libraries=entry().key.libraries | {"ptxas": "12.0.1"})])
+    with pytest.raises(NoEntry, match=r"stale: ptxas was 12\.0\.1 and is 1"):
+        lookup("moe", "GPU", RANK, None)
+
+
+def test_only_an_op_that_exchanges_data_is_keyed_by_the_world_size():
+    alone, collective = OPS["moe"], replace(OPS["moe"], exchanges=True)
+    keys = [Key.current(op, "GPU", RANK, None, n) for op in (alone, collective) for n in (4, 8)]
+    assert [key.world_size for key in keys] == [1, 1, 4, 8]
+    assert not keys[2].same_case(keys[3])
+
+
+def test_a_plan_of_the_first_release_opens_whole_and_says_why_it_is_stale(plan):
+    key = {"op": "moe", "gpu": "GPU", "shape": entry().key.shape, "cache_format": None}
+    key |= {"libraries": {"vllm": "0.35.0"}, "source": "0123456789abcdef"}
+    row = {"tokens": 1, "config": {"slots": 8}, "reason": ""}
+    row |= {"stock_us": 47.5, "glmpatch_us": 22.25, "error": 0.003}
+    plan.write_text(json.dumps({"format": 1, "entries": [{"key": key, "rows": [row]}]}))
+    assert store.read_plan(plan) == [Entry(Key(**key), (Row(**row),))]
+    with pytest.raises(NoEntry, match=r"stale: .*ptxas was not recorded.*source has changed"):
+        lookup("moe", "GPU", RANK, None)
+
+
 def test_a_named_plan_is_the_only_one_read(plan, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     store.write_plan(tmp_path / "glmpatch/plan.json", [entry()])
@@ -94,7 +120,7 @@ def test_a_plan_saved_by_an_editor_is_read(plan, encoding):
         lambda text: "[" * 100_000,
         lambda text: text.replace('"format": 1', '"format": 2'),
         lambda text: text.replace('"tokens": 6', '"tokens": 600'),
-        lambda text: text.replace('"tokens": 6', '"tokens": "6"'),
+        lambda text: text.replace('"tokens": 6', '"tokens": "six"'),
         lambda text: text.replace('"config": null', '"config": 3'),
         lambda text: text.replace('"source"', '"sauce"'),
         lambda text: json.dumps({"format": 1, "entries": [{"key": {}, "rows": []}]}),
@@ -102,7 +128,7 @@ def test_a_plan_saved_by_an_editor_is_read(plan, encoding):
 )
 def test_a_damaged_plan_is_named(plan, damage):
     plan.write_text(damage(plan.read_text()))
-    with pytest.raises(NoEntry, match=r"plan\.json is damaged"):
+    with pytest.raises(NoEntry, match=r"plan\.json (is damaged|does not hold a JSON object)"):
         lookup("moe", "GPU", RANK, None)
 
 

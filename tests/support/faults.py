@@ -35,9 +35,9 @@ def _after_loading(original):
 
 
 def _moe_weights(model):
-    found = [
-        module._glmpatch_moe[0] for module in model.modules() if hasattr(module, "_glmpatch_moe")
-    ]
+    from glmpatch.ops.moe.adapter import STATE
+
+    found = [state.weights for state in map(STATE.get, model.modules()) if state]
     assert found, "the moe patch has declined, so there is nothing to plant the fault in"
     return found
 

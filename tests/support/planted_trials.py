@@ -3,6 +3,9 @@
 PLANTED holds JSON: {op: [config, ...]}, and optionally "boot" and "owns_layout". A config's
 "fault" is what its kernel does, at its "only" token count if it has one. Its "us" is its time;
 stock's is 100. Each boot and each check is appended to the file PLANTED_CALLS.
+
+A whole layer takes 1,000 us, less what each config saves: its "saves", or else its lead over stock.
+PLANTED_GPU is the machine's GPU, as "name, capability".
 """
 
 import contextlib
@@ -16,7 +19,9 @@ import sys
 import time
 from types import SimpleNamespace
 
+from glmpatch.host import gpus
 from glmpatch.tuning import tuner
+from glmpatch.tuning.protocol import WHOLE_LAYERS
 
 OPENER = f"{__name__}:open_trials"
 
@@ -68,18 +73,38 @@ class _Trial:
         return 100.0 if config is None else config["us"]
 
 
+class _WholeLayers:
+    def __init__(self, settings):
+        self._fault = settings.get("in_layers")
+
+    def time_us(self, tokens, configs):
+        _record("layers", tokens, configs)
+        _act(self._fault)
+        return 1000.0 - sum(each.get("saves", 100 - each["us"]) for each in configs.values())
+
+
 @contextlib.contextmanager
-def open_trials(shape, cache_format, ops):
+def open_trials(shape, cache_format, ops, backends=None):
     settings = json.loads(os.environ["PLANTED"])
-    _record("boot", os.getpid(), shape.heads, cache_format, list(ops))
+    _record("boot", os.getpid(), shape.heads, cache_format, backends, list(ops))
     print("the planted trials are booting")
     _act(settings.get("boot"))
-    yield {op: _Trial(op, settings) for op in ops if op in settings}
+    trials = {op: _Trial(op, settings) for op in ops if op in settings}
+    yield trials | {WHOLE_LAYERS: _WholeLayers(settings)}
+
+
+def visible_gpus():
+    name, _, capability = os.environ["PLANTED_GPU"].partition(", ")
+    return [gpus.Gpu(name, int(float(capability)), 2**37)] if name else []
+
+
+def install():
+    tuner._OPENER, gpus.visible_gpus = OPENER, visible_gpus
 
 
 def main():
     """Runs `glmpatch` on the planted trials."""
     from glmpatch import cli
 
-    tuner._OPENER = OPENER
+    install()
     sys.exit(cli.main())

@@ -42,11 +42,13 @@ def pretend_gpus():
     glmpatch.patches.PATCHES = (ADD,)
     activation.activate([ADD])
     if "PLANTED" in os.environ:
-        from support.planted_trials import OPENER, tuner
+        from support import planted_trials
 
-        tuner._OPENER, tuner._HANG_S = OPENER, 2
+        planted_trials.install()
+        planted_trials.tuner._HANG_S = 2
     else:
-        sys.modules["glmpatch.tuning"] = types.SimpleNamespace(ensure_plan=lambda *_: "the plan")
+        planning = types.SimpleNamespace(ensure_plan=lambda *_: "the plan")
+        sys.modules["glmpatch.serving.planning"] = planning
 
 
 def start_rank(rank):

@@ -1,8 +1,8 @@
 import json
-import os
 
 import pytest
 
+from glmpatch.host import gpus
 from glmpatch.plan import store
 from glmpatch.tuning import tuner
 from support import planted_trials
@@ -19,7 +19,7 @@ class Bench:
             monkeypatch.delenv(name, raising=False)
         monkeypatch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
         monkeypatch.setenv("PLANTED_CALLS", str(folder / "calls"))
-        monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
+        monkeypatch.setattr(gpus, "visible_gpus", planted_trials.visible_gpus)
         monkeypatch.setattr(store, "_SHIPPED", self.shipped)
         monkeypatch.setattr(tuner, "_OPENER", planted_trials.OPENER)
         (folder / "calls").touch()
@@ -27,9 +27,7 @@ class Bench:
         self.plant(moe=[{"us": 50}], sparse_mla=[{"us": 60}])
 
     def gpu(self, answer):
-        tool = self.folder / "nvidia-smi"
-        tool.write_text(f"#!/bin/sh\necho '{answer}'\n")
-        tool.chmod(0o755)
+        self._monkeypatch.setenv("PLANTED_GPU", answer)
 
     def plant(self, **settings):
         self._monkeypatch.setenv("PLANTED", json.dumps(settings))

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from glmpatch.plan import OPS
+from glmpatch.ops import OPS
 from glmpatch.plan.store import read_plan
+from glmpatch.serving.planning import ensure_plan
 from glmpatch.serving.process import running_server
-from glmpatch.tuning import ensure_plan, tuner
+from glmpatch.tuning import startup
 from support import toy_server
 from support.glm_widths import GLM_WIDTHS
 from support.launching import write_model
@@ -27,7 +28,8 @@ def test_the_first_start_tunes_and_the_second_imports_no_torch(bench, model):
     plan = ensure_plan(model, TP8)
     assert [entry.config_for(1) for entry in read_plan(plan)] == [{"us": 50}, {"us": 60}]
     script = (
-        "import sys, pathlib, glmpatch.tuning as t;"
+        "import sys, pathlib, glmpatch.serving.planning as t, support.planted_trials as planted;"
+        "planted.install();"
         "print(t.ensure_plan(pathlib.Path(sys.argv[1]), sys.argv[2:]));"
         "assert not {'torch', 'vllm', 'triton'} & set(sys.modules)"
     )
@@ -36,20 +38,40 @@ def test_the_first_start_tunes_and_the_second_imports_no_torch(bench, model):
     assert len(bench.calls("boot")) == 1
 
 
-@pytest.mark.parametrize("fault", ["wrong", "crash", "hang", None])
-def test_a_start_survives_a_bad_kernel_and_does_not_try_it_again(bench, model, monkeypatch, fault):
-    monkeypatch.setattr(tuner, "_HANG_S", 2)
+@pytest.mark.parametrize(("fault", "tries"), [("wrong", 1), (None, 1), ("raise", 3), ("crash", 3)])
+def test_starts_survive_a_bad_kernel_and_soon_stop_trying_it(bench, model, capsys, fault, tries):
     bench.plant(moe=[{"us": 200, "fault": fault, "only": 1}], sparse_mla=[{"us": 60}])
-    moe, attention = read_plan(ensure_plan(model, TP8))
-    assert all(row.config is None and row.reason for row in moe.rows)
-    assert attention.config_for(1) == {"us": 60}
-    boots = bench.calls("boot")
+    tuned = []
+    for _ in range(5):
+        before = len(bench.calls("boot"))
+        moe, attention = read_plan(ensure_plan(model, TP8))
+        tuned.append(len(bench.calls("boot")) > before)
+        assert all(row.config is None and row.reason for row in moe.rows)
+        assert attention.config_for(1) == {"us": 60}
+    assert tuned == [True] * tries + [False] * (5 - tries)
+    assert ("a start tries no more" in capsys.readouterr().err) == (tries > 1)
+
+
+def test_a_start_finds_the_kernel_once_its_failure_has_passed(bench, model):
+    bench.plant(moe=[{"us": 50, "fault": "raise"}], sparse_mla=[{"us": 60}])
     ensure_plan(model, TP8)
-    assert bench.calls("boot") == boots
+    bench.plant(moe=[{"us": 50}])
+    assert read_plan(ensure_plan(model, TP8))[0].config_for(1) == {"us": 50}
+
+
+def test_a_retry_that_hangs_is_cut_short_and_counted(bench, model, monkeypatch):
+    bench.plant(moe=[{"us": 50, "fault": "raise"}], sparse_mla=[{"us": 60}])
+    ensure_plan(model, TP8)
+    bench.plant(boot="hang")
+    monkeypatch.setattr(startup, "RETRY_LIMIT_S", 0.2)
+    for attempts in (2, 3, 3):
+        moe, attention = read_plan(ensure_plan(model, TP8))
+        assert (moe.attempts, attention.config_for(1)) == (attempts, {"us": 60})
 
 
 def test_the_launcher_starts_all_ranks_on_one_plan_that_keeps_bad_kernels_out(bench, tmp_path):
-    model = write_model(tmp_path / "model", **GLM_WIDTHS)
+    two_ranks = GLM_WIDTHS | {"num_attention_heads": 16, "moe_intermediate_size": 512}
+    model = write_model(tmp_path / "model", **two_ranks)
     bad = {
         "moe": ({"us": 50, "fault": "wrong"}, "was wrong"),
         "sparse_mla": ({"us": 200}, "0.500x stock's speed"),
@@ -73,7 +95,7 @@ def test_the_launcher_starts_all_ranks_on_one_plan_that_keeps_bad_kernels_out(be
     [
         ("Planted GPU, 9.0", TP8, "did not start"),
         ("Old GPU, 8.0", TP8, "Old GPU is 8.0"),
-        ("No devices were found", TP8, "needs a GPU"),
+        ("", TP8, "needs a GPU"),
         ("Planted GPU, 9.0", ["-tp", "7"], "does not split 7 ways"),
         ("Planted GPU, 9.0", ["-tp", "x"], "must be a whole number"),
     ],
@@ -106,7 +128,18 @@ def test_ops_that_will_not_run_are_not_tuned(bench, model, monkeypatch):
     ensure_plan(model, ["-tp", "8", "--kv-cache-dtype", "bfloat16"])
     monkeypatch.setenv("GLMPATCH_DISABLE", ",".join(set(OPS) - {"moe"}))
     ensure_plan(model, ["-tp", "4"])
-    assert [call[-1] for call in bench.calls("boot")] == [["moe"], ["moe"]]
+    bench.gpu("Planted B200, 10.0")
+    ensure_plan(model, ["-tp", "8", "--moe-backend", "flashinfer_cutlass"])
+    assert [call[-1] for call in bench.calls("boot")] == [["moe"]]
+
+
+def test_another_backend_for_stock_is_tuned_against_and_the_default_by_name_is_not(bench, model):
+    for words in ("", "--moe-backend humming", "--kernel-config.moe_backend marlin"):
+        ensure_plan(model, [*TP8, *words.split()])
+    expected = [[None, ["moe", "sparse_mla"]], [{"moe": "marlin"}, ["moe"]]]
+    assert [call[-2:] for call in bench.calls("boot")] == expected
+    backends = [entry.key.backend for entry in read_plan(bench.plan)]
+    assert backends == ["humming", "flashmla_sparse", "marlin"]
 
 
 def test_a_shipped_entry_is_used_and_a_stale_one_is_named_and_remade(bench, model, capsys):

@@ -7,7 +7,9 @@ import pytest
 
 from glmpatch.cli import main
 from glmpatch.errors import GlmpatchError
-from glmpatch.plan import OPS, NoEntry, lookup
+from glmpatch.ops import OPS
+from glmpatch.ops.entries import lookup
+from glmpatch.plan import NoEntry
 from glmpatch.plan.shape import GLM_5_2_RANK
 from glmpatch.tuning import tuner
 from glmpatch.tuning.tuner import Job, tune
@@ -85,6 +87,48 @@ def test_one_bad_size_costs_a_layout_all_sizes(bench):
     assert "no config works at 512" in small.reason
 
 
+@pytest.mark.parametrize("fault", ["raise", "crash", "poison"])
+def test_a_failure_is_no_verdict_and_only_it_is_tried_again(bench, monkeypatch, fault):
+    monkeypatch.setenv("PLANTED_AT_moe_2", fault)
+    fine, failed = tune_moe(bench, (1, 2))
+    assert not fine.unsettled and failed.unsettled and failed.config is None
+    monkeypatch.delenv("PLANTED_AT_moe_2")
+    before = len(bench.calls("error"))
+    assert [(row.config, row.unsettled) for row in tune_moe(bench, (1, 2))] == [(GOOD, False)] * 2
+    assert {tokens for _, tokens, _ in bench.calls("error")[before:]} == {2}
+
+
+@pytest.mark.parametrize("config", [{"us": 10, "fault": "wrong"}, {"us": 200}])
+def test_a_wrong_or_slow_kernel_is_a_verdict(bench, config):
+    bench.plant(moe=[config])
+    assert tune_moe(bench) == tune_moe(bench)
+    assert len(bench.calls("boot")) == 1
+
+
+def test_a_search_that_was_cut_short_before_its_winner_is_no_verdict(bench, monkeypatch):
+    bench.plant(moe=[{"us": 200}, GOOD])
+    with monkeypatch.context() as hurried:
+        hurried.setattr("glmpatch.tuning.search._SEARCH_SHARE", 0)
+        assert tune_moe(bench)[0].unsettled
+    assert tune_moe(bench)[0].config == GOOD
+
+
+def test_a_retry_keeps_the_configs_that_were_chosen_before(bench, monkeypatch):
+    monkeypatch.setenv("PLANTED_AT_moe_2", "raise")
+    tune_moe(bench, (1, 2))
+    tuner.log_of(bench.plan).unlink()  # as when the plan came in a bundle
+    monkeypatch.delenv("PLANTED_AT_moe_2")
+    bench.plant(moe=[{"us": 80}])
+    assert [row.config for row in tune_moe(bench, (1, 2))] == [GOOD, {"us": 80}]
+
+
+def test_the_log_and_the_trials_output_stay_beside_the_plan(bench):
+    tune_moe(bench)
+    log = tuner.log_of(bench.plan)
+    assert log.parent == bench.plan.parent and len(log.read_text().splitlines()) == 2
+    assert "planted trials are booting" in log.with_name(f"{log.name}.out").read_text()
+
+
 def test_an_op_with_no_trial_stays_stock(bench):
     bench.plant()
     assert "does not cover" in tune_moe(bench)[0].reason
@@ -124,7 +168,6 @@ def test_a_killed_run_leaves_no_child_and_resumes(bench):
     counts = OPS["sparse_mla"].tokens
     checked = [(op, tokens) for op, tokens, _ in bench.calls("error")[before:]]
     assert checked == [("sparse_mla", tokens) for tokens in (*counts[3:], *counts)]
-    assert not list(bench.plan.parent.glob("*.journal*"))
 
 
 def test_runs_that_start_together_tune_once(bench):
@@ -170,7 +213,7 @@ def test_bad_options_are_named(words, capsys):
         ("--plan .", "is a folder"),
         ("--plan calls/plan.json", "cannot write"),
         ("--plan p --log p", "different files"),
-        ("--model nowhere", "Cannot read the model's config"),
+        ("--model nowhere", "config nowhere is missing"),
         ("--tensor-parallel-size 4", "needs --model"),
     ],
 )

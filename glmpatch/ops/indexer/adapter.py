@@ -9,15 +9,17 @@ from vllm.forward_context import get_forward_context
 from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
 from vllm.v1.worker.workspace import current_workspace_manager
 
-from glmpatch.ops.adoption import Choices, require, require_accuracy
+from glmpatch.ops.adoption import Slot, require, require_accuracy
 from glmpatch.ops.attention_layers import adopting
-from glmpatch.patches.kernel_records import INDEXER_PARAMETERS
+from glmpatch.ops.choices import Choices
+from glmpatch.ops.indexer import INDEXER_PARAMETERS
 from glmpatch.patching import receipts
 from glmpatch_kernels.indexer import cases, layout, op, reference
 from glmpatch_kernels.indexer.config import IndexerConfig
 
 _NAME = "indexer"
 MOST_TOKENS = 256
+STATE = Slot[Choices[IndexerConfig]](_NAME)
 
 
 def require_covered(indexer: Any) -> None:
@@ -51,10 +53,10 @@ def index_keys(metadata: Any, cache: torch.Tensor, max_model_len: int) -> layout
     )
 
 
-def _adopt(layers: list[Any]) -> tuple[Choices[IndexerConfig], list[object]]:
+def _adopt(layers: list[Any]) -> tuple[Choices[IndexerConfig], dict[Any, Choices[IndexerConfig]]]:
     indexer, device = layers[0].indexer, str(layers[0].W_UV.device)
     require_covered(indexer)
-    choices = Choices(_NAME, IndexerConfig, most_tokens=MOST_TOKENS)
+    choices = Choices.planned(_NAME, IndexerConfig, most_tokens=MOST_TOKENS)
     # It has no weights of its own. These lengths take each of its paths.
     lengths = [factor * indexer.topk_tokens + 1 for factor in (0, 1, 2, 8, 64)]
     keys = cases.random_keys(lengths, mqa_logits_use_mx_scales(), device)
@@ -63,12 +65,15 @@ def _adopt(layers: list[Any]) -> tuple[Choices[IndexerConfig], list[object]]:
         out = keys.lengths.new_empty(len(lengths), indexer.topk_tokens)
         op.select(*query, keys, out, config)
         require_accuracy(reference.error(*query, keys, out), "the selection")
-    return choices, [choices] * len(layers)
+    return choices, dict.fromkeys(key_caches(layers), choices)
 
 
-adopt_layers = adopting(
-    _NAME, _adopt, lambda layer: layer.indexer.k_cache if layer.indexer else layer
-)
+def key_caches(layers: list[Any]) -> list[Any]:
+    """The modules by whose names vLLM calls the indexer."""
+    return [layer.indexer.k_cache for layer in layers if layer.indexer]
+
+
+adopt_layers = adopting(_NAME, STATE, _adopt)
 
 
 def _borrowed(size: int, prefill_keys: int) -> torch.Tensor | None:
@@ -87,7 +92,7 @@ def run_indexer(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Te
         given = dict(zip(INDEXER_PARAMETERS, args, strict=False)) | kwargs
         context, name = get_forward_context(), given["k_cache_prefix"]
         holder = context.no_compile_layers.get(name) if isinstance(name, str) else None
-        choices = getattr(holder, "_glmpatch_indexer", None)
+        choices = None if holder is None else STATE.get(holder)
         if choices is None or not isinstance(context.attn_metadata, dict):
             return original(*args, **kwargs)
         metadata = context.attn_metadata[name]

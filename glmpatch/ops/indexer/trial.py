@@ -1,6 +1,8 @@
 """The indexer, from the FP8 query to the selected positions."""
 
 import statistics
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -9,25 +11,25 @@ import torch
 from vllm.forward_context import set_forward_context
 from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
 
-from glmpatch.ops.adoption import arch
-from glmpatch.ops.indexer.adapter import MOST_TOKENS, index_keys, require_covered
+from glmpatch.ops.choices import Choices
+from glmpatch.ops.indexer.adapter import MOST_TOKENS, STATE, index_keys, key_caches, require_covered
 from glmpatch.ops.sparse_mla.adapter import select_keys
-from glmpatch.ops.testbed.compiling import Compiler, Rehearsal
-from glmpatch.ops.testbed.engine import Layers
-from glmpatch.ops.testbed.timing import graph_time_us
+from glmpatch.ops.testbed.compiling import Compiler, Rehearsal, arch
+from glmpatch.ops.testbed.engine import Layers, requests_of
+from glmpatch.ops.testbed.timing import cold_bytes, graph_time_us
 from glmpatch.ops.testbed.trial import KernelTrial
 from glmpatch.plan import Config, Shape
-from glmpatch_kernels.indexer import cases, layout, op, reference
+from glmpatch_kernels.indexer import cases, layout, reference
 from glmpatch_kernels.indexer.config import IndexerConfig, candidates
-
-_COLD_BYTES = 3 * 2**26
 
 
 class IndexerTrial(KernelTrial):
-    """Each token is a request of its own."""
+    """Requests have a token and its drafts, which stock can score in one pass over the keys."""
 
+    op, config_type, slot = "indexer", IndexerConfig, STATE
     # A graph serves every context with one config, so times are the geometric mean over these.
     contexts: tuple[int, ...] = (4096, 32768, 131072)
+    _with_drafts = True
 
     def __init__(self, layers: Layers, compiler: Compiler) -> None:
         super().__init__(layers, compiler)
@@ -50,7 +52,8 @@ class IndexerTrial(KernelTrial):
         for context in self._contexts(tokens):
             metadata = self._metadata(tokens, context)
             out.fill_(-1)
-            self._run(self._pool, metadata, tokens, config)
+            with self.serving(config):
+                self._run(self._pool, metadata, tokens)
             keys = self._keys(self._pool, metadata)
             errors.append(reference.error(*self._query, keys, out[:8]))
         return max(errors)
@@ -58,27 +61,46 @@ class IndexerTrial(KernelTrial):
     def time_us(self, tokens: int, config: Config | None) -> float:
         times = []
         for context in self._contexts(tokens):
-            metadata, pages = self._metadata(tokens, context), tokens * context // layout.PAGE
+            metadata, pages = self._metadata(tokens, context), self._pages(tokens, context)
             caches = self._pool[: len(self._pool) // pages * pages].split(pages)
-            count = max(2, _COLD_BYTES // caches[0].nbytes)
-            times.append(
-                graph_time_us(
-                    [partial(self._run, c, metadata, tokens, config) for c in caches[:count]]
-                )
-            )
+            count = max(2, cold_bytes() // caches[0].nbytes)
+            calls = [partial(self._run, cache, metadata, tokens) for cache in caches[:count]]
+            with self.serving(config):
+                times.append(graph_time_us(calls))
         return statistics.geometric_mean(times)
 
     def least_bytes(self, tokens: int) -> float:
-        return tokens * statistics.geometric_mean(self._contexts(tokens)) * layout.ROW
+        context = statistics.geometric_mean(self._contexts(tokens))
+        return self._requests(tokens) * context * layout.ROW
+
+    def states(self, choices: Choices[IndexerConfig]) -> dict[Any, Choices[IndexerConfig]]:
+        return dict.fromkeys(key_caches(self._layers.attention), choices)
+
+    @contextmanager
+    def variant(self, name: str) -> Iterator[None]:
+        """Such as "ctx4k": that one context, and each token a request of its own."""
+        before = self.contexts
+        self.contexts = (1024 * int(name.removeprefix("ctx").removesuffix("k")),)
+        self._with_drafts = False
+        try:
+            yield
+        finally:
+            self.contexts, self._with_drafts = before, True
+
+    def _requests(self, tokens: int) -> int:
+        return requests_of(tokens) if self._with_drafts else tokens
+
+    def _pages(self, tokens: int, context: int) -> int:
+        return self._requests(tokens) * context // layout.PAGE
 
     def _contexts(self, tokens: int) -> list[int]:
         """Those whose keys fit in the pool."""
-        return [each for each in self.contexts if tokens * each <= len(self._pool) * layout.PAGE]
+        return [each for each in self.contexts if self._pages(tokens, each) <= len(self._pool)]
 
     def _metadata(self, tokens: int, context: int) -> dict[str, Any]:
         torch.manual_seed(tokens)
-        table = torch.randperm(tokens * context // layout.PAGE, device="cuda").int()
-        return self._layers.metadata(tokens, table.view(tokens, -1), context)
+        table = torch.randperm(self._pages(tokens, context), device="cuda").int()
+        return self._layers.metadata(tokens, table.view(self._requests(tokens), -1), context)
 
     def _keys(self, cache: torch.Tensor, metadata: dict[str, Any]) -> layout.IndexKeys:
         indexer = self._layer.indexer
@@ -86,15 +108,8 @@ class IndexerTrial(KernelTrial):
         assert keys is not None, "vLLM's metadata is not that of a decode step"
         return keys
 
-    def _run(
-        self, cache: torch.Tensor, metadata: dict[str, Any], tokens: int, config: Config | None
-    ) -> None:
+    def _run(self, cache: torch.Tensor, metadata: dict[str, Any], tokens: int) -> None:
         layer, (query, weights) = self._layer, (part[:tokens] for part in self._query)
-        if config is not None:
-            out = layer.topk_indices_buffer[:tokens]
-            return op.select(
-                query, weights, self._keys(cache, metadata), out, IndexerConfig(**config)
-            )
         holder = layer.indexer.k_cache
         own, holder.kv_cache = holder.kv_cache, cache
         try:

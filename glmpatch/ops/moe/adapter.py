@@ -7,20 +7,23 @@ and then serve every token count.
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.models.deepseek_v2 import DeepseekV2MoE
+from vllm.platforms import current_platform
 
 from glmpatch.errors import GlmpatchError
 from glmpatch.ops.adoption import (
-    Choices,
+    Slot,
     on_every_rank,
     require,
     require_accuracy,
     require_plain_glm,
 )
+from glmpatch.ops.choices import Choices
 from glmpatch.ops.moe.weights import LoadedBlock, Reorder, has_nvfp4_experts
 from glmpatch.patching import receipts
 from glmpatch_kernels.checking import worst_row_error
@@ -31,6 +34,23 @@ _NAME = "moe"
 _CHECKED_ROWS = 8
 # Larger batches belong on FP4 tensor cores, and vLLM must profile and autotune its kernel on them.
 MOST_TOKENS_BESIDE_STOCK = 256
+
+
+@dataclass(frozen=True)
+class BlockState:
+    choices: Choices[MoeConfig]
+    weights: layout.MoeWeights
+
+
+@dataclass
+class _OwnOrder:
+    """Marks experts that are in our order, and so must miss vLLM's conversion."""
+
+    loaded: bool = False
+
+
+STATE = Slot[BlockState](_NAME)
+_OWN_ORDER = Slot[_OwnOrder]("own_order")
 
 
 class _Adoption:
@@ -58,7 +78,12 @@ class _Adoption:
             self.blocks = [LoadedBlock(block, config.model_config.hf_config) for block in covered]
             shared = self.blocks[0].stock_shares_layout
             most_tokens = MOST_TOKENS_BESIDE_STOCK if shared else math.inf
-            self._choices = Choices(_NAME, MoeConfig, most_tokens=most_tokens)
+            backend = self.blocks[0].experts.quant_method.nvfp4_backend.name.lower()
+            require(
+                shared or not current_platform.is_device_capability_family(100),
+                f"vLLM's MoE backend {backend} stores the experts in an order of its own",
+            )
+            self._choices = Choices.planned(_NAME, MoeConfig, most_tokens=most_tokens)
             require(
                 shared or self._choices.covers_everything,
                 "the plan leaves some sizes to stock, whose kernel here needs another layout",
@@ -73,7 +98,7 @@ class _Adoption:
 
     def commit(self) -> None:
         for loaded, weights in zip(self.blocks, self._weights, strict=True):
-            loaded.block._glmpatch_moe = weights, self._choices
+            STATE.set(loaded.block, BlockState(self._choices, weights))
         self._choices.announce(always_warmed_up=not self.blocks[0].stock_shares_layout)
 
     def reorder(self, reorder: Reorder) -> None:
@@ -107,7 +132,7 @@ def adopt_blocks(original: Callable[..., None]) -> Callable[..., None]:
         if on_every_rank(_NAME, adoption.check):
             adoption.commit()
             for block in adoption.blocks:
-                block.experts._glmpatch_conversions = 0
+                _OWN_ORDER.set(block.experts, _OwnOrder())
         else:
             adoption.reorder(layout.to_checkpoint_order)
         return original(model, model_config, target_device)
@@ -117,11 +142,11 @@ def adopt_blocks(original: Callable[..., None]) -> Callable[..., None]:
 
 def skip_conversion(original: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
     def process_weights_after_loading(method: Any, layer: Any) -> None:
-        if not hasattr(layer, "_glmpatch_conversions"):
+        if (order := _OWN_ORDER.get(layer)) is None:
             return original(method, layer)
-        layer._glmpatch_conversions += 1
-        if layer._glmpatch_conversions > 1:
+        if order.loaded:
             raise GlmpatchError("Reloading weights needs GLMPATCH_DISABLE=moe.")
+        order.loaded = True
 
     return process_weights_after_loading
 
@@ -129,17 +154,17 @@ def skip_conversion(original: Callable[[Any, Any], None]) -> Callable[[Any, Any]
 def hide_quant_config(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     # DeepGEMM's warm-up asks every block for this, and Humming's comes from the skipped conversion.
     def get_fused_moe_quant_config(method: Any, layer: Any) -> Any:
-        return None if hasattr(layer, "_glmpatch_conversions") else original(method, layer)
+        return None if _OWN_ORDER.get(layer) else original(method, layer)
 
     return get_fused_moe_quant_config
 
 
 def run_block(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     def forward(block: Any, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        weights, choices = block.__dict__.get("_glmpatch_moe", (None, None))
-        if weights is None or (config := choices[max(1, len(hidden_states))]) is None:
+        state = STATE.get(block)
+        if state is None or (config := state.choices[max(1, len(hidden_states))]) is None:
             return original(block, hidden_states, *args, **kwargs)
         receipts.launched(_NAME, "decode" if config.slots == 8 else "grouped")
-        return op.moe_block(hidden_states, weights, config)
+        return op.moe_block(hidden_states, state.weights, config)
 
     return forward

@@ -2,31 +2,35 @@
 
 import statistics
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict
 from functools import partial
+from typing import Any
 
 import torch
 from vllm.forward_context import set_forward_context
 
-from glmpatch.ops.adoption import arch, require
-from glmpatch.ops.moe.adapter import MOST_TOKENS_BESIDE_STOCK
-from glmpatch.ops.testbed.compiling import Compiler, Rehearsal
+from glmpatch.ops.adoption import require
+from glmpatch.ops.choices import Choices
+from glmpatch.ops.moe.adapter import MOST_TOKENS_BESIDE_STOCK, STATE, BlockState
+from glmpatch.ops.testbed.compiling import Compiler, Rehearsal, arch
 from glmpatch.ops.testbed.engine import Layers
 from glmpatch.ops.testbed.timing import graph_time_us
 from glmpatch.ops.testbed.trial import KernelTrial
 from glmpatch.plan import Config, Shape
 from glmpatch_kernels.checking import worst_row_error
-from glmpatch_kernels.nvfp4_moe import cases, layout, op, reference
+from glmpatch_kernels.nvfp4_moe import cases, layout, reference
 from glmpatch_kernels.nvfp4_moe.config import MoeConfig, candidates
 
 
 class MoeTrial(KernelTrial):
+    op, config_type, slot = "moe", MoeConfig, STATE
+
     def __init__(self, layers: Layers, compiler: Compiler) -> None:
         super().__init__(layers, compiler)
         require(layers.blocks, "the block's shape is not covered")
         self.owns_layout = not layers.blocks[0][0].stock_shares_layout
-        self._stock = [block.block for block, _ in layers.blocks]
+        self._blocks = [block.block for block, _ in layers.blocks]
         self._ours = [copy or block.weights() for block, copy in layers.blocks]
         self._inputs: dict[int, torch.Tensor] = {}
         self._expected: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -47,11 +51,19 @@ class MoeTrial(KernelTrial):
             rows = reference.settled_rows(x, weights)
             self._expected[tokens] = rows, reference.moe_block(x, weights)[rows]
         rows, expected = self._expected[tokens]
-        return worst_row_error(self._run(0, x, config)[rows], expected)
+        with self.serving(config):
+            return worst_row_error(self._run(0, x)[rows], expected)
 
     def time_us(self, tokens: int, config: Config | None) -> float:
-        calls = [partial(self._run, i, x, config) for i, x in enumerate(self._input(tokens))]
-        return graph_time_us(calls, warm_up=1 if config else len(calls))
+        calls = [partial(self._run, i, x) for i, x in enumerate(self._input(tokens))]
+        with self.serving(config):
+            return graph_time_us(calls, warm_up=1 if config else len(calls))
+
+    def states(self, choices: Choices[MoeConfig]) -> dict[Any, BlockState]:
+        return dict(zip(self._blocks, (BlockState(choices, w) for w in self._ours), strict=True))
+
+    def variant(self, name: str) -> AbstractContextManager[None]:
+        return self.skewed_routing() if name == "skewed" else super().variant(name)
 
     def least_bytes(self, tokens: int) -> float:
         inputs, w = self._input(tokens), self._ours[0]
@@ -94,8 +106,6 @@ class MoeTrial(KernelTrial):
             self._inputs[tokens] = torch.randn(size, device="cuda", generator=generator).bfloat16()
         return self._inputs[tokens]
 
-    def _run(self, block: int, x: torch.Tensor, config: Config | None) -> torch.Tensor:
-        if config is not None:
-            return op.moe_block(x, self._ours[block], MoeConfig(**config))
+    def _run(self, block: int, x: torch.Tensor) -> torch.Tensor:
         with set_forward_context(None, self._layers.runner.vllm_config, len(x)):
-            return self._stock[block](x)
+            return self._blocks[block](x)

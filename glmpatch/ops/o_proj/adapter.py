@@ -6,14 +6,16 @@ from typing import Any
 
 import torch
 
-from glmpatch.ops.adoption import Choices, require, require_accuracy
+from glmpatch.ops.adoption import Slot, require, require_accuracy
 from glmpatch.ops.attention_layers import adopting
+from glmpatch.ops.choices import Choices
 from glmpatch.patching import receipts
 from glmpatch_kernels.checking import worst_row_error
 from glmpatch_kernels.projection import op
 from glmpatch_kernels.projection.config import MOST_TOKENS, GemmConfig
 
 _NAME = "o_proj"
+STATE = Slot[Choices[GemmConfig]](_NAME)
 
 
 def require_covered(linear: Any) -> None:
@@ -27,8 +29,8 @@ def error(weight: torch.Tensor, tokens: int, run: Callable[[torch.Tensor], torch
     return worst_row_error(run(x), x.float() @ weight.float().T)
 
 
-def _adopt(layers: list[Any]) -> tuple[Choices[GemmConfig], list[object]]:
-    choices = Choices(_NAME, GemmConfig, most_tokens=MOST_TOKENS)
+def _adopt(layers: list[Any]) -> tuple[Choices[GemmConfig], dict[Any, Choices[GemmConfig]]]:
+    choices = Choices.planned(_NAME, GemmConfig, most_tokens=MOST_TOKENS)
     every = choices.to_compile()
     for layer in layers:
         require_covered(layer.o_proj)
@@ -36,15 +38,15 @@ def _adopt(layers: list[Any]) -> tuple[Choices[GemmConfig], list[object]]:
             weight = layer.o_proj.weight.data
             found = error(weight, tokens, partial(op.linear, weight=weight, config=config))
             require_accuracy(found, f"o_proj at {tokens} tokens")
-    return choices, [choices] * len(layers)
+    return choices, {layer.o_proj: choices for layer in layers}
 
 
-adopt_layers = adopting(_NAME, _adopt, holder=lambda layer: layer.o_proj)
+adopt_layers = adopting(_NAME, STATE, _adopt)
 
 
 def run_linear(original: Callable[..., Any]) -> Callable[..., Any]:
     def forward(linear: Any, input_: torch.Tensor) -> Any:
-        choices = linear.__dict__.get("_glmpatch_o_proj")
+        choices = STATE.get(linear)
         if not (choices and (config := choices[len(input_)])):
             return original(linear, input_)
         receipts.launched(_NAME, "linear")

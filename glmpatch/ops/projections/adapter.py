@@ -1,7 +1,8 @@
 """Runs the projections around attention, and the glue between them, for small batches."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,14 +11,29 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
 
-from glmpatch.ops.adoption import Choices, require, require_accuracy
+from glmpatch.ops.adoption import Slot, require, require_accuracy
 from glmpatch.ops.attention_layers import adopting, cache_format, require_covered, row_bytes
+from glmpatch.ops.choices import Choices
 from glmpatch.patching import receipts
 from glmpatch_kernels.projection import cases, layout, op, reference
 from glmpatch_kernels.projection.config import MOST_TOKENS, QueryConfig
 from glmpatch_kernels.sparse_mla.layout import LATENT, PAGE
 
 _NAME = "projections"
+
+
+@dataclass(frozen=True)
+class LayerState:
+    choices: Choices[QueryConfig]
+    weights: layout.QueryWeights
+
+    @cached_property
+    def without_indexer(self) -> layout.QueryWeights:
+        """For the draft layer, which skips its indexer after its first step."""
+        return replace(self.weights, indexer=None)
+
+
+STATE = Slot[LayerState](_NAME)
 
 
 def read_weights(layer: Any) -> layout.QueryWeights:
@@ -87,22 +103,19 @@ def _check(layer: Any, weights: layout.QueryWeights, tokens: int, config: QueryC
     require_accuracy(error, f"the projection of {tokens} tokens")
 
 
-def _adopt(layers: list[Any]) -> tuple[Choices[QueryConfig], list[object]]:
-    choices = Choices(_NAME, QueryConfig, cache_format(layers[0]), most_tokens=MOST_TOKENS)
-    every, states = choices.to_compile(), []
-    for layer in layers:
-        weights = read_weights(layer)
-        # The draft layer runs without its indexer after its first step.
-        plain = replace(weights, indexer=None)
+def _adopt(layers: list[Any]) -> tuple[Choices[QueryConfig], dict[Any, LayerState]]:
+    choices = Choices.planned(_NAME, QueryConfig, cache_format(layers[0]), MOST_TOKENS)
+    every = choices.to_compile()
+    states = {layer: LayerState(choices, read_weights(layer)) for layer in layers}
+    for layer, state in states.items():
         for tokens, config in every if layer is layers[0] else every[:1]:
-            _check(layer, weights, tokens, config)
+            _check(layer, state.weights, tokens, config)
             if layer is layers[0]:
-                _check(layer, plain, tokens, config)
-        states.append((choices, weights, plain))
-    return choices, list(states)
+                _check(layer, state.without_indexer, tokens, config)
+    return choices, states
 
 
-adopt_layers = adopting(_NAME, _adopt)
+adopt_layers = adopting(_NAME, STATE, _adopt)
 
 
 def _can_fuse(layer: Any, tokens: int, positions: torch.Tensor) -> bool:
@@ -123,12 +136,13 @@ def _can_fuse(layer: Any, tokens: int, positions: torch.Tensor) -> bool:
 
 def run_projections(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     def forward(layer: Any, positions: torch.Tensor, hidden_states: torch.Tensor) -> torch.Tensor:
-        choices, weights, plain = layer.__dict__.get("_glmpatch_projections", (None,) * 3)
-        tokens = len(hidden_states)
-        if not (choices and (config := choices[tokens]) and _can_fuse(layer, tokens, positions)):
+        state, tokens = STATE.get(layer), len(hidden_states)
+        if not (
+            state and (config := state.choices[tokens]) and _can_fuse(layer, tokens, positions)
+        ):
             return original(layer, positions, hidden_states)
         receipts.launched(_NAME, "prepare_attention")
-        weights = plain if layer.skip_topk else weights
+        weights = state.without_indexer if layer.skip_topk else state.weights
         queries = op.prepare_attention(
             hidden_states,
             positions,

@@ -8,8 +8,9 @@ from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.models.deepseek_v32 import attention
 
-from glmpatch.ops.adoption import Choices, require_accuracy
+from glmpatch.ops.adoption import Slot, require_accuracy
 from glmpatch.ops.attention_layers import adopting, cache_format, require_covered, row_bytes
+from glmpatch.ops.choices import Choices
 from glmpatch.patching import receipts
 from glmpatch_kernels.checking import worst_row_error
 from glmpatch_kernels.sparse_mla import cases, layout, op, reference
@@ -19,6 +20,7 @@ _NAME = "sparse_mla"
 # Beyond this vLLM splits attention by token at TP=8, and its kernels get 64 heads.
 MOST_TOKENS = 1023
 _CHECKED_ROWS = 4
+STATE = Slot[Choices[SparseMlaConfig]](_NAME)
 
 
 def kernel_arguments(
@@ -53,22 +55,24 @@ def _check(layer: Any, tokens: int, config: SparseMlaConfig) -> None:
     require_accuracy(error, f"attention with the config for {tokens} tokens")
 
 
-def _adopt(layers: list[Any]) -> tuple[Choices[SparseMlaConfig], list[object]]:
+def _adopt(
+    layers: list[Any],
+) -> tuple[Choices[SparseMlaConfig], dict[Any, Choices[SparseMlaConfig]]]:
     require_covered(layers[0])
-    choices = Choices(_NAME, SparseMlaConfig, cache_format(layers[0]), most_tokens=MOST_TOKENS)
+    choices = Choices.planned(_NAME, SparseMlaConfig, cache_format(layers[0]), MOST_TOKENS)
     every = choices.to_compile()
     for layer in layers:
         for tokens, config in every if layer is layers[0] else every[:1]:
             _check(layer, tokens, config)
-    return choices, [choices] * len(layers)
+    return choices, dict.fromkeys(layers, choices)
 
 
-adopt_layers = adopting(_NAME, _adopt)
+adopt_layers = adopting(_NAME, STATE, _adopt)
 
 
 def _config_for_step(layer: Any, metadata: Any) -> SparseMlaConfig | None:
     """The same in every layer of a step: stock's layers share work that ours do not do."""
-    choices = layer.__dict__.get("_glmpatch_sparse_mla")
+    choices = STATE.get(layer)
     if (
         choices is None
         or metadata is None

@@ -7,21 +7,20 @@ from typing import Any
 import torch
 from vllm.forward_context import set_forward_context
 
-from glmpatch.ops.adoption import arch
 from glmpatch.ops.attention_layers import require_covered, row_bytes
-from glmpatch.ops.sparse_mla.adapter import MOST_TOKENS, kernel_arguments
-from glmpatch.ops.testbed.compiling import Compiler, Rehearsal
+from glmpatch.ops.choices import Choices
+from glmpatch.ops.sparse_mla.adapter import MOST_TOKENS, STATE, kernel_arguments
+from glmpatch.ops.testbed.compiling import Compiler, Rehearsal, arch
 from glmpatch.ops.testbed.engine import MOST_REQUESTS, Layers
-from glmpatch.ops.testbed.timing import graph_time_us
+from glmpatch.ops.testbed.timing import cold_bytes, graph_time_us
 from glmpatch.ops.testbed.trial import KernelTrial
 from glmpatch.plan import Config, Shape
 from glmpatch_kernels.checking import worst_row_error
-from glmpatch_kernels.sparse_mla import cases, layout, op, reference
+from glmpatch_kernels.sparse_mla import cases, layout, reference
 from glmpatch_kernels.sparse_mla.config import SparseMlaConfig, candidates
 
 _CONTEXT = 4096
 _PAGES = _CONTEXT // layout.PAGE
-_COLD_BYTES = 3 * 2**26  # between two reads of a row; several times a Hopper's L2
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,8 @@ class _Batch:
 
 
 class SparseMlaTrial(KernelTrial):
+    op, config_type, slot = "sparse_mla", SparseMlaConfig, STATE
+
     def __init__(self, layers: Layers, compiler: Compiler) -> None:
         super().__init__(layers, compiler)
         # One indexer's group of layers: stock maps positions to rows in the first, for all.
@@ -59,7 +60,8 @@ class SparseMlaTrial(KernelTrial):
     def error(self, tokens: int, config: Config | None) -> float:
         batch, metadata = self._activate(tokens)
         batch.out.fill_(torch.nan)
-        self._run(0, batch, metadata, config)
+        with self.serving(config):
+            self._run(0, batch, metadata)
         if tokens not in self._expected:
             layer = self._group[0]
             arguments = kernel_arguments(
@@ -70,9 +72,13 @@ class SparseMlaTrial(KernelTrial):
 
     def time_us(self, tokens: int, config: Config | None) -> float:
         batch, metadata = self._activate(tokens)
-        count = max(len(self._group), int(_COLD_BYTES / self.least_bytes(tokens)))
-        calls = [partial(self._run, i, batch, metadata, config) for i in range(count)]
-        return graph_time_us(calls, warm_up=1 if config else len(self._group))
+        count = max(len(self._group), int(cold_bytes() / self.least_bytes(tokens)))
+        calls = [partial(self._run, i, batch, metadata) for i in range(count)]
+        with self.serving(config):
+            return graph_time_us(calls, warm_up=1 if config else len(self._group))
+
+    def states(self, choices: Choices[SparseMlaConfig]) -> dict[Any, Choices[SparseMlaConfig]]:
+        return dict.fromkeys(self._layers.attention, choices)
 
     def least_bytes(self, tokens: int) -> float:
         return tokens * self._layers.shape.index_topk * self._row
@@ -106,20 +112,15 @@ class SparseMlaTrial(KernelTrial):
         start = call % (len(self._pool) // pages) * pages
         return self._pool[start : start + pages]
 
-    def _run(
-        self, call: int, batch: _Batch, metadata: dict[str, Any], config: Config | None
-    ) -> None:
+    def _run(self, call: int, batch: _Batch, metadata: dict[str, Any]) -> None:
         # Stock's mapping is timed once in a graph, so at most as often as in the model.
         layer = self._group[0 if call == 0 else 1 + (call - 1) % (len(self._group) - 1)]
-        cache, own = self._cache(call, batch), metadata[layer.layer_name]
-        if config is not None:
-            arguments = kernel_arguments(layer, own, cache, batch.ql_nope, batch.mqa_q)
-            return op.attend(*arguments, batch.out, SparseMlaConfig(**config))
-        with set_forward_context(metadata, self._layers.runner.vllm_config, len(batch.out)):
-            layer.impl.prepare_for_batch(own)
-            layer.impl.record_logical_topk_ready()
-            query = batch.mqa_q if layer._fp8_query else (batch.ql_nope, batch.mqa_q)
-            typed = cache.view(torch.float8_e4m3fn) if layer._fp8_kv_needs_view else cache
-            latent, _ = layer.impl.forward_mqa(query, typed, own, layer)
-            values = batch.out.view(len(batch.out), layout.HEADS, -1).transpose(0, 1)
-            torch.bmm(latent.transpose(0, 1), layer.W_UV, out=values)
+        own = layer.kv_cache, layer.skip_topk
+        layer.kv_cache = self._cache(call, batch).view(layer.kv_cache.dtype)
+        layer.skip_topk = True  # the positions are in the buffer already
+        try:
+            with set_forward_context(metadata, self._layers.runner.vllm_config, len(batch.out)):
+                # The first nine arguments are for the indexer and for dense prefill.
+                layer._sparse_indexer_and_attn(*[None] * 9, batch.ql_nope, batch.mqa_q, batch.out)
+        finally:
+            layer.kv_cache, layer.skip_topk = own

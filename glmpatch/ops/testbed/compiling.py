@@ -1,19 +1,25 @@
 """Compiles kernels in other processes. They reach the trials through Triton's disk cache."""
 
+import functools
 import multiprocessing
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import Future, ProcessPoolExecutor, wait
 from typing import Self
 
-import torch
+from triton.runtime import driver
 
 from glmpatch_kernels.launching import compile_only
 
-Rehearsal = Callable[[], None]
+Rehearsal = functools.partial[None]
 """Calls an op on meta tensors. It must pickle, and its repr must say what it compiles."""
 
 _MOST_PROCESSES = 14
+
+
+def arch() -> int:
+    """The chip that kernels are compiled for, such as 100. `compile_only` sets it without one."""
+    return int(driver.active.get_current_target().arch)
 
 
 class Compiler:
@@ -29,11 +35,10 @@ class Compiler:
         self._pool.shutdown(cancel_futures=True)
 
     def start(self, rehearsals: Iterable[Rehearsal]) -> list[Future[None]]:
-        major, minor = torch.cuda.get_device_capability()
-        futures = []
+        target, futures = arch(), []
         for rehearsal in rehearsals:
             if (name := repr(rehearsal)) not in self._started:
-                self._started[name] = self._pool.submit(_compile, 10 * major + minor, rehearsal)
+                self._started[name] = self._pool.submit(_compile, target, rehearsal)
             futures.append(self._started[name])
         return futures
 
@@ -42,6 +47,6 @@ class Compiler:
         wait(self.start(rehearsals))
 
 
-def _compile(arch: int, rehearsal: Rehearsal) -> None:
-    with compile_only(arch):
+def _compile(target: int, rehearsal: Rehearsal) -> None:
+    with compile_only(target):
         rehearsal()

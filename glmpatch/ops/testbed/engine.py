@@ -1,8 +1,9 @@
 """A stock vLLM engine of a few layers, in this process, warmed up and autotuned as when serving."""
 
+import math
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,22 +12,28 @@ from typing import Any
 import torch
 from vllm import LLM
 from vllm.config import set_current_vllm_config
+from vllm.forward_context import set_forward_context
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.v1.worker.gpu.attn_utils import build_attn_metadata
 
-import glmpatch
 from glmpatch.checkpoint import configs, generated
 from glmpatch.checkpoint.loader import GeneratedLoader
-from glmpatch.ops.adoption import Declined, arch
+from glmpatch.ops.adoption import Declined
 from glmpatch.ops.moe.weights import LoadedBlock
+from glmpatch.ops.testbed.compiling import arch
+from glmpatch.ops.testbed.timing import cold_bytes
+from glmpatch.patching import activation
 from glmpatch.plan import Shape
 from glmpatch_kernels.nvfp4_moe.layout import MoeWeights
 from glmpatch_kernels.sparse_mla.layout import PAGE
 
-# Three dense layers and eight with experts: even one token's weights then overflow L2.
-_LAYERS = 11
+_DENSE_LAYERS = 3
+_LEAST_LAYER_BYTES = 24 * 2**20  # that an op reads in a layer: o_proj's weights
+# As in the launcher's defaults. Without drafts vLLM takes such a request for a prefill.
+_DRAFTS = 3
 MOST_REQUESTS = 256
 _LONGEST_CONTEXT = 131072
+_CACHE_BYTES_A_LAYER = 3 * 2**26
 
 
 @dataclass(frozen=True)
@@ -37,17 +44,28 @@ class Layers:
     blocks: list[tuple[LoadedBlock, MoeWeights | None]]  # with a copy, unless we share stock's
 
     @property
+    def decoder(self) -> list[Any]:
+        return list(self.runner.get_model().model.layers)
+
+    @property
     def attention(self) -> list[Any]:
-        return [layer.self_attn for layer in self.runner.get_model().model.layers]
+        return [layer.self_attn for layer in self.decoder]
+
+    @contextmanager
+    def step(self, tokens: int, page_table: torch.Tensor, context: int) -> Iterator[torch.Tensor]:
+        """A decode step's forward context, which lets layers cache keys. Yields the positions."""
+        positions, slots = _places(tokens, page_table, context)
+        metadata = self.metadata(tokens, page_table, context)
+        mapping = dict.fromkeys(metadata, slots)
+        with set_forward_context(metadata, self.runner.vllm_config, tokens, slot_mapping=mapping):
+            yield positions
 
     def metadata(self, tokens: int, page_table: torch.Tensor, context: int) -> dict[str, Any]:
         """vLLM's metadata, by layer, for requests that share `tokens` and end at `context`."""
         requests, each = len(page_table), tokens // len(page_table)
         starts = torch.arange(requests + 1, dtype=torch.int32) * each
         lengths = torch.full((requests,), context, dtype=torch.int32)
-        positions = torch.arange(context - each, context, device="cuda").repeat(requests)
-        owners = torch.arange(tokens, device="cuda") // each
-        slots = page_table[owners, positions // PAGE] * PAGE + positions % PAGE
+        positions, slots = _places(tokens, page_table, context)
         page_table = torch.nn.functional.pad(
             page_table, (0, _LONGEST_CONTEXT // PAGE - page_table.shape[1])
         )
@@ -70,26 +88,50 @@ class Layers:
         )
 
 
+def requests_of(tokens: int) -> int:
+    """How many requests a step of this size has when it verifies drafts, if it can be one."""
+    requests, rest = divmod(tokens, 1 + _DRAFTS)
+    return tokens if rest else requests
+
+
+def _places(
+    tokens: int, page_table: torch.Tensor, context: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each token's position and cache slot, int64 [T]."""
+    each = tokens // len(page_table)
+    positions = torch.arange(context - each, context, device="cuda").repeat(len(page_table))
+    owners = torch.arange(tokens, device="cuda") // each
+    return positions, page_table[owners, positions // PAGE] * PAGE + positions % PAGE
+
+
 @contextmanager
-def stock_layers(shape: Shape, cache_format: str) -> Iterator[Layers]:
+def stock_layers(
+    shape: Shape, cache_format: str, backends: Mapping[str, str] | None = None
+) -> Iterator[Layers]:
+    """`backends` are the user's choices of vLLM's "moe" and "attention" backends."""
     os.environ.update(GLMPATCH="off", VLLM_ENABLE_V1_MULTIPROCESSING="0")
-    glmpatch.deactivate()
+    activation.deactivate()
     blocks: list[tuple[LoadedBlock, MoeWeights | None]] = []
 
     @register_model_loader("glmpatch_trial")
     class Loader(GeneratedLoader):
         def load_weights(self, model: Any, model_config: Any) -> None:
             super().load_weights(model, model_config)
+            if model_config.hf_config.model_type != "glm_moe_dsa":  # the draft is never timed
+                return
             with suppress(Declined):
                 for mlp in model.moe_mlp_layers:
                     block = LoadedBlock(mlp, model_config.hf_config)
                     copy = None if block.stock_shares_layout else block.copied_weights()
                     blocks.append((block, copy))
 
-    config = configs.model_config("rank", layers=_LAYERS)
+    depth = _DENSE_LAYERS + math.ceil(cold_bytes() / _LEAST_LAYER_BYTES)
+    config = configs.model_config("rank", layers=depth)
     config |= shape.to_config()
     config["num_key_value_heads"] = shape.heads
-    hopper_plain = cache_format == "fp8" and arch() == 90
+    chosen = dict(backends or {})
+    if cache_format == "fp8" and arch() == 90:
+        chosen.setdefault("attention", "flashinfer_mla_sparse_sm90")
     with tempfile.TemporaryDirectory() as parent:
         generated.write_folder(folder := Path(parent, "model"), config)
         llm = LLM(
@@ -97,8 +139,16 @@ def stock_layers(shape: Shape, cache_format: str) -> Iterator[Layers]:
             load_format="glmpatch_trial",
             skip_tokenizer_init=True,
             kv_cache_dtype=cache_format,
-            attention_config={"backend": "FLASHINFER_MLA_SPARSE_SM90"} if hopper_plain else {},
-            kv_cache_memory_bytes=2**31,
+            attention_config={"backend": chosen["attention"].upper()}
+            if "attention" in chosen
+            else {},
+            moe_backend=chosen.get("moe", "auto"),
+            speculative_config={
+                "method": "mtp",
+                "num_speculative_tokens": _DRAFTS,
+                "moe_backend": "triton",  # for the draft's BF16 experts; needs no downloads
+            },
+            kv_cache_memory_bytes=depth * _CACHE_BYTES_A_LAYER,
             gpu_memory_utilization=0.1,
             max_model_len=_LONGEST_CONTEXT,
             max_num_seqs=MOST_REQUESTS,

@@ -8,6 +8,13 @@ import torch
 
 _SAMPLES = 7
 _SAMPLE_US = 1000.0
+_LEAST_L2_BYTES = 2**26
+
+
+def cold_bytes() -> int:
+    """What must be read between two reads of a byte, so that the second finds it gone from L2."""
+    properties = torch.cuda.get_device_properties(torch.cuda.current_device())
+    return 3 * max(properties.L2_cache_size, _LEAST_L2_BYTES)
 
 
 @functools.cache
@@ -22,7 +29,7 @@ def _capture_context() -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
 # vLLM captures in this mode, and torch then refuses to update the generator's state outside it.
 @torch.inference_mode()
 def graph_time_us(calls: Sequence[Callable[[], object]], warm_up: int = 1) -> float:
-    """The median time of one of `calls`, which should together read several times L2's size.
+    """The median time of one of `calls`, which should together read `cold_bytes()`.
 
     The first `warm_up` calls run once beforehand, to compile and allocate.
     """

@@ -1,16 +1,29 @@
 """What the trials of all ops have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
+from glmpatch.ops.adoption import Slot
+from glmpatch.ops.choices import Choices
 from glmpatch.ops.testbed.compiling import Compiler, Rehearsal
 from glmpatch.ops.testbed.engine import Layers
-from glmpatch.plan import Config, Shape
+from glmpatch.patching import receipts
+from glmpatch.plan import Config, Row, Shape
 from glmpatch_kernels.checking import TOLERANCE
 
 
 class KernelTrial(ABC):
-    """A `Trial`. Its constructor raises `Declined` if the op does not cover the layers."""
+    """A `Trial`. Its constructor raises `Declined` if the op does not cover the layers.
+
+    Both sides call the same method of vLLM's layers. Ours does so inside `serving`, and then
+    reaches the kernels through the op's adapter, as a server does.
+    """
+
+    op: str
+    config_type: Callable[..., Any]
+    slot: Slot[Any]
 
     owns_layout = False
     tolerance = TOLERANCE
@@ -36,6 +49,38 @@ class KernelTrial(ABC):
     @abstractmethod
     def least_bytes(self, tokens: int) -> float:
         """What one call must read from DRAM."""
+
+    def states(self, choices: Choices[Any]) -> Mapping[Any, Any]:
+        """What the adapter would leave in its slot, for each of the layers' modules."""
+        raise NotImplementedError
+
+    def variant(self, name: str) -> AbstractContextManager[None]:
+        """Changes the inputs to those of a benchmark case."""
+        raise ValueError(f"{self.op} has no variant {name!r}")
+
+    @contextmanager
+    def adopted(self, config: Config) -> Iterator[None]:
+        """Has the adapter serve every size with this config."""
+        states = self.states(Choices(self.op, self.config_type, [Row(1, config)]))
+        for module, state in states.items():
+            self.slot.set(module, state)
+        try:
+            yield
+        finally:
+            for module in states:
+                self.slot.set(module, None)
+
+    @contextmanager
+    def serving(self, config: Config | None) -> Iterator[None]:
+        """Stock for None. Otherwise it fails unless the adapter has launched our kernel."""
+        if config is None:
+            yield
+            return
+        before = receipts.activity(self.op)["launches"]
+        with self.adopted(config):
+            yield
+        if receipts.activity(self.op)["launches"] == before:
+            raise RuntimeError(f"the adapter of {self.op} left the step to stock")
 
     def least_flops(self, tokens: int) -> float:
         return 0.0

@@ -1,32 +1,63 @@
 """Each op beside stock vLLM's, inside a few real decoder layers with generated weights."""
 
+import functools
 import pkgutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from glmpatch.plan import OPS, Shape
+from glmpatch.ops import OPS
+from glmpatch.patching.patcher import Patcher
+from glmpatch.plan import Shape
+from glmpatch.tuning.protocol import WHOLE_LAYERS
 
 
 @contextmanager
 def open_trials(
-    shape: Shape, cache_format: str, ops: Sequence[str], compile_ahead: bool = True
+    shape: Shape,
+    cache_format: str,
+    ops: Sequence[str],
+    compile_ahead: bool = True,
+    backends: Mapping[str, str] | None = None,
 ) -> Iterator[Mapping[str, Any]]:
-    """The `Trial` of each op that covers this shape. Candidates compile while vLLM starts."""
+    """The `Trial` of each op that covers this shape, and that of whole layers.
+
+    Candidates compile while vLLM starts.
+    """
     # Imported here because they bring in torch and vLLM, which compiling processes can do without.
     from glmpatch.ops.adoption import Declined
     from glmpatch.ops.testbed.compiling import Compiler
     from glmpatch.ops.testbed.engine import stock_layers
+    from glmpatch.ops.testbed.whole_layers import WholeLayers
 
-    classes = {op: pkgutil.resolve_name(OPS[op].trial) for op in ops}
     with Compiler() as compiler:
-        for op, trial in classes.items():
-            for tokens in OPS[op].tokens if compile_ahead else ():
-                configs = trial.candidates(tokens)
-                compiler.start(trial.rehearsal(shape, cache_format, tokens, c) for c in configs)
-        with stock_layers(shape, cache_format) as layers:
-            trials = {}
-            for op, trial in classes.items():
+        for op in ops if compile_ahead else ():
+            compiler.start(rehearsals(op, shape, cache_format))
+        with stock_layers(shape, cache_format, backends) as layers:
+            # The layers were loaded unpatched, so an adapter passes on to stock until it is given
+            # a state.
+            adapters = Patcher([op.patch for op in OPS.values()])
+            adapters.install()
+
+            @functools.cache
+            def trial_of(op: str) -> Any:
+                return pkgutil.resolve_name(OPS[op].trial)(layers, compiler)
+
+            trials = {WHOLE_LAYERS: WholeLayers(layers, trial_of)}
+            for op in ops:
                 with suppress(Declined):
-                    trials[op] = trial(layers, compiler)
-            yield trials
+                    trials[op] = trial_of(op)
+            try:
+                yield trials
+            finally:
+                adapters.undo()
+
+
+def rehearsals(op: str, shape: Shape, cache_format: str) -> list[functools.partial[None]]:
+    """Calls that compile every candidate that tuning tries, for the chip that `arch` names."""
+    trial = pkgutil.resolve_name(OPS[op].trial)
+    return [
+        trial.rehearsal(shape, cache_format, tokens, config)
+        for tokens in OPS[op].tokens
+        for config in trial.candidates(tokens)
+    ]

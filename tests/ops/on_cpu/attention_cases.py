@@ -2,7 +2,8 @@
 
 import contextlib
 import inspect
-from dataclasses import replace
+from dataclasses import asdict, replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,6 +20,9 @@ from vllm.models.deepseek_v32.nvidia.ops import fused_q_cutedsl
 from vllm.v1.attention.backends.mla import indexer as vllm_indexer
 from vllm.v1.worker.workspace import current_workspace_manager
 
+from glmpatch.ops import OPS
+from glmpatch.ops.choices import Choices
+from glmpatch.ops.o_proj.trial import OutputTrial
 from glmpatch.ops.projections import adapter as projections
 from glmpatch.ops.sparse_mla import adapter as sparse_mla
 from glmpatch_kernels.checking import TOLERANCE, worst_row_error
@@ -227,6 +231,41 @@ def test_a_wrong_kernel_leaves_only_its_own_patch_stock(tmp_path, monkeypatch):
         with set_forward_context(None, r.config, TOKENS):
             assert not layer(torch.arange(TOKENS), torch.ones(TOKENS, HIDDEN)).any()
         assert not receipt("sparse_mla")["launches"]
+
+
+def sizes(op):
+    return [tuple(each.values()) for each in receipt(op)["notes"]["sizes"]]
+
+
+def test_the_receipt_says_which_sizes_are_ours_and_why_the_others_are_not(tmp_path):
+    with rank(tmp_path) as r:
+        ours = CONFIGS["o_proj"]
+        r.plan("o_proj", {1: ours, 2: ours, 8: None, 16: ours})
+        Attention(r, WITHOUT_INDEXER)
+    beyond = (33, None, "its kernels take at most 32 tokens")
+    assert sizes("o_proj") == [(1, 2, None), (3, 8, "slower"), (9, 32, None), beyond]
+
+
+def test_a_superseded_op_is_not_claimed_where_the_other_runs(tmp_path, monkeypatch):
+    monkeypatch.setitem(OPS, "o_proj", replace(OPS["o_proj"], supersedes=("sparse_mla",)))
+    with rank(tmp_path) as r:
+        plan_for(r, "fp8_ds_mla", "sparse_mla", "o_proj")
+        Attention(r, WITHOUT_INDEXER)
+    assert sizes("sparse_mla")[:2] == [(1, 32, "o_proj does its work"), (33, 1023, None)]
+    assert receipt("o_proj")["chosen"] and not receipt("sparse_mla")["chosen"]
+
+
+def test_a_trial_goes_through_the_adapter_and_meets_its_faults(tmp_path, monkeypatch):
+    config = asdict(CONFIGS["o_proj"])
+    with rank(tmp_path) as r:
+        layer = Attention(r, WITHOUT_INDEXER).layer
+        trial = OutputTrial(SimpleNamespace(attention=[layer]), compiler=None)
+        assert trial.error(1, config) <= TOLERANCE
+        assert trial.error(1, None) <= TOLERANCE
+        assert receipt("o_proj")["launches"] == {"linear": 1}
+        monkeypatch.setattr(Choices, "__getitem__", lambda *_: None)
+        with pytest.raises(RuntimeError, match="left the step to stock"):
+            trial.error(1, config)
 
 
 def test_the_indexer_gets_the_arguments_that_stock_gives_it(tmp_path, monkeypatch):

@@ -13,6 +13,7 @@ from vllm.model_executor.warmup.deep_gemm_warmup import deep_gemm_warmup
 
 from glmpatch import GlmpatchError
 from glmpatch.checkpoint.nvfp4 import dequantise
+from glmpatch.ops.moe.adapter import STATE
 from glmpatch_kernels.checking import TOLERANCE, worst_row_error
 from glmpatch_kernels.nvfp4_moe import layout, op, reference
 from glmpatch_kernels.nvfp4_moe.config import MoeConfig
@@ -53,7 +54,7 @@ class Block:
 
     @property
     def adopted(self):
-        return hasattr(self.mlp, "_glmpatch_moe")
+        return STATE.get(self.mlp) is not None
 
     def error(self):
         """Of one token's forward pass, against FP32 from the checkpoint's tensors."""
@@ -134,7 +135,7 @@ def test_hopper_reorders_in_place_and_serves(tmp_path):
         r.finish_loading(block.model)
         assert receipt("moe")["chosen"] and not receipt("moe")["declined"]
         assert block.has_order(ours=True)
-        w = block.mlp._glmpatch_moe[0]
+        w = STATE.get(block.mlp).weights
         read = (w.gate_up, w.gate_up_scales, w.down, w.down_scales)
         assert [tensor.data_ptr() for tensor in read] == addresses
         assert block.error() <= TOLERANCE
@@ -153,7 +154,7 @@ def test_sm_100_reads_vllms_tensors_with_the_original_scales(tmp_path):
         assert block.stored["shared_experts.down_proj.weight"].dtype == torch.uint8
         r.finish_loading(block.model)
         assert not receipt("moe")["declined"]
-        w = block.mlp._glmpatch_moe[0]
+        w = STATE.get(block.mlp).weights
         read = (w.gate_up, w.gate_up_scales, w.down, w.down_scales)
         assert [t.data_ptr() for t in read] == [t.data_ptr() for t in block.bytes_now()]
         assert not torch.allclose(
@@ -162,7 +163,7 @@ def test_sm_100_reads_vllms_tensors_with_the_original_scales(tmp_path):
         assert torch.equal(w.global_scales[:-1, :2], block.stored["w13_weight_scale_2"])
         assert torch.equal(w.global_scales[:-1, 2], block.stored["w2_weight_scale_2"])
         assert block.error() <= TOLERANCE
-        assert block.mlp._glmpatch_moe[1][2] is None
+        assert STATE.get(block.mlp).choices[2] is None
 
 
 def test_trtllm_gets_our_order_and_both_global_scales(tmp_path):
@@ -254,7 +255,7 @@ def test_the_drafts_bf16_experts_are_quantised_for_small_batches(tmp_path):
         assert receipt("draft_nvfp4")["notes"] == {"quantised_blocks": 1}
         # Three NVFP4 matrices in a row, each about 0.1 from BF16, beside an exact shared expert.
         assert 0.02 < block.error() < 0.17
-        assert block.mlp._glmpatch_moe[1][257] is None
+        assert STATE.get(block.mlp).choices[257] is None
         assert torch.equal(block.experts.w13_weight, block.stored["w13_weight"])
 
 
@@ -265,7 +266,7 @@ def test_sm_100_leaves_large_batches_to_stock_whatever_the_plan(tmp_path, monkey
         r.plan("moe", {1: QUICK})
         block = Block(r)
         r.finish_loading(block.model)
-        choices = block.mlp._glmpatch_moe[1]
+        choices = STATE.get(block.mlp).choices
         assert (choices[256], choices[257]) == (QUICK, None)
 
 

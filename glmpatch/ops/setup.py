@@ -1,0 +1,67 @@
+"""Which ops a server's model and arguments leave room for. It needs neither torch nor a GPU."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from glmpatch.host.gpus import BLACKWELL
+from glmpatch.ops import OPS, Op
+from glmpatch.plan import Shape
+from glmpatch.plan.entry import SHARED_LAYOUT_BACKEND
+
+FP8_CACHES = ("auto", "fp8", "fp8_e4m3", "fp8_ds_mla")
+"""Values of --kv-cache-dtype. The checkpoints ask for FP8, so "auto" means it."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What decides a server's plan. `config` is the checkpoint's config.json."""
+
+    config: Mapping[str, Any]
+    tensor_parallel_size: int
+    kv_cache_dtype: str = "auto"
+    attention_backend: str = "auto"
+    moe_backend: str = "auto"
+
+    @property
+    def shape(self) -> Shape:
+        return Shape.from_config(self.config, self.tensor_parallel_size)
+
+    @property
+    def backends(self) -> dict[str, str]:
+        """Those that were asked for, by the kinds that `Op.backend` names."""
+        named = {"attention": self.attention_backend.lower(), "moe": self.moe_backend.lower()}
+        return {kind: name.replace("-", "_") for kind, name in named.items() if name != "auto"}
+
+
+def obstacles(setup: Setup, generation: int | None) -> dict[str, str]:
+    """The ops that cannot run, each with a reason that names the argument or the model's width.
+
+    `generation` is the GPUs' major compute capability. With None, Blackwell is assumed.
+    """
+    found = {name: _obstacle(op, setup, generation or BLACKWELL) for name, op in OPS.items()}
+    return {name: reason for name, reason in found.items() if reason}
+
+
+def _obstacle(op: Op, setup: Setup, generation: int) -> str | None:
+    shape, whole = setup.shape, Shape.from_config(setup.config, 1)
+    for field, key in zip(fields(Shape), whole.to_config(), strict=True):
+        width, covered = getattr(shape, field.name), op.widths.get(field.name)
+        if covered is None or width == covered:
+            continue
+        ranks, rest = divmod(getattr(whole, field.name), covered)
+        if field.name in Shape.SHARDED and ranks and not rest:
+            return (
+                f"--tensor-parallel-size {setup.tensor_parallel_size} gives a rank {width} of "
+                f"{key}, and its kernels take {covered}, as with {ranks} ranks"
+            )
+        return f"the model's {key} is {width} a rank, and its kernels take {covered}"
+    if op.reads_cache and setup.kv_cache_dtype not in FP8_CACHES:
+        return f"--kv-cache-dtype {setup.kv_cache_dtype} is not FP8"
+    backend = setup.backends.get("moe", SHARED_LAYOUT_BACKEND)
+    if op.backend == "moe" and generation >= BLACKWELL and backend != SHARED_LAYOUT_BACKEND:
+        return (
+            f"--moe-backend {backend} stores the experts in an order of its own, and on "
+            f"Blackwell its kernels read only that of {SHARED_LAYOUT_BACKEND}"
+        )
+    return None

@@ -1,0 +1,52 @@
+"""The patches on the model that are not tuned."""
+
+from glmpatch.ops.moe import RUN_BLOCK
+from glmpatch.ops.targets import MODELOPT, after_loading, expert_conversion
+from glmpatch.patching.record import Patch, Target
+
+GATE_UP_SCALES = Patch(
+    name="gate_up_scales",
+    reason="Keeps the global scales of gate and up apart where vLLM would use one for both.",
+    targets=(
+        expert_conversion("glmpatch.patches.gate_up_scales:keep_up_scale"),
+        Target(
+            MODELOPT,
+            "ModelOptLinearMethod.process_weights_after_loading",
+            ("layer",),
+            "glmpatch.patches.gate_up_scales:keep_linear_scales",
+        ),
+    ),
+    remove_when="vLLM keeps both global scales on every NVFP4 backend.",
+)
+
+DRAFT_NVFP4 = Patch(
+    name="draft_nvfp4",
+    reason="Quantises the MTP draft's BF16 experts to NVFP4. It may lower acceptance.",
+    targets=(after_loading("glmpatch.patches.draft_nvfp4:quantise_draft"), RUN_BLOCK),
+    remove_when="Checkpoints store the draft's experts in NVFP4.",
+    default_on=False,
+)
+
+DRAFT_GRAPH = Patch(
+    name="draft_graph",
+    reason="Replays MTP's later drafts as one CUDA graph on Hopper, as vLLM does on Blackwell.",
+    targets=(
+        Target(
+            "vllm.v1.attention.backends.mla.flashmla_sparse",
+            "FlashMLASparseMetadataBuilder.__init__",
+            ("self", "kv_cache_spec", "layer_names", "vllm_config", "device"),
+            "glmpatch.patches.draft_graph:refresh_on_the_gpu",
+        ),
+        Target(
+            "vllm.v1.attention.backend",
+            "AttentionMetadataBuilder.update_draft_decode_metadata",
+            ("self", "metadata"),
+        ),
+        Target(
+            "vllm.v1.attention.ops.metadata",
+            "compute_token_to_req_indices",
+            ("query_start_loc", "out", "num_mapped_tokens", "num_tokens"),
+        ),
+    ),
+    remove_when="FlashMLA's sparse backend updates a draft's metadata in place.",
+)
