@@ -100,7 +100,7 @@ def _check_weights(folder: Path, config: Config, audit: Audit) -> None:
     ignore = config["quantization_config"]["ignore"]
     if audit.has_mtp and not schema.is_excluded(f"{prefix}head", ignore):
         message = (
-            f"vLLM will build the MTP layer's head as NVFP4, and may stop for lack of its scales. "
-            f"If so, add '{prefix}head' to the config's ignore list."
+            f"vLLM would build the MTP layer's head as NVFP4, and stop for lack of its scales. The "
+            f"launcher prevents that. With `vllm serve`, add '{prefix}head' to the ignore list."
         )
         audit.findings.append(Finding(False, message, only_with=frozenset({Use.MTP})))

@@ -1,6 +1,7 @@
 """The gate on real servers, with MTP and CUDA graphs: it passes ours, and fails planted faults.
 
-Up to six `mini-rank` servers share one GPU and run once for all tests. `-s` shows the figures.
+Up to eight `mini-rank` servers, of about 14 GiB each, share one GPU and run once for all tests.
+Only those that the selected tests name are started. `-s` shows the figures.
 """
 
 import json
@@ -12,7 +13,7 @@ import pytest
 
 from glmpatch.checkpoint.files import read_marker
 from glmpatch.evaluation.client import Client, ServerError
-from glmpatch.evaluation.gate import recorder, sanity
+from glmpatch.evaluation.gate import acceptance, recorder, sanity
 from glmpatch.evaluation.gate.measures import summarise
 from glmpatch.evaluation.gate.recording import Recording
 from glmpatch.evaluation.gate.steps import second_configuration
@@ -20,6 +21,7 @@ from glmpatch.evaluation.gate.verdict import judge
 from glmpatch.evaluation.target import STOCK, Server
 from glmpatch.host.files import write_json
 from glmpatch.host.gpus import is_blackwell
+from glmpatch.serving.at_work import at_work
 from glmpatch.serving.process import running_server
 from support import gpu_serving
 from support.gpu_serving import say
@@ -36,7 +38,7 @@ ARGS = [
     "--max-model-len=40960",
     "--max-num-seqs=32",
     "--max-num-batched-tokens=4096",
-    "--gpu-memory-utilization=0.15",
+    "--gpu-memory-utilization=0.1",
     "--kv-cache-memory-bytes=600000000",
     f"--compilation-config={json.dumps(GRAPHS)}",
     '--kernel-config={"enable_flashinfer_autotune": false}',
@@ -64,7 +66,7 @@ def run_server(folder, out, name, env, args):
         client = Client(server.url, timeout_s=120)
         recording = recorder.record(client, name)
         recording.save(out / f"{name}.json")
-        say(f"{name} is recorded")
+        say(f"{name} is recorded; drafts: {recording.acceptance}")
         if name == "stock":
             recording = recorder.with_repeat(client, recording)
             recording.save(out / f"{name}.json")
@@ -89,7 +91,9 @@ def servers(folder, tmp_path_factory, request) -> dict[str, Future]:
         "patched": ({"GLMPATCH": "on"}, []),
     }
     selected = " ".join(item.name for item in request.session.items)
-    setups |= {each: (gpu_serving.with_fault(each), []) for each in FAULTS if each in selected}
+    others = {each: gpu_serving.with_fault(each) for each in (*FAULTS, "misrouted_draft")}
+    others["draft_nvfp4"] = {"GLMPATCH": "on", "GLMPATCH_ENABLE": "draft_nvfp4"}
+    setups |= {name: (env, []) for name, env in others.items() if name in selected}
     with ThreadPoolExecutor(len(setups)) as pool:
         futures = {
             n: pool.submit(run_server, folder, out, n, *setup) for n, setup in setups.items()
@@ -114,7 +118,24 @@ def test_the_patched_server_passes(servers, reference):
     assert verdict.passed, str(verdict)
     assert len(verdict.rows) == 6
     assert min(row.positions for row in verdict.rows) >= 40
+    assert len(verdict.acceptance) == 3
     assert not verdict.notes
+
+
+@pytest.mark.parametrize("name", ["stock", "patched", "draft_nvfp4"])
+def test_most_drafts_are_accepted(servers, reference, name):
+    recording = servers[name].result().recording
+    assert 0.5 < acceptance.overall(recording.acceptance) < 0.9
+    assert (verdict := judge(reference, recording)).passed, str(verdict)
+    if name == "draft_nvfp4" and not is_blackwell():
+        assert name in at_work(servers[name].result().receipts).patches
+
+
+def test_only_acceptance_shows_a_misrouted_draft(servers, reference):
+    verdict = judge(reference, servers["misrouted_draft"].result().recording)
+    say(verdict)
+    assert verdict.failures
+    assert all(failure.startswith("MTP: draft") for failure in verdict.failures), str(verdict)
 
 
 @pytest.mark.parametrize("fault", FAULTS)

@@ -25,14 +25,14 @@ def output_folder(tmp_path_factory, name):
 
 
 def checkpoint(tmp_path_factory, size):
-    """The folder in GLMPATCH_TEST_MINI_RANK or GLMPATCH_TEST_MINI, or else a new checkpoint."""
+    """The folder in GLMPATCH_TEST_MINI_RANK or GLMPATCH_TEST_MINI, or a new, accepting one."""
     if given := os.environ.get(f"GLMPATCH_TEST_{size.upper().replace('-', '_')}"):
         return Path(given)
     import torch
 
     folder = tmp_path_factory.mktemp(size)
     # On Blackwell, stock drops up's global scale, and could not be the reference.
-    write_checkpoint(folder, size, unequal_scales=not is_blackwell())
+    write_checkpoint(folder, size, unequal_scales=not is_blackwell(), accepting=True)
     torch.cuda.empty_cache()
     say(f"wrote {size}")
     return folder
