@@ -7,18 +7,18 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 _ENTRY_MODULES = ("op", "config")
-# Stands in for Gluon on a CPU, and so is never in a binary.
-_NEVER_COMPILED = "_interpreter"
 
 
 def source_hash(packages: Sequence[str]) -> str:
-    """Hashes the packages' `op` and `config`, and all that those import from their own top-level
-    package, at any depth and also inside functions. Imports none of it."""
+    """Hashes the packages' `op` and `config`, and what they import from their top-level package.
+
+    It follows import statements, also inside functions, and runs none.
+    """
     trees: dict[str, ast.Module] = {}
     waiting = [f"{package}.{module}" for package in packages for module in _ENTRY_MODULES]
     while waiting:
         name = waiting.pop()
-        if name in trees or name.endswith(f".{_NEVER_COMPILED}") or not (path := _file_of(name)):
+        if name in trees or not (path := _file_of(name)):
             continue
         trees[name] = ast.parse(path.read_bytes(), path)
         package = name if path.stem == "__init__" else name.rpartition(".")[0]

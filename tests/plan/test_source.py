@@ -1,5 +1,8 @@
+from pathlib import Path
+
 import pytest
 
+from glmpatch.ops import OPS
 from glmpatch.plan.source import source_hash
 
 KERNEL = """
@@ -12,11 +15,11 @@ class Launcher: ...
 FILES = {
     "__init__.py": "raise SystemExit",
     "op/op.py": "import torch\nfrom some_kernels.op import kernel\ndef f(): from . import late",
-    "op/config.py": "from some_kernels.other.layout import PAGE\nimport some_kernels._interpreter",
+    "op/config.py": "from some_kernels.other.layout import PAGE",
     "op/kernel.py": KERNEL,
     "op/late.py": "",
     "other/layout.py": "PAGE = 64",
-    **dict.fromkeys(("op/reference.py", "other/op.py", "selfcheck.py", "_interpreter.py"), ""),
+    **dict.fromkeys(("op/reference.py", "other/op.py", "selfcheck.py"), ""),
 }
 
 
@@ -35,7 +38,7 @@ def hash_with(tmp_path, monkeypatch):
 
 
 def test_the_hash_is_the_same_on_every_python(hash_with):
-    assert hash_with({}) == "0b10f15a93bd71c8"
+    assert hash_with({}) == "6197e762e218696a"
 
 
 def test_comments_docstrings_and_layout_do_not_count(hash_with):
@@ -44,9 +47,7 @@ def test_comments_docstrings_and_layout_do_not_count(hash_with):
     assert hash_with({}) == hash_with({"op/kernel.py": restyled})
 
 
-@pytest.mark.parametrize(
-    "unused", ["op/reference.py", "other/op.py", "selfcheck.py", "_interpreter.py"]
-)
+@pytest.mark.parametrize("unused", ["op/reference.py", "other/op.py", "selfcheck.py"])
 def test_what_the_kernels_do_not_compile_in_does_not_count(hash_with, unused):
     assert hash_with({}) == hash_with({unused: "x = 1"})
 
@@ -63,3 +64,19 @@ def test_what_the_kernels_do_not_compile_in_does_not_count(hash_with, unused):
 )
 def test_code_counts(hash_with, changes):
     assert hash_with({}) != hash_with(changes)
+
+
+def test_our_ops_hash_what_their_kernels_compile_in(monkeypatch):
+    read, hashed_by = Path.read_bytes, {}
+    for name, op in OPS.items():
+
+        def recording(path, name=name):
+            hashed_by.setdefault(f"{path.parent.name}/{path.stem}", set()).add(name)
+            return read(path)
+
+        monkeypatch.setattr(Path, "read_bytes", recording)
+        source_hash(op.packages)
+    assert hashed_by["nvfp4_moe/_cute"] == {"moe"}
+    assert "projections" in hashed_by["sparse_mla/layout"]
+    unused = ("selfcheck", "_interpreter", "reference", "cases")
+    assert not [module for module in hashed_by if module.endswith(unused)]
