@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from glmpatch import _moved
 from glmpatch.errors import GlmpatchError
+from glmpatch.metrics import hooks as _metrics_hooks
 from glmpatch.patches import PATCHES as _PATCHES
 from glmpatch.patching import activation as _activation
 
@@ -20,7 +21,7 @@ def activate() -> None:
 
     It works before or after `import vllm`, and a second call is harmless. Build the model after it.
     """
-    _activation.activate(_PATCHES)
+    _activation.activate(_PATCHES, _metrics_hooks())
 
 
 def deactivate() -> None:

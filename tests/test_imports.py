@@ -11,11 +11,11 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     "cli",
     "cloud",
-    "evaluation",
+    "evaluation metrics",
     "serving",
     "tuning",
     "patches",
-    "metrics frontend scheduling",
+    "frontend scheduling",
     "ops",
     "plan",
     "patching",
@@ -74,7 +74,7 @@ def test_every_package_has_its_row():
     [
         ("glmpatch.plan.store", "def f():\n    from glmpatch import tuning"),
         ("glmpatch.ops.moe.adapter", "TRIAL = 'glmpatch.serving.flags:integer'"),
-        ("glmpatch.metrics.steps", "import glmpatch.scheduling.cost"),
+        ("glmpatch.frontend.cache", "import glmpatch.scheduling.cost"),
         ("glmpatch.ops.moe.trial", "from glmpatch_kernels.nvfp4_moe import _decode"),
         ("glmpatch.serving.status", "from glmpatch.plan.store import _SHIPPED"),
         ("glmpatch_kernels.indexer.op", "import vllm"),

@@ -8,7 +8,7 @@ import os
 
 from glmpatch.patching.builtin import RECEIPTS_VARIABLE
 from glmpatch.patching.record import Patch, Target
-from glmpatch.patching.settings import patching_is_on
+from glmpatch.patching.settings import patching_is_on, switch
 
 STEPS_NOTE = "steps"
 """In an op's receipt: {"all": counts, "served": counts}, each by the kind of step."""
@@ -63,6 +63,6 @@ COUNT = Patch(
 
 def hooks() -> tuple[Patch, ...]:
     """None changes what vLLM computes. Without the launcher there are no receipts to use."""
-    if not os.environ.get(RECEIPTS_VARIABLE):
+    if not (switch("GLMPATCH_METRICS", default=True) and os.environ.get(RECEIPTS_VARIABLE)):
         return ()
     return (EXPORT, COUNT) if patching_is_on() else (EXPORT,)

@@ -8,15 +8,15 @@ from collections.abc import Callable
 from typing import Any
 
 from glmpatch.metrics import STEPS_NOTE
+from glmpatch.ops import OPS
 from glmpatch.patching import receipts
-from glmpatch.plan import OPS
 
 _KINDS = ("decode", "prefill")
 _replayed: set[str] = set()
 
 
 def _launches() -> list[int]:
-    return [sum(receipts.activity(op)["launches"].values()) for op in OPS]
+    return [receipts.launch_count(op) for op in OPS]
 
 
 def _launched_since(before: list[int]) -> set[str]:

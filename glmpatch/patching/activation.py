@@ -30,10 +30,11 @@ def submission_folder() -> str:
     return os.path.join(parent, "submission")
 
 
-def activate(patches: Sequence[Patch]) -> None:
+def activate(patches: Sequence[Patch], hooks: Sequence[Patch] = ()) -> None:
+    """`hooks` are applied like the built-in ones: as given, and with no entry in the status."""
     global _declared, _patcher, _python_path
     chosen = selected(patches)
-    wanted = (*chosen, *builtin.hooks())
+    wanted = (*chosen, *builtin.hooks(), *hooks)
     _declared = patches
     if _patcher and _patcher.patches == wanted and _patcher.state != "failed":
         return

@@ -43,6 +43,10 @@ def launched(patch: str, kernel: str) -> None:
     _activity[patch].launches[kernel] += 1
 
 
+def launch_count(patch: str) -> int:
+    return sum(_activity[patch].launches.values())
+
+
 def note(patch: str, key: str, value: Any) -> None:
     """Keep a JSON value in the receipt."""
     _activity[patch].notes[key] = value

@@ -144,12 +144,26 @@ def test_an_op_is_at_work_only_if_it_is_on_every_rank(hooked, tmp_path, monkeypa
     assert [found[f"op_at_work {op}"] for op in ("moe", "indexer", "sparse_mla")] == [1, 0, 0]
 
 
-def test_stock_shows_zeros_and_its_steps_are_left_alone(hooked, tmp_path, monkeypatch):
-    monkeypatch.setenv("GLMPATCH", "off")
-    assert metrics.hooks() == (metrics.EXPORT,)
+def test_stock_shows_zeros(hooked, tmp_path):
     write_receipt(tmp_path, 0)
     found = scrape()
     assert found["op_at_work moe"] == 0 and not any(found.values())
+
+
+def test_activation_applies_the_hooks_unless_they_are_switched_off(tmp_path, monkeypatch):
+    monkeypatch.setenv(RECEIPTS_VARIABLE, str(tmp_path))
+    glmpatch.deactivate()
+    stock = gpu_worker.Worker.execute_model, vllm_route.attach_router
+    try:
+        for patching, shown, wrapped in [("on", "on", 2), ("off", "on", 1), ("on", "off", 0)]:
+            monkeypatch.setenv("GLMPATCH", patching)
+            monkeypatch.setenv("GLMPATCH_METRICS", shown)
+            glmpatch.activate()
+            now = gpu_worker.Worker.execute_model, vllm_route.attach_router
+            assert len(set(now) - set(stock)) == wrapped
+    finally:
+        monkeypatch.undo()
+        glmpatch.activate()
 
 
 def test_a_damaged_receipt_costs_only_our_metrics(hooked, tmp_path):
