@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import requests
+from prometheus_client import Metric
 from prometheus_client.parser import text_string_to_metric_families
 
 from glmpatch.errors import GlmpatchError, printable
@@ -135,12 +136,21 @@ class Client:
     def counters(self) -> Counter[str]:
         """The counters in /metrics, summed over their labels. Empty if there are none to read."""
         totals: Counter[str] = Counter()
-        with contextlib.suppress(ServerError, ValueError):
-            for family in text_string_to_metric_families(self.request("/metrics").decode()):
-                for sample in family.samples:
-                    if family.type == "counter" and math.isfinite(sample.value):
-                        totals[sample.name] += int(sample.value)
+        for family in self.metrics():
+            for sample in family.samples:
+                if family.type == "counter" and math.isfinite(sample.value):
+                    totals[sample.name] += int(sample.value)
         return totals
+
+    def start_time(self) -> float | None:
+        """When the server's process started, if /metrics says."""
+        families = (each for each in self.metrics() if each.name == "process_start_time_seconds")
+        return next((sample.value for each in families for sample in each.samples), None)
+
+    def metrics(self) -> list[Metric]:
+        with contextlib.suppress(ServerError, ValueError):
+            return list(text_string_to_metric_families(self.request("/metrics").decode()))
+        return []
 
     def _parse(self, path: str, content: bytes) -> dict[str, Any]:
         try:

@@ -22,6 +22,7 @@ from glmpatch.errors import GlmpatchError, printable
 from glmpatch.evaluation.client import Client
 from glmpatch.host.gpus import gpu_count
 from glmpatch.serving.arguments import preview_command
+from glmpatch.serving.at_work import at_work
 from glmpatch.serving.planning import ensure_plan
 from glmpatch.serving.process import (
     RunningServer,
@@ -29,7 +30,6 @@ from glmpatch.serving.process import (
     launcher_environment,
     running_server,
 )
-from glmpatch.serving.status import receipt_lines
 from glmpatch.serving.supervisor import exit_on_signals
 
 _SIDES = {"stock": {"GLMPATCH": "off"}, "patched": {"GLMPATCH": "on"}}
@@ -124,7 +124,10 @@ def _on_gpu(model: Path, vllm_args: list[str], logs: Path) -> int:
         if is_synthetic(model):
             print("With few layers the host bounds a step, which hides much of a kernel's gain.")
         _heading("What the patched server ran")
-        print("\n".join(receipt_lines(servers["patched"].receipts())))
+        found = at_work(servers["patched"].receipts())
+        print("\n".join(dict.fromkeys([found.summary(), *found.lines()])))
+        if not found.patches:
+            print("So this compared stock vLLM with itself, and any speed-up above is noise.")
     return 0
 
 

@@ -24,9 +24,9 @@ from glmpatch.host.files import make_writable, write_json
 from glmpatch.patching.receipt_files import Receipt
 from glmpatch.patching.settings import patching_is_on, switch
 from glmpatch.serving import flags
-from glmpatch.serving.arguments import build_command, parse_port
+from glmpatch.serving.arguments import parse_port, preview_command
 from glmpatch.serving.at_work import AtWork, at_work
-from glmpatch.serving.doctor import check_before_launch
+from glmpatch.serving.doctor import check_command
 from glmpatch.serving.doctor.machine import node_gpus
 from glmpatch.serving.process import ServerStartError, running_server
 from glmpatch.serving.registry import running_nodes
@@ -124,12 +124,14 @@ class Target:
         if self.model is None:
             print(f"This would use the server at {self.url}")
             sys.exit(0)
-        command = build_command(args, {"MODEL_PATH": self.model, "PORT": str(self.port or 8000)})
+        assume = os.environ.get(ASSUME_VARIABLE)
+        gpus = node_gpus(assume) if assume else []
+        command = preview_command(self.model, [f"--port={self.port or 8000}", *args], gpus)
         ranks = command.ranks
-        if assume := os.environ.get(ASSUME_VARIABLE):
-            if len(ranks) > (found := len(node_gpus(assume))):
-                raise GlmpatchError(f"The node needs {len(ranks)} GPUs and has {found}.")
-            check_before_launch(command.model.require_folder(), command.argv, assume)
+        if assume:
+            if len(ranks) > len(gpus):
+                raise GlmpatchError(f"The node needs {len(ranks)} GPUs and has {len(gpus)}.")
+            check_command(command, gpus, assumed=True)
         print(json.dumps([*command.argv[:3], *redaction.hide_in_flags(command.flags)]))
         sys.exit(0)
 

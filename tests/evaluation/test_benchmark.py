@@ -1,6 +1,8 @@
-"""run_dev_bench.py and optimize.py, with vLLM's real benchmark client and local servers."""
+"""glmpatch bench, on local servers."""
 
+import contextlib
 import gc
+import itertools
 import json
 import re
 from pathlib import Path
@@ -9,22 +11,23 @@ import pytest
 
 import glmpatch
 from glmpatch.errors import GlmpatchError
-from glmpatch.evaluation.benchmark import command, load, optimize, report, sweep, tables, workloads
+from glmpatch.evaluation.benchmark import command, load, report, sweep, tables, workloads
 from glmpatch.evaluation.benchmark.results import Results, Run, Side
 from glmpatch.evaluation.benchmark.workloads import Workload
 from glmpatch.evaluation.client import Client
 from glmpatch.evaluation.gate import recorder, sanity
-from support import stand_in_launcher
+from support import modelled_load, stand_in_launcher
+from support.launching import write_model
 from support.openai_server import serving
 
 QUICK = ["--quick", "--repeats", "2", "--out", "out"]
 SINGLE = [*QUICK, "--workloads", "single"]
-CORRECT = {"context": 700, "error": lambda context, decode, batch: 0.002}
 
 
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    write_model(Path("m"))
 
 
 def stored(folder="out"):
@@ -39,21 +42,22 @@ def prompts_sent(server):
 
 def test_every_workload_runs_and_no_run_repeats_a_prompt():
     Path("mine.jsonl").write_text('{"prompt": "my own words"}\r\n', encoding="utf-8-sig")
-    with serving(context=40960, api_key="k", token_delay_s=0.001) as server:
+    with serving(context=300_000, api_key="k", token_delay_s=0.001) as server:
         words = ["--url", server.url, "--api-key", "k", "--prompts", "mine.jsonl", *QUICK]
         assert command.main([*words, "--repeats", "1", "--price-per-hour", "36"]) == 0
     (side,) = stored()["sides"].values()
     assert list(side["runs"]) == list(workloads.NAMES)
     sent = prompts_sent(server)
     assert len(set(sent)) == len(sent)
-    assert max(map(len, sent)) > 32768
+    assert max(map(len, sent)) > 256 * 1024
     assert any(
-        body["messages"][0]["content"][0]["text"].endswith("my own words")
+        body["messages"][0]["content"].endswith("my own words")
         for _, body in server.requests
         if "messages" in body
     )
     figures = side["runs"]["c4"][0]["figures"]
     assert (figures["input_tokens"], figures["output_tokens"]) == (4 * 512, 4 * 32)
+    assert figures["latency_p99_ms"] >= figures["latency_mean_ms"] > figures["ttft_p50_ms"] + 16
     assert figures["acceptance_length"] == 2.5
     assert figures["dollars_per_million_output_tokens"] == pytest.approx(
         1e4 / figures["output_tokens_per_s"]
@@ -66,6 +70,23 @@ def test_only_the_shared_prefix_is_shared_and_only_within_a_run():
     assert a[:100] == b[:100]
     assert a[100:116] != b[100:116]
     assert a[:16] != c[:16]
+
+
+def test_an_agents_context_grows_turn_by_turn_in_requests_that_vllm_takes():
+    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+
+    agent = Workload("w", 2, 2, 50, 4, shared_tokens=100, turns=3, tool_tokens=30, pause_s=0.01)
+    with serving() as server:
+        figures = load.measure(Client(server.url), agent, agent.requests(1, 1.0))
+    assert figures["output_tokens"] == 2 * 3 * 4
+    chats = [body for _, body in server.requests if "messages" in body]
+    assert len({chat["messages"][0]["content"] for chat in chats}) == 1
+    for task in {chat["messages"][1]["content"] for chat in chats}:
+        turns = [chat["messages"] for chat in chats if chat["messages"][1]["content"] == task]
+        assert [turn[-1]["role"] for turn in turns] == ["user", "tool", "tool"]
+        assert all(later[:-2] == turn for turn, later in itertools.pairwise(turns))
+    parsed = ChatCompletionRequest.model_validate(chats[-1])
+    assert parsed.tools and not parsed.model_extra
 
 
 def test_long_prefills_report_their_own_ttft_and_the_stalls_that_they_cause():
@@ -92,15 +113,18 @@ def test_long_prefills_report_their_own_ttft_and_the_stalls_that_they_cause():
     )
 
 
-def side(baseline=None, **tpots):
+def side(baseline=None, visit=None, **tpots):
     runs = {
-        name: [Run(seed=0, figures={"tpot_p50_ms": t, "output_tokens_per_s": 1e3 / t}) for t in ts]
+        name: [
+            Run(seed=0, figures={"tpot_p50_ms": t, "output_tokens_per_s": 1e3 / t}, visit=visit)
+            for t in ts
+        ]
         for name, ts in tpots.items()
     }
     return Side(runs=runs, baseline=baseline)
 
 
-def test_ratios_their_spread_and_the_geometric_mean():
+def test_with_unknown_drift_a_ratio_has_the_range_of_the_runs():
     sides = {"old": side(a=[9, 10, 12], b=[8]), "new": side("old", a=[4, 5, 6], b=[1], c=[1])}
     results = Results(settings={}, environment={}, sides=sides)
     (comparison,) = results.comparisons().values()
@@ -126,12 +150,12 @@ def test_the_report_is_self_contained_and_keeps_foreign_text_as_text():
 
 
 def test_the_report_names_a_loss_and_claims_nothing_within_the_noise():
-    old = side(won=[9, 10], lost=[4, 5], close=[4, 6], once=[9])
-    new = side("old", won=[4, 5], lost=[8, 10], close=[4, 5], once=[1])
+    old = side(None, 1, won=[9, 10, 11], lost=[4, 5, 6], close=[4, 6, 5], once=[9])
+    new = side("old", 1, won=[4.5, 5, 5.51], lost=[8, 10, 12.01], close=[4, 5, 4], once=[1])
     sides = {"old": old, "new": new, "bad": Side(error="no start:\nout of memory")}
     results = Results(settings={"quick": True, "price_per_hour": 50.0}, environment={}, sides=sides)
-    (table,) = tables.ratio_tables(results)
-    assert [row[1].verdict for row in table.rows[:4]] == ["better", "worse", "unclear", "unclear"]
+    table, _ = tables.ratio_tables(results)
+    assert [row[4].verdict for row in table.rows[:4]] == ["better", "worse", "unclear", "unclear"]
     for shown in (tables.as_text(results), page := report.render(results)):
         assert "less throughput than its baseline in: lost (0.50x)." in shown
         assert "a --quick run" in shown
@@ -149,6 +173,53 @@ def test_a_rival_or_an_earlier_result_can_be_the_baseline(monkeypatch):
     assert not set(prompts_sent(ours)) & set(prompts_sent(rival))
     for folder in ("out", "again"):
         assert list(stored(folder)["comparisons"][ours.url]["workloads"]) == ["single"]
+    assert "took turns with its baseline" in Path("out/report.html").read_text()
+    assert "the drift is unknown" in Path("again/report.html").read_text()
+
+
+def test_servers_that_are_both_up_take_turns_so_that_drift_is_no_gain(monkeypatch, capsys):
+    order = []
+    modelled_load.install(monkeypatch, lambda c: order.append(c.url) or 100 * 1.05 ** len(order))
+    with serving() as ours, serving() as rival:
+        words = ["--url", ours.url, "--baseline", rival.url, *SINGLE, "--repeats", "4"]
+        assert command.main(words) == 0
+    assert order[2:] == [rival.url, ours.url, ours.url, rival.url] * 2
+    assert "shows no clear difference" in capsys.readouterr().out
+
+
+def test_a_rival_that_fails_costs_no_start(monkeypatch):
+    launches = stand_in_launcher.install(monkeypatch)
+    with serving(api_key="right") as rival:
+        assert command.main(["--model", "m", "--baseline", rival.url, "--sweep", *SINGLE]) == 1
+    assert not launches.started
+    assert "401" in stored()["sides"][f"{rival.url} (baseline)"]["error"]
+
+
+def test_results_of_the_first_format_serve_as_a_baseline_but_are_not_added_to(capsys):
+    old = Results(settings={"quick": True}, environment={}, sides={"old": side(single=[1, 2])})
+    Path("old").mkdir()
+    Path("old/results.json").write_text(old.model_dump_json().replace("benchmark/2", "benchmark/1"))
+    with serving() as server:
+        assert command.main(["--url", server.url, *SINGLE, "--baseline", "old"]) == 0
+        assert command.main(["--url", server.url, *SINGLE, "--out", "old"]) == 1
+    assert "tpot_p50_ms" in stored()["comparisons"][server.url]["geometric_mean"]
+    assert "can only be a --baseline" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"stream_cut": 1},
+        {"stream_cut": 2},
+        {"finish_reason": None},
+        {"finish_reason": "abort"},
+        {"finish_reason": "error"},
+    ],
+)
+def test_a_chat_that_ends_early_is_not_measured(options):
+    (workload,) = workloads.select(["own"], ["Name a prime."], quick=False)
+    with serving(**options) as server, pytest.raises(GlmpatchError, match="broke off"):
+        load.measure(Client(server.url), workload, workload.requests(1, 4.0))
 
 
 @pytest.mark.parametrize(
@@ -199,14 +270,123 @@ def test_a_sweep_survives_a_bad_point_and_resumes_only_what_is_missing(monkeypat
     assert "other settings (arguments)" in capsys.readouterr().err
 
 
-def test_stock_is_tuned_and_gets_the_same_arguments_and_no_secret_is_stored(monkeypatch):
+@pytest.mark.parametrize("published_ms", [120, 200])
+def test_the_better_of_two_stock_servers_runs_before_and_after(monkeypatch, capsys, published_ms):
+    def latency_ms(args, env):
+        return (150 if args == mine else published_ms) if env else 100
+
     launches = stand_in_launcher.install(monkeypatch)
-    mine = ["--max_num_seqs", "8", "--spec-tokens", "5", "--hf-token", "hush"]
-    assert command.main(["--model", "m", "--baseline", "stock", *SINGLE, "--", *mine]) == 0
-    expected = ["--max-num-batched-tokens", "16384", *mine]
-    assert launches.started == [("stock", expected), ("patched", expected)]
+    modelled_load.by_settings(monkeypatch, launches, latency_ms)
+    mine = ["--max_num_seqs", "8"]
+    words = ["--model", "m", "--baseline", "stock", *SINGLE, "--repeats", "6", "--", *mine]
+    assert command.main(words) == 0
+    same, published, ours, closing = launches.started
+    assert (same, ours) == (("stock", mine), ("patched", mine))
+    assert published[1][:4] == [*mine, "--max-num-batched-tokens=16384", "--spec-tokens=5"]
+    assert closing == (published if published_ms < 150 else same)
+    printed = capsys.readouterr().out
+    assert re.search(rf"glmpatch is faster than .*: {min(published_ms, 150) / 100:.2f}x", printed)
+    assert "At work in glmpatch: kernels: moe (1 to 64 tokens)" in printed
     assert stored()["environment"]["glmpatch"] == glmpatch.__version__
-    assert "hush" not in Path("out/results.json").read_text()
+    assert command.main(words) == 0
+    assert len(launches.started) == 4
+
+
+def test_stock_against_itself_is_called_that_and_claims_no_gain(monkeypatch, capsys):
+    launches = stand_in_launcher.install(monkeypatch, kernels=False)
+    modelled_load.by_settings(monkeypatch, launches, lambda args, env: 200 if env else 100)
+    assert command.main(["--model", "m", "--baseline", "stock", *SINGLE, "--repeats", "6"]) == 0
+    for shown in (capsys.readouterr().out, page := Path("out/report.html").read_text()):
+        assert "this compares stock vLLM with itself" in shown
+        assert "moe: stock: expert parallelism is on" in shown
+    assert '<td class="better">' not in page
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda words, setenv: words.append("4"),
+        lambda words, setenv: Path("c.yaml").write_text("max-num-seqs: 4"),
+        lambda words, setenv: Path("chat.jinja").write_text("other"),
+        lambda words, setenv: write_model(Path("m"), hidden_size=64),
+        lambda words, setenv: setenv("GLMPATCH_ITL_MS", "200"),
+        lambda words, setenv: setenv("VLLM_USE_DEEP_GEMM", "0"),
+    ],
+)
+def test_the_same_folder_is_refused_under_any_other_setting(monkeypatch, capsys, change):
+    stand_in_launcher.install(monkeypatch)
+    Path("c.yaml").write_text("max-num-seqs: 8")
+    Path("chat.jinja").write_text("one")
+    words = ["--model", "m", *SINGLE, "--", "--config", "c.yaml", "--chat-template", "chat.jinja"]
+    words += ["--api-key", "k", "--cudagraph-capture-sizes", "8"]
+    assert command.main(words) == 0
+    before = stored()
+    change(words, monkeypatch.setenv)
+    assert command.main(words) == 1
+    assert "other settings" in capsys.readouterr().err
+    assert stored() == before
+
+
+def test_a_running_server_is_resumed_only_if_it_has_not_restarted(capsys):
+    with serving() as server:
+        words = ["--url", server.url, *SINGLE]
+        assert [command.main(words), command.main([*words, "--repeats", "3"])] == [0, 0]
+        assert len(stored()["sides"][server.url]["runs"]["single"]) == 3
+        server.started = 2.0
+        assert command.main(words) == 1
+        server.started = None
+        assert [command.main([*words, "--out", "silent"]) for _ in range(2)] == [0, 1]
+    assert "does not say whether it has been restarted" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--", "--api-key", "one", "SECRET"],
+        ["--", "--api-k=SECRET"],
+        ["--", "--hf_tok", "SECRET"],
+        ["--", "--config", "c.yaml"],
+        ["--", "--model-loader-extra-config", '{"s3_secret_access_key": "SECRET"}'],
+        ["--", "--model-loader-extra-config.password", "SECRET"],
+        ["--", "--otlp-traces-endpoint", "https://me:SECRET@127.0.0.1/?sig=SECRET"],
+        ["--sweep", "hf-token=SECRET,b"],
+        ["--baseline", "htp://me:SECRET@127.0.0.1"],
+        ["--hf-token", "SECRET"],
+    ],
+)
+def test_no_key_reaches_a_file_or_a_message(monkeypatch, capsys, words):
+    launches = stand_in_launcher.install(monkeypatch)
+    monkeypatch.setenv("VLLM_API_KEY", "SECRET" if words[0] != "--" else "another")
+    Path("c.yaml").write_text("api-key: SECRET")
+    for folder in ("out", "failed"):
+        with contextlib.suppress(SystemExit):
+            command.main(["--model", "m", *SINGLE, "--out", folder, *words])
+        launches.options_for = quoting_the_arguments
+    written = [path.read_text() for path in Path().glob("*/*") if path.parent.name != "m"]
+    assert "SECRET" not in "".join([*written, *capsys.readouterr()])
+
+
+def quoting_the_arguments(args, env):
+    raise GlmpatchError(f"From its log: {args}")
+
+
+def test_a_key_that_a_server_repeats_is_hidden(capsys):
+    with serving(api_key="right") as server:
+        assert command.main(["--url", server.url, "--api-key", "SECRET", *SINGLE]) == 1
+    assert "Unauthorized: Bearer ***" in stored()["sides"][server.url]["error"]
+    assert "SECRET" not in "".join(capsys.readouterr())
+
+
+def test_a_sweep_takes_patches_and_our_variables(monkeypatch):
+    launches = stand_in_launcher.install(monkeypatch)
+    monkeypatch.setenv("GLMPATCH_DISABLE", "moe,indexer")
+    sweeps = ["--sweep", "moe=on,off", "--sweep", "GLMPATCH_ITL_MS=50"]
+    assert command.main(["--model", "m", *sweeps, *SINGLE]) == 0
+    assert launches.started == [("patched", [])] * 2
+    assert launches.environments == [
+        {"GLMPATCH_ITL_MS": "50", "GLMPATCH_ENABLE": "moe", "GLMPATCH_DISABLE": "indexer"},
+        {"GLMPATCH_ITL_MS": "50", "GLMPATCH_ENABLE": "", "GLMPATCH_DISABLE": "indexer,moe"},
+    ]
 
 
 def test_sweeps_combine_and_take_json_and_switches():
@@ -215,7 +395,15 @@ def test_sweeps_combine_and_take_json_and_switches():
         ['--kernel-config={"a": 1, "b": 2}', "--async-scheduling"],
         ['--kernel-config={"a": 1, "b": 2}', "--no-async-scheduling"],
     ]
-    for bad in ("seed", "seed=1,,2", "seed=[1", "max-num-batched-tokens=2,048"):
+    for bad in (
+        "seed",
+        "seed=1,,2",
+        "seed=[1",
+        "moe=maybe",
+        "GLMPATCH_ENABLE=mo",
+        "api-key=a,b",
+        "max-num-batched-tokens=2,048",
+    ):
         with pytest.raises(GlmpatchError):
             sweep.points([bad])
 
@@ -225,31 +413,6 @@ def test_a_bad_value_late_in_a_sweep_is_refused_before_any_start(monkeypatch, ca
     assert command.main(["--model", "m", "--sweep", "max-num-seqs=8,l6"]) == 1
     assert "takes a number, not 'l6'" in capsys.readouterr().err
     assert not launches.started
-
-
-def test_optimize_starts_each_side_once_and_reports(monkeypatch, capsys):
-    launches = stand_in_launcher.install(monkeypatch, stock=CORRECT, patched=CORRECT)
-    assert optimize.main(["--model", "m", *SINGLE]) == 0
-    assert [side for side, _ in launches.started] == ["stock", "patched"]
-    assert "geometric mean" in capsys.readouterr().out
-    assert "The gate passed" in Path("out/report.html").read_text()
-    assert optimize.main(["--model", "m", *SINGLE]) == 1
-    assert stored()["comparisons"]
-    launches.stock = CORRECT | {"error": lambda context, decode, batch: 0.5}
-    again = ["--model", "m", *SINGLE, "--out", "again", "--reference", "out/reference.json"]
-    assert optimize.main(again) == 0
-    assert Path("again/reference.json").read_text() == Path("out/reference.json").read_text()
-
-
-def test_optimize_gives_no_speed_figure_when_the_gate_fails(monkeypatch, capsys):
-    wrong = CORRECT | {"error": lambda context, decode, batch: 0.5}
-    launches = stand_in_launcher.install(monkeypatch, stock=CORRECT, patched=wrong)
-    assert optimize.main(["--model", "m", *SINGLE]) == 1
-    printed = capsys.readouterr()
-    assert "failed the gate" in printed.err
-    assert not re.search("tokens/s|tok/s|TPOT", printed.out)
-    assert not {"results.json", "report.html"} & {path.name for path in Path("out").iterdir()}
-    assert not launches.running
 
 
 def test_vllm_takes_every_request_of_the_gate_and_the_gate_reads_vllms_answers():

@@ -43,6 +43,7 @@ def test_the_tour_sends_both_servers_the_same_requests(tmp_path, monkeypatch, ca
         }
         monkeypatch.setattr(demo, "_start_both", lambda *_: servers)
         assert demo._on_gpu(tmp_path, [], tmp_path) == 0
-    rows = re.findall(r"^ +(\d) +\S+ +\S+ +\S+x$", capsys.readouterr().out, re.MULTILINE)
+    rows = re.findall(r"^ +(\d) +\S+ +\S+ +\S+x$", printed := capsys.readouterr().out, re.MULTILINE)
+    assert "stock vLLM with itself" in printed
     assert rows == ["1", "4"]
     assert stock.requests == patched.requests

@@ -38,6 +38,7 @@ class Behaviour:
     understands: bool = True
     token_delay_s: float = 0.0
     stream_status: int = 200
+    started: float | None = 1.0  # What /metrics gives as the process's start.
     finish_reason: str | None = "stop"  # Of a streamed chat.
     stream_cut: int | None = None  # Streams break off after this many events.
     drafts: int = 0  # Two for each stream, of which /metrics says that three tokens were accepted.
@@ -131,7 +132,7 @@ class _Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
         behaviour.requests.append((self.path, body))
         if behaviour.api_key and self.headers["Authorization"] != f"Bearer {behaviour.api_key}":
-            self._send(401, {"error": "Unauthorized"})
+            self._send(401, {"error": f"Unauthorized: {self.headers['Authorization']}"})
         elif self.path == "/v1/models":
             card = {"id": "glm", "root": behaviour.root, "max_model_len": behaviour.context}
             self._send(200, {"data": [card]})
@@ -149,8 +150,9 @@ class _Handler(BaseHTTPRequestHandler):
         elif behaviour.extensions and self.path == "/health":
             self._send(200, "")
         elif behaviour.extensions and self.path == "/metrics":
+            start = f"process_start_time_seconds {behaviour.started}\n" if behaviour.started else ""
             totals = _METRICS.format(behaviour.drafts, behaviour.drafts * 1.5)
-            self._send(200, totals + _draft_metrics(behaviour))
+            self._send(200, start + totals + _draft_metrics(behaviour))
         elif behaviour.extensions and self.path == "/tokenize":
             self._send(200, {"tokens": list(body["prompt"].encode())})
         else:

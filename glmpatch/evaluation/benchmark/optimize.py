@@ -1,27 +1,85 @@
-"""Verify glmpatch against tuned stock vLLM, and then measure both, with one start of each."""
+"""Find the fastest settings for a workload on this node, prove them, and write them to a file."""
 
 import argparse
+import math
+import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+
+from pydantic import BaseModel
 
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation import target as targets
+from glmpatch.evaluation.benchmark import (
+    conditions,
+    outcome,
+    search,
+    sweep,
+    tables,
+    visits,
+    workloads,
+)
 from glmpatch.evaluation.benchmark import session as sessions
-from glmpatch.evaluation.benchmark.results import FILE, Side
-from glmpatch.evaluation.benchmark.session import TUNED, Session
-from glmpatch.evaluation.gate import recording
-from glmpatch.evaluation.gate.steps import Verification
+from glmpatch.evaluation.benchmark.budget import Budget, OutOfTime
+from glmpatch.evaluation.benchmark.confirmation import confirm
+from glmpatch.evaluation.benchmark.results import FILE, Results, Side
+from glmpatch.evaluation.benchmark.session import Session
+from glmpatch.evaluation.benchmark.visits import Entrant
+from glmpatch.evaluation.gate.recording import Recording
 from glmpatch.evaluation.prompt_file import read_prompts
-from glmpatch.evaluation.target import STOCK
+from glmpatch.evaluation.target import Target
+from glmpatch.host import stored
+from glmpatch.host.files import write_json
 from glmpatch.patching.settings import patching_is_on
+from glmpatch.serving import flags
+
+PROGRESS_FILE = "search.json"
+_MINUTES = 240.0
+_WORKLOADS = ("single", "c16", "c64", "agent")
+_SEARCH_ROUNDS = 2
+_MOST_PROMPTS = 64
+# Two stock servers, the gate's calibration, the winner and stock again; one more for recording.
+_CONFIRMATION_STARTS = 6
+
+
+class Progress(BaseModel):
+    """All that is needed to resume. `searched` says what the search that ended was given."""
+
+    format: str = "glmpatch-search/1"
+    spent_s: float = 0.0
+    start_s: float = 0.0
+    round_s: float = 0.0
+    tried: Results
+    searched: str | None = None
+    untried: list[str] = []
+    winner: str | None = None
+    confirming: str | None = None
+    confirmation: Results
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     targets.add_arguments(parser, running=False)
     sessions.add_arguments(parser)
-    parser.add_argument(
-        "--reference", type=Path, metavar="FILE", help="gate on this recording of verify_serving.py"
+    group = parser.add_argument_group("search", "The same --out resumes a run that stopped.")
+    limit = group.add_mutually_exclusive_group()
+    limit.add_argument(
+        "--minutes",
+        type=sessions.positive(float),
+        default=_MINUTES,
+        help="the budget, over all attempts (default %(default)g)",
+    )
+    limit.add_argument("--dollars", type=sessions.positive(float), help="the same, in money")
+    group.add_argument(
+        "--search",
+        action="append",
+        default=[],
+        metavar="NAME=A,B",
+        help="try only these values of a vLLM flag, a patch (on, off) or a GLMPATCH_* variable",
+    )
+    group.add_argument(
+        "--reference", type=Path, metavar="FILE", help="gate on this recording of glmpatch verify"
     )
     return targets.run_script(parser, _run, argv)
 
@@ -29,32 +87,137 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(args: argparse.Namespace) -> int:
     if not patching_is_on():
         raise GlmpatchError("With GLMPATCH=off this would compare stock vLLM with itself.")
+    asked = sweep.axes(args.search)
     own = read_prompts(args.prompts) if args.prompts else []
-    reference = recording.Recording.load(args.reference) if args.reference else None
-    target = targets.from_arguments(args, "optimize").with_defaults(TUNED)
-    if (target.out / FILE).exists():
-        raise GlmpatchError(
-            f"{target.out} holds the figures of an earlier run: give another --out."
-        )
-    session = Session.open(args, target, own, args.workloads)
-    session.withheld = True
-    steps = Verification(target.out)
-    stock, patched = Side(is_baseline=True), Side(baseline=target.label(STOCK))
-    session.results.sides = {target.label(STOCK): stock, target.label(): patched}
+    reference = Recording.load(args.reference) if args.reference else None
+    target = targets.from_arguments(args, "optimize")
+    if flags.has(target.given, "--settings"):
+        raise GlmpatchError("--settings is this command's result. Give vLLM's arguments instead.")
+    axes = search.axes(target, asked)
+    whole = Session.new(
+        args, target, own, args.workloads or ([workloads.OWN] if own else _WORKLOADS)
+    )
+    whole.results.settings["workloads"] = list(whole.results.workloads)
+    searching, confirming = _split(whole)
+    progress = _progress(target.out, searching.results, confirming.results)
+    minutes = 60 * args.dollars / args.price_per_hour if args.dollars else args.minutes
+    budget = Budget(minutes, args.price_per_hour, progress.spent_s)
 
-    with target.serve("stock", STOCK) as server:
-        steps.check(server)
-        reference = reference or steps.record(server, own, repeat=True)
-        reference.save(target.out / recording.FILE)
-        print("Measuring stock vLLM. Its figures follow once the gate has passed.", flush=True)
-        session.measure(server, stock)
-    with target.serve("patched") as server:
-        steps.check(server)
-        verdict = steps.gate(server, reference, exact=False)
-        steps.finish()
-        session.withheld = False
-        session.results.gate = f"The gate passed. {verdict.summary}."
-        print("Measuring glmpatch", flush=True)
-        session.measure(server, patched)
-    session.publish()
+    def save() -> None:
+        progress.spent_s = budget.spent_s
+        write_json(target.out / PROGRESS_FILE, progress.model_dump())
+
+    searching.results, searching.on_save, confirming.on_save = progress.tried, save, save
+    print(budget)
+    print(f"Workloads: {', '.join(whole.results.workloads)}")
+    print(f"Searching, while the budget lasts: {', '.join(axis.name for axis in axes)}", flush=True)
+    try:
+        if progress.searched != (given := repr((minutes, axes))):
+            progress.winner = _search(searching, target, axes, progress, budget, args.repeats)
+            progress.searched = given
+        winner = Entrant.at(target, progress.tried.sides[progress.winner or ""].point)
+        recorded = reference.model_dump_json() if reference else ""
+        if progress.confirming != (key := conditions.digest([f"{winner.name}{recorded}".encode()])):
+            progress.confirming, progress.confirmation = key, confirming.results
+        confirming.results = progress.confirmation
+        print(f"Confirming {winner.name}, on fresh prompts. Figures follow if it passes the gate.")
+        with budget.enforced():
+            confirm(confirming, winner, reference, own)
+    except OutOfTime:
+        raise GlmpatchError(
+            "The budget ran out before a winner was confirmed. What was measured is kept: run "
+            f"this again with --out {target.out} and a larger --minutes or --dollars."
+        ) from None
+    finally:
+        save()
+    results = confirming.results
+    results.search = progress.tried.sides
+    results.outcome = outcome.write(results, winner.name, target)
+    if progress.untried:
+        results.outcome.insert(0, f"The budget left no time for: {', '.join(progress.untried)}.")
+    if len(own) == 1:
+        results.outcome.insert(0, "With one prompt, the search and the confirmation shared it.")
+    confirming.withheld = False
+    confirming.publish()
+    print(f"This took {budget.in_words(budget.spent_s)}.")
     return 0
+
+
+def _split(whole: Session) -> tuple[Session, Session]:
+    """The sessions of the search and of the confirmation, with half of the user's prompts each."""
+
+    def part(second: bool) -> Session:
+        chosen = []
+        for workload in whole.chosen:
+            middle = len(workload.own) // 2
+            own = workload.own[middle:] if second or not middle else workload.own[:middle]
+            count = min(workload.count, len(own), max(_MOST_PROMPTS, 2 * workload.concurrency))
+            chosen.append(replace(workload, own=own, count=count) if own else workload)
+        results = whole.results.model_copy(deep=True)
+        results.workloads = {workload.name: str(workload) for workload in chosen}
+        return replace(whole, chosen=chosen, results=results, withheld=True)
+
+    rounds = min(whole.repeats, _SEARCH_ROUNDS)
+    return replace(part(False), repeats=rounds, log_name="search"), part(True)
+
+
+def _progress(out: Path, tried: Results, confirmation: Results) -> Progress:
+    if (path := out / PROGRESS_FILE).exists():
+        earlier = stored.load(Progress, path, "search", PROGRESS_FILE)
+        earlier.tried = conditions.resumed(earlier.tried, tried, path)
+        return earlier
+    if (out / FILE).exists():
+        raise GlmpatchError(f"{out} holds the figures of an earlier run: give another --out.")
+    return Progress(tried=tried, confirmation=confirmation)
+
+
+def _search(
+    session: Session,
+    target: Target,
+    axes: Sequence[search.Axis],
+    progress: Progress,
+    budget: Budget,
+    repeats: int,
+) -> str:
+    """The name of the best server that there was time to find, with enough left to confirm it."""
+    untried: list[str] = []
+
+    def measure(point: sweep.Point, keep_s: float) -> Side | None:
+        began, ready = time.monotonic(), []
+        entrant = replace(
+            Entrant.at(target, point), on_start=lambda _: ready.append(time.monotonic())
+        )
+        with budget.enforced(keep_s):
+            if not visits.visit(session, entrant):
+                return None
+        if ready:
+            # The first start also tunes, compiles and reads the weights cold.
+            progress.start_s = (ready[0] - began) / (1 if progress.start_s else 2)
+            progress.round_s = (time.monotonic() - ready[0]) / session.repeats
+        side = entrant.side(session)
+        mean = tables.rounded(side.overall(list(side.runs)))
+        print(f"{entrant.name}: about {mean} ms a request", flush=True)
+        return side
+
+    def measure_if_there_is_time(point: sweep.Point) -> Side | None:
+        entrant = Entrant.at(target, point)
+        known = session.results.sides.get(entrant.name)
+        if known and not (known.error or session.remaining(known)):
+            return known
+        rounds = 2 * repeats + math.ceil(repeats / 2)
+        keep_s = _CONFIRMATION_STARTS * progress.start_s + rounds * progress.round_s
+        if budget.left_s > keep_s + progress.start_s + session.repeats * progress.round_s:
+            try:
+                return measure(point, keep_s)
+            except OutOfTime:
+                entrant.side(session).error = "It took more time than the budget had for it."
+        untried.append(next(reversed(point)))
+        return None
+
+    if not (first := measure({}, 0)):
+        raise GlmpatchError(
+            "The launcher's defaults could not be measured, so nothing was searched."
+        )
+    best = search.climb(axes, first, measure_if_there_is_time)
+    progress.untried = list(dict.fromkeys(untried))
+    return Entrant.at(target, best.point).name

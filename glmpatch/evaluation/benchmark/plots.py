@@ -8,9 +8,9 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from glmpatch.evaluation.benchmark.results import COMPARED, Comparison, Results
-from glmpatch.evaluation.benchmark.sweep import CHUNK_FLAG, arguments
-from glmpatch.evaluation.benchmark.tables import TITLES, rounded
+from glmpatch.evaluation.benchmark.results import HEADLINE, Comparison, Results
+from glmpatch.evaluation.benchmark.sweep import CHUNK_FLAG
+from glmpatch.evaluation.benchmark.tables import MEAN, WHOLE, rounded
 from glmpatch.evaluation.benchmark.workloads import LONG_PREFILLS
 
 _STYLE = {
@@ -40,14 +40,14 @@ def _svg(figure: Figure) -> str:
 
 
 def _knee(results: Results) -> Iterator[tuple[str, Figure]]:
-    curves = defaultdict(list)
+    found = defaultdict(list)
     for side in results.sides.values():
         ttft, itl = (side.median(LONG_PREFILLS, name) for name in ("ttft_p50_ms", "itl_p99_ms"))
         if CHUNK_FLAG in side.point and ttft and itl and not side.error:
-            others = {flag: value for flag, value in side.point.items() if flag != CHUNK_FLAG}
-            label = " ".join(["baseline" if side.is_baseline else "measured", *arguments(others)])
-            curves[label].append((int(side.point[CHUNK_FLAG]), itl, ttft))
-    if curves:
+            others = [f"{name}={value}" for name, value in side.point.items() if name != CHUNK_FLAG]
+            label = " ".join(["baseline" if side.is_baseline else "measured", *others])
+            found[label].append((int(side.point[CHUNK_FLAG]), itl, ttft))
+    if curves := {label: curve for label, curve in found.items() if len(curve) > 1}:
         figure = Figure(figsize=(10, 4.5))
         axes = figure.subplots()
         for label, curve in curves.items():
@@ -63,16 +63,19 @@ def _knee(results: Results) -> Iterator[tuple[str, Figure]]:
 
 
 def _ratios(comparison: Comparison) -> Figure:
-    rows = comparison.workloads | {"geometric mean": comparison.geometric_mean}
+    rows = comparison.workloads | {MEAN: comparison.geometric_mean}
     figure = Figure(figsize=(10, 0.9 + 0.3 * len(rows)))
-    panels = figure.subplots(1, len(COMPARED), sharex=True, sharey=True)
-    for axes, name in zip(panels, COMPARED, strict=True):
+    panels = figure.subplots(1, len(WHOLE), sharex=True, sharey=True)
+    # The interval of a few runs can be very wide, and is cut off rather than squeeze the others.
+    centres = [1, *(row[name].median for row in rows.values() for name in WHOLE if name in row)]
+    limits = (min(centres) / 1.25, max(centres) * 1.25)
+    for axes, name in zip(panels, WHOLE, strict=True):
         for place, row in enumerate(rows.values()):
             if ratio := row.get(name):
                 axes.hlines(place, ratio.low, ratio.high, color=_COLOURS[ratio.verdict])
                 axes.plot(ratio.median, place, "o", color=_COLOURS[ratio.verdict])
         axes.axvline(1, color="grey", linewidth=1)
-        axes.set(title=TITLES[name], ylim=(len(rows) - 0.5, -0.5))
+        axes.set(title=WHOLE[name], xlim=limits, ylim=(len(rows) - 0.5, -0.5))
         axes.set_yticks(range(len(rows)), list(rows))
     return figure
 
@@ -84,8 +87,8 @@ def _levels(results: Results) -> Iterator[tuple[str, Figure]]:
         return
     figure = Figure(figsize=(10, 1 + (0.25 + 0.18 * len(sides)) * len(names) + 0.22 * len(sides)))
     labels = {
+        HEADLINE: "Mean latency, ms (less is better)",
         "output_tokens_per_s": "Output tokens/s (more is better)",
-        "tpot_p50_ms": "TPOT p50, ms (less is better)",
     }
     height = 0.8 / len(sides)
     for axes, (name, label) in zip(figure.subplots(1, 2, sharey=True), labels.items(), strict=True):
@@ -98,4 +101,4 @@ def _levels(results: Results) -> Iterator[tuple[str, Figure]]:
         axes.set(xlabel=label, ylim=(len(names) - 0.5, -0.5))
         axes.set_yticks(range(len(names)), names)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside upper left", frameon=False)
-    yield "Throughput and time per output token, medians of the runs.", figure
+    yield "Latency and throughput, medians of the runs.", figure

@@ -25,6 +25,7 @@ _PAGE = """\
   th, td { padding: .25em .7em; text-align: right; border-bottom: 1px solid #d8dce3 }
   th { white-space: normal; overflow-wrap: normal; vertical-align: bottom }
   th:first-child, td:first-child { text-align: left; padding-left: 0 }
+  .headline { font-size: 1.25em; font-weight: 600 }
   .note { background: #f4f1e6; padding: .4em .8em; white-space: pre-wrap }
   .better { color: #14693a; font-weight: 600 } .worse { color: #b3261e; font-weight: 600 }
   figure { margin: 0 } img { max-width: 100% }
@@ -43,12 +44,19 @@ _PAGE = """\
 {% endfor %}</dl>
 {% endmacro %}
 <h1>Serving benchmark</h1>
+{% for cell in headlines %}<p class="headline {{ cell.verdict }}">{{ cell.text }}</p>{% endfor %}
+{% for line in results.outcome %}<p>{{ line }}</p>{% endfor %}
 {% for note in notes %}<p class="note">{{ note }}</p>{% endfor %}
-<p>TTFT is the time to the first token, TPOT the time per later token, and ITL the gap between
-two streamed chunks, each of which may hold several tokens.</p>
 {% for table in ratios %}{{ show(table) }}{% endfor %}
-{% if ratios %}<p>A ratio is <span class="better">better</span> or <span class="worse">worse</span>
-only where its whole range lies on one side of 1.</p>{% endif %}
+<p>{% if ratios %}A ratio is <span class="better">better</span> or <span class="worse">worse</span>
+only where its whole confidence interval lies on one side of 1. All but the headline's are wider, to
+allow for their number.{% endif %} Latency is the time from sending a request to its last token.
+TTFT is the time to the first token, TPOT the time per later token, and ITL the gap between two
+streamed chunks, each of which may hold several tokens.</p>
+<h2>What was at work</h2>
+{% for name, lines in patches.items() %}<h3>{{ name }}</h3>
+<ul>{% for line in lines %}<li>{{ line }}</li>{% endfor %}</ul>{% endfor %}
+{% if images %}<h2>Plots</h2>{% endif %}
 {% for caption, image in images %}
 <figure><figcaption>{{ caption }}</figcaption>
 <img alt="{{ caption }}" src="data:image/svg+xml;base64,{{ image }}"></figure>
@@ -73,9 +81,11 @@ def render(results: Results) -> str:
         notes.append("There are no plots, because matplotlib is not installed.")
     return jinja2.Template(_PAGE, autoescape=True).render(
         results=results,
+        headlines=tables.headlines(results),
         notes=notes,
+        patches=tables.patches(results),
         conditions=tables.conditions(results),
-        ratios=tables.ratio_tables(results),
-        sides=tables.side_tables(results),
+        ratios=list(tables.ratio_tables(results)),
+        sides=[*tables.side_tables(results), *tables.search_tables(results)],
         images=[(caption, base64.b64encode(svg.encode()).decode()) for caption, svg in drawn],
     )

@@ -1,34 +1,57 @@
 """What a benchmark measured, and results.json, which stores it."""
 
+import math
 import statistics
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, FiniteFloat, PositiveFloat
+from pydantic import BaseModel, FiniteFloat
 
+from glmpatch.evaluation.benchmark.intervals import Ratio as Ratio
+from glmpatch.evaluation.benchmark.intervals import Samples, interval, spread
 from glmpatch.host import stored
 
 FILE = "results.json"
-_FORMAT = "glmpatch-benchmark/1"
-
+HEADLINE = "latency_mean_ms"
 # Each figure that gets a ratio, and whether more of it is better.
 COMPARED = {
+    HEADLINE: False,
+    "latency_p50_ms": False,
+    "latency_p99_ms": False,
     "output_tokens_per_s": True,
     "tpot_p50_ms": False,
     "ttft_p50_ms": False,
     "itl_p99_ms": False,
 }
+# The chance of a false call: this for the headline, and as much for all other ratios together.
+RISK = 0.02
 
 
 class Run(BaseModel):
-    """One run of one workload. A figure that the server gave no means to measure is absent."""
+    """One run of one workload. A figure that the server gave no means to measure is absent.
+
+    Visits are numbered in the order of time. Servers that took turns share a visit.
+    """
 
     seed: int
     figures: dict[str, FiniteFloat]
+    visit: int | None = None
+
+
+class Patches(BaseModel):
+    """What a server's receipts showed after its runs. With no name `at_work`, it is stock."""
+
+    at_work: list[str]
+    summary: str
+    lines: list[str]
 
 
 class Side(BaseModel):
-    """One server. `point` holds its swept flags, and `baseline` names the side to compare with."""
+    """One server. `point` holds its swept settings, and `baseline` names the side to compare with.
+
+    `patches` is None if no launcher on this machine ran the server.
+    """
 
     point: dict[str, str] = {}
     is_baseline: bool = False
@@ -37,6 +60,15 @@ class Side(BaseModel):
     runs: dict[str, list[Run]] = {}
     skipped: dict[str, str] = {}
     error: str | None = None
+    patches: Patches | None = None
+
+    @property
+    def is_stock(self) -> bool:
+        return self.patches is not None and not self.patches.at_work
+
+    @property
+    def last_visit(self) -> int:
+        return max((run.visit or 0 for runs in self.runs.values() for run in runs), default=0)
 
     def values(self, workload: str, figure: str) -> list[float]:
         return [run.figures[figure] for run in self.runs.get(workload, []) if figure in run.figures]
@@ -45,20 +77,10 @@ class Side(BaseModel):
         values = self.values(workload, figure)
         return statistics.median(values) if values else None
 
-
-class Ratio(BaseModel):
-    """Above 1 is better than the baseline. `low` and `high` pair the most extreme runs."""
-
-    median: PositiveFloat
-    low: PositiveFloat
-    high: PositiveFloat
-
-    @property
-    def verdict(self) -> Literal["better", "worse", "unclear"]:
-        """Unclear if the range includes 1, or if single runs leave it unknown."""
-        if self.low == self.high or self.low <= 1 <= self.high:
-            return "unclear"
-        return "better" if self.low > 1 else "worse"
+    def overall(self, workloads: Sequence[str], figure: str = HEADLINE) -> float | None:
+        """The geometric mean of the workloads' medians, or None if one of them has none."""
+        medians = list(filter(None, (self.median(workload, figure) for workload in workloads)))
+        return statistics.geometric_mean(medians) if 0 < len(medians) == len(workloads) else None
 
 
 class Comparison(BaseModel):
@@ -67,14 +89,20 @@ class Comparison(BaseModel):
 
 
 class Results(BaseModel):
-    """Runs may be added only under the same `settings`. `workloads` describes each in words."""
+    """Runs may be added only under the same `settings`. `workloads` describes each in words.
 
-    format: str = _FORMAT
+    `outcome` is what `glmpatch optimize` chose, and `search` holds the servers that it tried.
+    """
+
+    format: Literal["glmpatch-benchmark/2", "glmpatch-benchmark/1"] = "glmpatch-benchmark/2"
     settings: dict[str, Any]
     environment: dict[str, str]
     workloads: dict[str, str] = {}
     sides: dict[str, Side] = {}
     gate: str | None = None
+    visits: int = 0
+    outcome: list[str] = []
+    search: dict[str, Side] = {}
 
     def comparisons(self) -> dict[str, Comparison]:
         """A side that failed gets no ratio, nor does one whose baseline failed."""
@@ -96,21 +124,48 @@ class Results(BaseModel):
 
 
 def _compare(side: Side, baseline: Side) -> Comparison:
-    workloads: dict[str, dict[str, Ratio]] = {}
-    for workload in side.runs:
-        for figure, more_is_better in COMPARED.items():
-            ours, theirs = side.values(workload, figure), baseline.values(workload, figure)
-            if ours and theirs and min(ours + theirs) > 0:
-                above, below = (ours, theirs) if more_is_better else (theirs, ours)
-                workloads.setdefault(workload, {})[figure] = Ratio(
-                    median=statistics.median(above) / statistics.median(below),
-                    low=min(above) / max(below),
-                    high=max(above) / min(below),
-                )
-    means = {}
-    for figure in COMPARED:
-        if ratios := [row[figure].model_dump() for row in workloads.values() if figure in row]:
-            means[figure] = Ratio(
-                **{key: statistics.geometric_mean(r[key] for r in ratios) for key in ratios[0]}
-            )
-    return Comparison(workloads=workloads, geometric_mean=means)
+    def measured(workload: str, figure: str) -> bool:
+        return all(min(s.values(workload, figure), default=0) > 0 for s in (side, baseline))
+
+    covered = {figure: [w for w in side.runs if measured(w, figure)] for figure in COMPARED}
+    shared_risk = RISK / max(1, sum(len(names) + (len(names) > 1) for names in covered.values()))
+
+    def ratio(names: Sequence[str], figure: str) -> Ratio:
+        risk = RISK if (figure, names) == (HEADLINE, covered[HEADLINE]) else shared_risk
+        samples = (_samples(each, names, figure) for each in (side, baseline))
+        found = interval(next(samples), next(samples), risk)
+        found = found or _spread(side, baseline, names, figure)
+        found.stock_with_itself = side.is_stock and baseline.is_stock
+        return found
+
+    rows = {w: {f: ratio([w], f) for f in COMPARED if w in covered[f]} for w in side.runs}
+    return Comparison(
+        workloads={workload: row for workload, row in rows.items() if row},
+        geometric_mean={figure: ratio(names, figure) for figure, names in covered.items() if names},
+    )
+
+
+def _samples(side: Side, workloads: Sequence[str], figure: str) -> Samples:
+    """One value for each round of runs, over the workloads. More is better."""
+    sign = 1 if COMPARED[figure] else -1
+    samples = {}
+    for visit in {run.visit for run in side.runs[workloads[0]]}:
+        columns = (
+            [r.figures[figure] for r in side.runs[w] if r.visit == visit and figure in r.figures]
+            for w in workloads
+        )
+        if rounds := list(zip(*columns, strict=False)):
+            samples[visit] = [sign * math.log(statistics.geometric_mean(each)) for each in rounds]
+    return samples
+
+
+def _spread(side: Side, baseline: Side, workloads: Sequence[str], figure: str) -> Ratio:
+    above, below = (side, baseline) if COMPARED[figure] else (baseline, side)
+    ratios = [spread(above.values(w, figure), below.values(w, figure)) for w in workloads]
+    if len(ratios) == 1:
+        return ratios[0]
+    return Ratio(
+        median=statistics.geometric_mean(each.median for each in ratios),
+        low=statistics.geometric_mean(each.low for each in ratios),
+        high=statistics.geometric_mean(each.high for each in ratios),
+    )

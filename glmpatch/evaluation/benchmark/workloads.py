@@ -1,21 +1,41 @@
 """The benchmark's workloads, and the requests of one run of each."""
 
+import json
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation import texts
 
 LONG_PREFILLS = "long-prefills"
 OWN = "own"
+OWN_CONCURRENCY = 4
 _LONG_PROMPT = 32_768
+_TURN_OVERHEAD = 128  # The tokens of a tool call, and of the chat template around it.
+_READ_FILE = {
+    "name": "read_file",
+    "description": "Return the text of a file in the project.",
+    "parameters": {"type": "object", "properties": {"path": {"type": "string"}}},
+}
 
 
 @dataclass(frozen=True)
 class Request:
+    """A completion of `prompt`, or a chat if there are `messages`.
+
+    With `exact`, the answer must have just `output_tokens`. Requests of one `conversation` are
+    sent in order, each `pause_s` after the answer before it.
+    """
+
     prompt: str
     output_tokens: int
+    messages: Sequence[dict[str, Any]] = ()
+    tools: Sequence[dict[str, Any]] = ()
+    exact: bool = True
+    conversation: int | None = None
+    pause_s: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -24,6 +44,8 @@ class Workload:
 
     The first `shared_tokens` of every prompt are the same. With `long_prefills`, the requests are
     streams, and that many long prompts arrive in turn while they run. `own` replaces our text.
+    With `turns`, each of the `count` is an agent's conversation, which grows by `tool_tokens`
+    of a tool's output after a pause of about `pause_s`.
     """
 
     name: str
@@ -34,15 +56,26 @@ class Workload:
     shared_tokens: int = 0
     long_prefills: int = 0
     own: Sequence[str] = ()
+    turns: int = 0
+    tool_tokens: int = 0
+    pause_s: float = 0.0
 
     @property
     def context_needed(self) -> int:
         longest = _LONG_PROMPT if self.long_prefills else self.shared_tokens + self.input_tokens
+        longest += self.turns * (self.tool_tokens + _TURN_OVERHEAD)
         return int(1.05 * longest) + self.output_tokens
 
     def __str__(self) -> str:
         if self.own:
             return f"{self.count} of your prompts, {self.concurrency} at a time, as chat"
+        if self.turns:
+            return (
+                f"{self.count} conversations, {self.concurrency} at a time, of {self.turns} turns: "
+                f"{self.shared_tokens:,} tokens shared, {self.input_tokens:,} of their own, then "
+                f"{self.tool_tokens:,} from a tool each turn, after pauses of about "
+                f"{self.pause_s:g} s; {self.output_tokens} out"
+            )
         lengths = f"{self.input_tokens:,} tokens in and {self.output_tokens} out"
         if self.long_prefills:
             return (
@@ -61,6 +94,9 @@ class Workload:
             input_tokens=self.input_tokens if keep_input else self.input_tokens // 8,
             output_tokens=max(8, self.output_tokens // (4 if self.long_prefills else 16)),
             long_prefills=min(self.long_prefills, 2),
+            turns=min(self.turns, 3),
+            tool_tokens=self.tool_tokens // 8,
+            pause_s=self.pause_s / 10,
         )
 
     def requests(self, seed: int, characters_per_token: float) -> list[Request]:
@@ -76,8 +112,10 @@ class Workload:
 
         if self.own:
             opening = label()  # One for the run: what your prompts share, they still share.
-            return [Request(opening + text, self.output_tokens) for text in self.own[: self.count]]
+            return [_replayed(each, opening, self.output_tokens) for each in self.own[: self.count]]
         shared = prose(self.shared_tokens)
+        if self.turns:
+            return [turn for n in range(self.count) for turn in self._turns(n, shared, prose)]
         requests = [
             Request(shared + prose(self.input_tokens), self.output_tokens)
             for _ in range(self.count)
@@ -88,6 +126,29 @@ class Workload:
             requests += [Request(prose(length), 8) for length in lengths]
         return requests
 
+    def _turns(self, number: int, system: str, prose: Callable[[int], str]) -> Iterator[Request]:
+        """The history is scripted, so that every server is asked the same, whatever it answers."""
+        pauses = random.Random(number)  # The same in every run, so that they add no noise.
+        tools = [{"type": "function", "function": _READ_FILE}]
+        messages: list[dict[str, Any]] = [
+            {"role": "system", "content": system},
+            {"role": "user", "content": prose(self.input_tokens)},
+        ]
+        for turn in range(self.turns):
+            pause_s = pauses.uniform(0, 2 * self.pause_s)
+            yield Request("", self.output_tokens, messages, tools, True, number, pause_s)
+            asked = {"name": _READ_FILE["name"], "arguments": json.dumps({"path": f"{turn}.txt"})}
+            call = {"id": f"call_{turn}", "type": "function", "function": asked}
+            messages = [
+                *messages,
+                {"role": "assistant", "content": "", "tool_calls": [call]},
+                {"role": "tool", "tool_call_id": call["id"], "content": prose(self.tool_tokens)},
+            ]
+
+
+def _replayed(prompt: str, opening: str, output_tokens: int) -> Request:
+    return Request("", output_tokens, [{"role": "user", "content": opening + prompt}], exact=False)
+
 
 _WORKLOADS = (
     Workload("single", 1, 8, 4096, 512),
@@ -97,15 +158,21 @@ _WORKLOADS = (
     Workload("long-context", 2, 4, 36_000, 512),
     Workload(LONG_PREFILLS, 9, 8, 512, 1024, long_prefills=6),
     Workload("shared-prefix", 16, 32, 512, 256, shared_tokens=16_384),
+    Workload(
+        "agent", 8, 8, 16_384, 192, shared_tokens=8192, turns=8, tool_tokens=1536, pause_s=0.5
+    ),
+    Workload("context-256k", 1, 2, 270_000, 512),
 )
 NAMES = (*(workload.name for workload in _WORKLOADS), OWN)
 
 
-def select(names: Sequence[str] | None, own: Sequence[str], *, quick: bool) -> list[Workload]:
+def select(
+    names: Sequence[str] | None, own: Sequence[str], *, quick: bool, users: int = OWN_CONCURRENCY
+) -> list[Workload]:
     """The named workloads, or all; and the user's `own` prompts, if there are any."""
     if names and OWN in names and not own:
         raise GlmpatchError(f"The workload {OWN} needs --prompts FILE.")
     chosen = [workload for workload in _WORKLOADS if not names or workload.name in names]
     if own:
-        chosen.append(Workload(OWN, 4, len(own), 0, 512, own=own))
+        chosen.append(Workload(OWN, users, len(own), 0, 512, own=own))
     return [workload.shortened() for workload in chosen] if quick else chosen

@@ -1,0 +1,116 @@
+"""All that a benchmark's figures depend on, so that runs under other conditions are never mixed."""
+
+import contextlib
+import hashlib
+import importlib.util
+import json
+import os
+import shlex
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from glmpatch.errors import GlmpatchError
+from glmpatch.evaluation import redaction
+from glmpatch.evaluation.benchmark.results import Results
+from glmpatch.evaluation.client import Client
+from glmpatch.evaluation.target import Target, is_dry_run
+from glmpatch.evaluation.versions import installed_versions
+from glmpatch.host.gpus import describe_gpus
+from glmpatch.patching.activation import submission_folder
+from glmpatch.serving import flags
+from glmpatch.serving.model import find_model
+from glmpatch.serving.settings_file import SettingsFile
+
+_STACK = ("VLLM_", "NCCL_", "CUDA_", "FLASHINFER_", "TRITON_", "TORCH_", "PYTORCH_")
+
+
+def our_variables() -> dict[str, str]:
+    """The GLMPATCH settings in the environment that bear on a server."""
+    found = _variables(("GLMPATCH",))
+    return {name: value for name, value in found.items() if not name.startswith("GLMPATCH_MODAL_")}
+
+
+def of_launches(target: Target) -> dict[str, Any]:
+    """The settings of the servers that `target` launches, with no key among them."""
+    given, ours = target.given, our_variables()
+    values = [value for each in given if each.option != "--config" for value in each.values]
+    if path := flags.value_of(given, "--settings"):
+        stored = SettingsFile.load(Path(path))
+        given = [*flags.parse_flags(stored.arguments, refuse_unknown=False), *given]
+        ours |= stored.environment
+    named = [Path(value) for value in values if os.path.isfile(value)]
+    return {
+        "server": target.model,
+        "checkpoint": _checkpoint(target.model, flags.value_of(given, "--revision")),
+        "arguments": shlex.join(redaction.hide_in_flags(given)),
+        "patches": ours,
+        "variables": _variables(_STACK),
+        "files": digest(path.read_bytes() for path in named) if named else None,
+    }
+
+
+def of_running(clients: Sequence[Client]) -> dict[str, float | None]:
+    """When each server started. Nothing else shows that one still has the settings that it had."""
+    return {client.url: None if is_dry_run() else client.start_time() for client in clients}
+
+
+def environment(*, launching: bool) -> dict[str, str]:
+    """This machine's versions and GPUs say nothing about a server that runs elsewhere."""
+    found = {"date": time.strftime("%Y-%m-%d")}
+    if launching:
+        found |= {"GPUs": describe_gpus(), **installed_versions(), "source": _source()}
+    return found
+
+
+def resumed(earlier: Results, new: Results, path: Path) -> Results:
+    """The results to add to. `earlier` is from `path`, and must be of the same conditions."""
+    if not any(side.runs for side in earlier.sides.values()):
+        return new
+    now, then = ({**each.settings, **each.environment, "date": ""} for each in (new, earlier))
+    unknown = [url for url, started in new.settings["running"].items() if started is None]
+    if earlier.format != new.format:
+        problem = "by a release that did not record all settings, so it can only be a --baseline"
+    elif changed := [key for key in now | then if now.get(key) != then.get(key)]:
+        problem = f"with other settings ({', '.join(changed)})"
+    elif unknown:
+        problem = f"on {unknown[0]}, which does not say whether it has been restarted since"
+    else:
+        print(f"Resuming: the runs in {path} are kept.")
+        return earlier
+    raise GlmpatchError(f"{path} was measured {problem}. Give another --out.")
+
+
+def prompts(own: Sequence[str]) -> str | None:
+    return hashlib.sha256(json.dumps(list(own)).encode()).hexdigest() if own else None
+
+
+def digest(parts: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]
+
+
+def _variables(prefixes: tuple[str, ...]) -> dict[str, str]:
+    return {
+        name: redaction.hide(value)
+        for name, value in sorted(os.environ.items())
+        if name.startswith(prefixes) and not redaction.is_secret(name)
+    }
+
+
+def _checkpoint(name: str | None, revision: str | None) -> str | None:
+    """Changes with the configs, the chat template and the weights' sizes."""
+    with contextlib.suppress(GlmpatchError):  # The start will say what is wrong with it.
+        files = sorted(filter(Path.is_file, find_model(name, revision).require_folder().iterdir()))
+        sizes = repr([(path.name, path.stat().st_size) for path in files]).encode()
+        small = [path for path in files if path.name.endswith(("config.json", ".jinja"))]
+        return digest([sizes, *map(Path.read_bytes, small)])
+    return None
+
+
+def _source() -> str:
+    """Changes with our code and the launcher's defaults, which a version number does not."""
+    specs = filter(None, map(importlib.util.find_spec, ("glmpatch", "glmpatch_kernels")))
+    roots = [Path(root) for spec in specs for root in spec.submodule_search_locations or ()]
+    paths = [path for root in roots for path in sorted(root.rglob("*.py"))]
+    return digest(map(Path.read_bytes, [*paths, Path(submission_folder(), "serve.yaml")]))

@@ -1,0 +1,59 @@
+"""Gates the search's winner against stock vLLM, and then measures both anew."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from glmpatch.errors import GlmpatchError
+from glmpatch.evaluation.benchmark import stock, sweep, visits
+from glmpatch.evaluation.benchmark.session import Session
+from glmpatch.evaluation.benchmark.visits import Entrant
+from glmpatch.evaluation.gate.recording import FILE, Recording
+from glmpatch.evaluation.gate.steps import Verification, second_configuration
+from glmpatch.evaluation.target import STOCK, Server
+
+
+def confirm(
+    session: Session, winner: Entrant, reference: Recording | None, own: Sequence[str]
+) -> None:
+    """Raises unless the gate passes and the comparison is whole. With no `reference`, makes one."""
+    baselines = stock.baselines(winner.target, winner.point)
+    if not session.results.gate:
+        steps = Verification(session.out)
+        if reference is None:
+            reference = _record(session, steps, baselines[0], own)
+        steps.check_reference(reference)
+        reference.save(session.out / FILE)
+
+        def gate(server: Server) -> None:
+            steps.check(server)
+            verdict = steps.gate(server, reference, exact=False)
+            steps.finish()
+            session.results.gate = f"The gate passed. {verdict.summary}."
+
+        winner = replace(winner, on_start=gate)
+        baselines = [replace(each, on_start=steps.check) for each in baselines]
+    visits.bracket(session, winner, baselines)
+    if winner.name not in session.results.comparisons():
+        raise GlmpatchError(
+            f"{winner.name} was not confirmed, so no settings and no figures were written."
+        )
+
+
+def _record(session: Session, steps: Verification, same: Entrant, own: Sequence[str]) -> Recording:
+    """Stock is recorded in the start that measures it, and calibrated as glmpatch verify does."""
+    path = session.out / FILE
+
+    def record(server: Server) -> None:
+        steps.check(server)
+        steps.record(server, own, repeat=False).save(path)
+
+    if not visits.visit(session, replace(same, on_start=record), visits.opening_runs(session)):
+        raise GlmpatchError(
+            "Stock vLLM could not be measured, so there is nothing to compare with."
+        )
+    reference = Recording.load(path)
+    if reference.calibration:
+        return reference
+    arguments = [*sweep.arguments(same.point), *second_configuration()]
+    with same.target.serve("calibration", STOCK, arguments) as server:
+        return reference.calibrated_by(steps.record_like(server, reference))

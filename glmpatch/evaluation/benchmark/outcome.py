@@ -1,0 +1,49 @@
+"""Turns the confirmation's results into a choice, and the choice into a settings file."""
+
+import shlex
+from pathlib import Path
+
+from glmpatch.evaluation import redaction
+from glmpatch.evaluation.benchmark import conditions, sweep
+from glmpatch.evaluation.benchmark.results import HEADLINE, Results
+from glmpatch.evaluation.target import STOCK, Target
+from glmpatch.serving.settings_file import FILE, SettingsFile
+
+_NOT_SETTINGS = ("--config", "--model", "--host", "--port")
+_OF_THIS_MACHINE = ("GLMPATCH_PLAN", "GLMPATCH_DOCTOR", "GLMPATCH_FALLBACK")
+
+
+def write(results: Results, winner: str, target: Target) -> list[str]:
+    """Write the settings file, and return what to tell the user. A gain must have been shown."""
+    baseline = results.sides[winner].baseline or ""
+    ratio = results.comparisons()[winner].geometric_mean[HEADLINE]
+    if ratio.stock_with_itself:
+        chosen, why = baseline, "No patch is at work with these arguments, so stock vLLM is chosen"
+    elif ratio.verdict == "better":
+        chosen, why = winner, "glmpatch wins"
+    elif ratio.verdict == "worse":
+        chosen, why = baseline, "Stock vLLM wins"
+    else:
+        chosen, why = baseline, "No gain was shown, so stock vLLM is chosen"
+    point = results.sides[chosen].point
+    ours = conditions.our_variables()
+    variables = {name: ours[name] for name in ours if name not in _OF_THIS_MACHINE}
+    variables |= sweep.environment(point)
+    # The two lists are always written, so that a shell's own do not change the server.
+    lists = dict.fromkeys(sweep.PATCH_LISTS.values(), "")
+    given = [each for each in target.given if each.option not in _NOT_SETTINGS]
+    secret = [each for each in given if redaction.hide_in_flags([each]) != each.words()]
+    kept = [word for each in given if each not in secret for word in each.words()]
+    lines = [f"{why}: {chosen.removesuffix(' (baseline)')}."]
+    SettingsFile(
+        arguments=[*kept, *sweep.arguments(point)],
+        environment=lists | variables if chosen == winner else STOCK,
+        about={"outcome": lines[0], "workloads": ", ".join(results.sides[chosen].runs)}
+        | results.environment,
+    ).save(path := Path(target.out, FILE))
+    command = ["glmpatch", "serve", target.model or "", "--port", "8000", "--settings", str(path)]
+    lines.append(f"Serve it with: {shlex.join(command)}")
+    if secret:
+        names = ", ".join(each.name for each in secret)
+        lines.append(f"The file holds no key, so give {names} again.")
+    return lines

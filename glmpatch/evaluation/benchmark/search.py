@@ -1,0 +1,101 @@
+"""Finds good settings one at a time: each is changed on top of the best server so far."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from glmpatch.evaluation.benchmark import stock, sweep
+from glmpatch.evaluation.benchmark.results import Side
+from glmpatch.evaluation.benchmark.sweep import CHUNK_FLAG, DRAFTS_FLAG
+from glmpatch.evaluation.target import Target
+from glmpatch.ops import OPS
+from glmpatch.patches import PATCHES
+from glmpatch.patching.settings import selected
+from glmpatch.scheduling.records import SCHEDULER_PATCHES
+
+_LADDERS = {DRAFTS_FLAG: (0, 1, 2, 3, 5, 7), CHUNK_FLAG: (2048, 4096, 8192, 16384, 32768)}
+# A variable, the patch that reads it, and values on each side of its default.
+_VARIABLES = {"GLMPATCH_ITL_MS": ("timed_chunks", ("200", "50"))}
+# A smaller gain is as likely to be noise, and is not worth leaving a default for.
+_LEAST_GAIN = 1.02
+
+
+@dataclass(frozen=True)
+class Axis:
+    """The values to try for one setting. Each path is followed for as long as it gains.
+
+    On a `ladder` the paths lead opposite ways, so one that gains rules out the other.
+    `needs` is a patch that must be at work for the setting to matter.
+    """
+
+    name: str
+    paths: Sequence[Sequence[str]]
+    ladder: bool = False
+    needs: str | None = None
+
+
+def axes(target: Target, asked: Mapping[str, Sequence[str]]) -> list[Axis]:
+    """What the user `asked` for, or else all that the user has not set, likeliest gains first."""
+    on = {patch.name for patch in selected(PATCHES)}
+    current = stock.served_values(target) | {"GLMPATCH": "on"} | dict(os.environ)
+    current |= {patch.name: "on" if patch.name in on else "off" for patch in PATCHES}
+    if asked:
+        return [
+            Axis(name, [[value] for value in values if value != current.get(name)])
+            for name, values in asked.items()
+        ]
+    return [*_ladders(target, current), *_patches(on)]
+
+
+def _ladders(target: Target, current: Mapping[str, str]) -> Iterator[Axis]:
+    for flag, rungs in _LADDERS.items():
+        if current.get(flag, "").isdecimal() and not stock.is_pinned(target, flag):
+            up = [str(rung) for rung in rungs if rung > int(current[flag])]
+            down = [str(rung) for rung in reversed(rungs) if rung < int(current[flag])]
+            yield Axis(flag, [up, down], ladder=True)
+
+
+def _patches(on: set[str]) -> Iterator[Axis]:
+    """Of those that are on, only ops and policies can lose: the others mend vLLM or save work."""
+    lists = (os.environ.get(f"GLMPATCH_{word}", "") for word in ("ENABLE", "DISABLE"))
+    pinned = " ".join(lists).replace(",", " ").split()
+    free = [patch.name for patch in PATCHES if patch.name not in pinned]
+    yield from (Axis(name, [["on"]]) for name in free if name not in on)
+    for name, (patch, values) in _VARIABLES.items():
+        if name not in os.environ:
+            yield Axis(name, [[value] for value in values], ladder=True, needs=patch)
+    can_lose = {*OPS, *(patch.name for patch in SCHEDULER_PATCHES)}
+    yield from (Axis(name, [["off"]], needs=name) for name in free if name in on & can_lose)
+
+
+def climb(
+    settings: Sequence[Axis], first: Side, measure: Callable[[sweep.Point], Side | None]
+) -> Side:
+    """The best side. `measure` gives None if a point failed, or there is no time for it."""
+    best = first
+    for axis in settings:
+        if axis.needs and not _is_at_work(best, axis.needs):
+            continue
+        before = best
+        for path in axis.paths:
+            for value in path:
+                side = measure(best.point | {axis.name: value})
+                if not (side and _gains(side, best)):
+                    break
+                switched_on = value == "on" and axis.name in sweep.PATCH_NAMES
+                if switched_on and not _is_at_work(side, axis.name):  # Then the gain is noise.
+                    break
+                best = side
+            if axis.ladder and best is not before:
+                break
+    return best
+
+
+def _is_at_work(side: Side, patch: str) -> bool:
+    return side.patches is not None and patch in side.patches.at_work
+
+
+def _gains(side: Side, best: Side) -> bool:
+    """A server that cannot run all of the best one's workloads has no figure, and does not."""
+    ours, theirs = side.overall(list(best.runs)), best.overall(list(best.runs))
+    return bool(ours and theirs and theirs / ours > _LEAST_GAIN)

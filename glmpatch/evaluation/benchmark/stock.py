@@ -1,0 +1,61 @@
+"""Stock vLLM at its best: with its rival's settings, and with published ones."""
+
+import contextlib
+import json
+
+from glmpatch.errors import GlmpatchError
+from glmpatch.evaluation.benchmark import sweep
+from glmpatch.evaluation.benchmark.sweep import CHUNK_FLAG, DRAFTS_FLAG
+from glmpatch.evaluation.benchmark.visits import Entrant
+from glmpatch.evaluation.target import Target
+from glmpatch.host.gpus import visible_gpus
+from glmpatch.serving import flags
+from glmpatch.serving.arguments import preview_command
+
+_NORMS = {op: ["vllm_c", "native"] for op in ("rms_norm", "fused_add_rms_norm")}
+# The fastest published run of this model on stock vLLM (vllm-project/vllm#50231), but for its
+# short context and its missing prefix cache, which would rule out most workloads.
+PUBLISHED = {
+    CHUNK_FLAG: "16384",
+    "max-num-seqs": "256",
+    DRAFTS_FLAG: "5",
+    "kernel-config": json.dumps({"ir_op_priority": _NORMS}),
+}
+
+
+def baselines(target: Target, point: sweep.Point) -> list[Entrant]:
+    """Stock with the flags of `point`, and with the published ones if that is another server."""
+    same = sweep.stock(point)
+    name = target.label(sweep.environment(same), sweep.arguments(same))
+    found = [Entrant(f"{name} (baseline)", target, same, is_baseline=True)]
+    served = served_values(target)
+    published = {
+        flag: value
+        for flag, value in PUBLISHED.items()
+        if not is_pinned(target, flag) and (flag != DRAFTS_FLAG or flag in served)
+    }
+    if served | sweep.stock(published) != served | same:
+        name = "stock vLLM with published settings (baseline)"
+        found.append(Entrant(name, target, sweep.stock(published), is_baseline=True))
+    return found
+
+
+def is_pinned(target: Target, flag: str) -> bool:
+    """Whether the user has set the flag, which then holds for every server."""
+    if flag == DRAFTS_FLAG:
+        words = " ".join(word for each in target.given for word in each.words())
+        if "num_speculative_tokens" in words.replace("-", "_"):
+            return True
+    return flags.has(target.given, f"--{flag}")
+
+
+def served_values(target: Target) -> dict[str, str]:
+    """What the launcher would serve, as a point. With no MTP, the number of drafts is absent."""
+    with contextlib.suppress(GlmpatchError):  # The start will say what is wrong.
+        served = preview_command(target.model or "", target.vllm_args, visible_gpus()).flags
+        values = {each.name[2:]: each.values[0] for each in served if len(each.values) == 1}
+        speculation = json.loads(values.get("speculative-config", "{}"))
+        if str(speculation.get("method")).endswith("mtp"):
+            values[DRAFTS_FLAG] = str(speculation.get("num_speculative_tokens", 1))
+        return values
+    return {}

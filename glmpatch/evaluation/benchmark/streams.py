@@ -1,0 +1,138 @@
+"""Sends a run's requests, and times the chunks of each answer.
+
+The client of `vllm bench serve` cannot do it: it sends no conversations, and takes a stream that
+was cut off or aborted for a whole one. TTFT, ITL and latency mean here what they mean there.
+"""
+
+import asyncio
+import json
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+
+from glmpatch.evaluation.benchmark.workloads import Request
+from glmpatch.evaluation.client import Client, ServerError
+
+_BROKEN_ENDS = ("abort", "error")
+# Below uvicorn's 5 s, so that no request goes into a connection that is being closed.
+_KEEP_ALIVE_S = 3
+_BUFFER_BYTES = 2**20
+
+
+@dataclass
+class Stream:
+    """One answer. `sent` and `chunks` are times of `time.perf_counter`."""
+
+    sent: float = 0.0
+    chunks: list[float] = field(default_factory=list)
+    input_tokens: int = 0
+    output_tokens: int = 0
+    finish_reason: str | None = None
+    error: str | None = None
+
+
+def send(
+    client: Client, requests: Sequence[Request], users: int, timeout_s: float
+) -> Sequence[Stream]:
+    """Each user takes the next conversation when its last one ends. Results keep the order."""
+    streams = [Stream() for _ in requests]
+    conversations: dict[int, list[tuple[Request, bytes, Stream]]] = {}
+    for number, (request, stream) in enumerate(zip(requests, streams, strict=True)):
+        key = number if request.conversation is None else request.conversation
+        conversations.setdefault(key, []).append((request, _body(client, request), stream))
+    waiting = iter(conversations.values())
+
+    async def user(session: aiohttp.ClientSession) -> None:
+        for turns in waiting:
+            for request, body, stream in turns:
+                await asyncio.sleep(request.pause_s)
+                path = "/v1/chat/completions" if request.messages else "/v1/completions"
+                problem = await _read(session, client.url + path, body, stream)
+                if problem := problem or _incomplete(request, stream):
+                    stream.error = client.quote(problem)
+
+    async def run() -> None:
+        async with aiohttp.ClientSession(
+            headers=client.headers | {"Content-Type": "application/json"},
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
+            timeout=aiohttp.ClientTimeout(total=None),
+            read_bufsize=_BUFFER_BYTES,
+            trust_env=not client.is_local,  # A proxy cannot reach our loopback.
+        ) as session:
+            await asyncio.gather(*(user(session) for _ in range(users)))
+
+    try:
+        asyncio.run(asyncio.wait_for(run(), timeout_s))
+    except TimeoutError as error:
+        raise ServerError(f"The run did not end within {timeout_s:g} s.") from error
+    return streams
+
+
+def _body(client: Client, request: Request) -> bytes:
+    body: dict[str, Any] = {
+        "model": client.model,
+        "max_tokens": request.output_tokens,
+        "temperature": 0,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    body |= {"messages": request.messages} if request.messages else {"prompt": request.prompt}
+    if request.tools:
+        body["tools"] = request.tools
+    if request.exact:
+        body["ignore_eos"] = True
+    return json.dumps(body).encode()
+
+
+async def _read(
+    session: aiohttp.ClientSession, url: str, body: bytes, stream: Stream
+) -> str | None:
+    """Fill in `stream`. Returns what went wrong, if anything did."""
+    stream.sent = time.perf_counter()
+    try:
+        async with session.post(url, data=body) as response:
+            if not response.ok:
+                return f"HTTP {response.status}: {await response.text(errors='replace')}"
+            async for line in response.content:
+                data = line.removeprefix(b"data:").strip()
+                if line.startswith(b"data:") and data != b"[DONE]":
+                    event = json.loads(data)
+                    if event.get("error"):
+                        return f"the stream ended with an error: {event['error']}"
+                    _note(event, stream)
+    except (aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
+        return f"the connection failed or broke off: {error}"
+    except (ValueError, TypeError, AttributeError, LookupError):
+        return "its stream broke off within an event, or is not in OpenAI's format"
+    return None
+
+
+def _note(event: dict[str, Any], stream: Stream) -> None:
+    for choice in event.get("choices") or ():
+        stream.finish_reason = choice.get("finish_reason") or stream.finish_reason
+        # A chat opens with a chunk that names the role, and may close with an empty one.
+        filled = {key for key, value in (choice.get("delta") or {}).items() if value}
+        closing = stream.finish_reason and stream.chunks and not (filled or choice.get("text"))
+        if not closing and (filled != {"role"} or stream.finish_reason):
+            stream.chunks.append(time.perf_counter())
+    if usage := event.get("usage"):
+        stream.input_tokens = int(usage["prompt_tokens"])
+        stream.output_tokens = int(usage["completion_tokens"])
+
+
+def _incomplete(request: Request, stream: Stream) -> str | None:
+    if stream.finish_reason in _BROKEN_ENDS:
+        return f"its stream broke off, with the reason {stream.finish_reason}"
+    if not (stream.chunks and stream.output_tokens > 0):
+        return "its stream broke off, or the server does not report its usage"
+    if not request.exact:
+        return None if stream.finish_reason else "its stream broke off before a finish reason"
+    if stream.output_tokens != request.output_tokens:
+        return (
+            f"it got {stream.output_tokens} of {request.output_tokens} tokens: its stream broke "
+            "off, or the server does not honour ignore_eos"
+        )
+    return None
