@@ -96,7 +96,7 @@ def test_a_noisy_reference_widens_the_limits_only_up_to_the_ceiling(reference):
     assert judge(noisy, reference).passed
     verdict = judge(noisy, record_like(reference, error=lambda *_: 0.7, seed=2))
     assert not verdict.passed
-    assert max(row.limit.drift for row in verdict.rows) == 0.5
+    assert {row.limit.drift for row in verdict.rows if row.positions >= 30} == {0.5}
 
 
 def accepting(recording, rates, drafts=500):

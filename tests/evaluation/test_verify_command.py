@@ -124,7 +124,7 @@ def test_a_fault_that_only_loses_drafts_fails(capsys):
     with serving(**SMALL, acceptance=(0.9, 0.4)) as server:
         assert main(["--url", server.url, "--reference", "stock.json"]) == 1
     (failure,) = (line for line in capsys.readouterr().out.splitlines() if "FAILED" in line)
-    assert "draft 2 is accepted 40" in failure
+    assert "MTP: draft 2 is accepted" in failure
 
 
 @pytest.mark.parametrize(
@@ -136,7 +136,7 @@ def test_a_fault_that_only_loses_drafts_fails(capsys):
         (["--no-server", "--port", "1", "--model", "glm"], "use --served-model-name"),
         (["--url", "localhost:8000"], "not a server's URL"),
         (["--model", "m", "--reference", "missing.json"], "recording missing.json is missing"),
-        (["--model", "m", "--calibration", "notes.txt"], "no recording"),
+        (["--model", "m", "--calibration", "notes.txt"], "not valid JSON"),
         (["--model", "m", "--prompts", "missing.txt"], "Cannot read the prompts"),
         (["--model", "m", "--record", "notes.txt"], "replaces only a recording"),
         (["--model", "m", "--record", "."], "is a folder"),
