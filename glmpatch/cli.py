@@ -17,6 +17,7 @@ _COMMANDS = {
     "doctor": ("glmpatch.serving.doctor", "check this machine, and whether the model fits"),
     "tune": ("glmpatch.tuning.command", "make the kernel plan for this GPU"),
     "bundle": ("glmpatch.serving.bundle", "write a self-contained submission/ folder"),
+    "report": ("glmpatch.evaluation.report", "write one file on how glmpatch did on this machine"),
     "demo": ("glmpatch.evaluation.demo", "serve a synthetic checkpoint, patched and stock"),
 }
 # These pass words on to vLLM, so each module's main(argv) -> exit code reads them itself.

@@ -20,6 +20,8 @@ _PATTERNS = (
 )
 # A shorter key is hidden only as a whole word, or it would eat the message around it.
 _LONG = 8
+# A variable with a shorter value is a switch or a count, whatever its name.
+_LEAST = 5
 
 
 def is_secret(name: str) -> bool:
@@ -31,7 +33,8 @@ def is_secret(name: str) -> bool:
 def known_secrets(flags: Sequence[Flag] = ()) -> list[str]:
     """The keys in these flags and in the environment."""
     given = [value for each in flags if is_secret(each.name) for value in each.values]
-    return given + [value for name, value in os.environ.items() if is_secret(name)]
+    found = [value for name, value in os.environ.items() if is_secret(name)]
+    return given + [value for value in found if len(value) >= _LEAST]
 
 
 def hide(text: str, secrets: Iterable[str | None] = ()) -> str:

@@ -28,6 +28,7 @@ from glmpatch.serving.arguments import parse_port, preview_command
 from glmpatch.serving.at_work import AtWork, at_work
 from glmpatch.serving.doctor import check_command
 from glmpatch.serving.doctor.machine import node_gpus
+from glmpatch.serving.environment import REQUIRE
 from glmpatch.serving.process import ServerStartError, running_server
 from glmpatch.serving.registry import running_nodes
 from glmpatch.serving.supervisor import exit_on_signals
@@ -38,21 +39,19 @@ RECEIPTS_SUFFIX = ".receipts.json"
 
 @dataclass(frozen=True)
 class Server:
-    """`receipts` reads those of a server that we launched."""
-
     client: Client
     label: str
-    receipts: Callable[[], Sequence[Receipt]] | None = None
+
+    def receipts(self) -> list[Receipt] | None:
+        """None if no launcher on this machine runs the server."""
+        port = urlsplit(self.client.url).port
+        nodes = running_nodes() if port and self.client.is_local else ()
+        return next((node.receipts() for node in nodes if node.port == port), None)
 
     def at_work(self) -> AtWork | None:
-        """Which patches change something. None if no launcher on this machine runs the server."""
-        if self.receipts:
-            return at_work(self.receipts())
-        port = urlsplit(self.client.url).port
-        for node in running_nodes() if port and self.client.is_local else ():
-            if node.port == port:
-                return at_work(node.receipts())
-        return None
+        """Which patches change something, if there are receipts to ask."""
+        receipts = self.receipts()
+        return None if receipts is None else at_work(receipts)
 
     @property
     def synthetic(self) -> bool:
@@ -107,15 +106,18 @@ class Target:
             return
         assert self.model
         print(f"Starting {label}; its log is {log}", flush=True)
+        if (env or {}).get("GLMPATCH") == "off" and REQUIRE in os.environ:
+            env = {**(env or {}), REQUIRE: ""}  # It is meant for the patched server.
         launch = running_server(self.model, port=self.port, args=args, env=env, log_path=log)
         with ExitStack() as stack:
             try:
-                server = stack.enter_context(launch)
+                url = stack.enter_context(launch).url
             except GlmpatchError as error:  # It quotes the log.
                 secrets = [self.api_key, *redaction.known_secrets(self.given)]
                 raise ServerStartError(redaction.hide(str(error), secrets)) from None
+            server = Server(Client(url, self.api_key), label)
             try:
-                yield Server(Client(server.url, self.api_key), label, server.receipts)
+                yield server
             finally:
                 write_json(self.out / f"{name}{RECEIPTS_SUFFIX}", {"receipts": server.receipts()})
 

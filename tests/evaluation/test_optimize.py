@@ -109,7 +109,7 @@ def test_without_a_gain_it_says_so_and_writes_the_better_stock(
     assert outcome in printed
     assert "is faster than" not in printed
     written = SettingsFile.load(Path("out"))
-    assert written.environment == {"GLMPATCH": "off"}
+    assert written.environment["GLMPATCH"] == "off"
     assert "--max-num-seqs=256" in written.arguments
 
 

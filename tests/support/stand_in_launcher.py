@@ -18,6 +18,7 @@ class Launches:
     patched: dict = field(default_factory=dict)
     started: list = field(default_factory=list)
     environments: list = field(default_factory=list)
+    nodes: list = field(default_factory=list)
     running: int = 0
     kernels: bool = True  # Whether a patched server's receipts show `moe` at work.
     # More options for a server, given its arguments and its environment.
@@ -37,8 +38,11 @@ class Launches:
         try:
             options = {"seed": len(self.started), "root": model} | getattr(self, side)
             with serving(port or 0, **options | self.options_for(list(args), env)) as server:
-                yield SimpleNamespace(url=server.url, receipts=lambda: [self._receipt(side)])
+                port = int(server.url.rpartition(":")[2])
+                self.nodes = [SimpleNamespace(port=port, receipts=lambda: [self._receipt(side)])]
+                yield SimpleNamespace(url=server.url)
         finally:
+            self.nodes = []
             self.running -= 1
 
     def _receipt(self, side):
@@ -58,6 +62,7 @@ class Launches:
 def install(monkeypatch, **sides):
     launches = Launches(**sides)
     monkeypatch.setattr("glmpatch.evaluation.target.running_server", launches.running_server)
+    monkeypatch.setattr("glmpatch.evaluation.target.running_nodes", lambda: launches.nodes)
     for name in ("GLMPATCH", "PORT", "MODEL_PATH"):
         monkeypatch.delenv(name, raising=False)
     return launches

@@ -7,10 +7,11 @@ from glmpatch.evaluation import redaction
 from glmpatch.evaluation.benchmark import conditions, sweep
 from glmpatch.evaluation.benchmark.results import HEADLINE, Results
 from glmpatch.evaluation.target import STOCK, Target
+from glmpatch.serving.environment import FALLBACK, REQUIRE
 from glmpatch.serving.settings_file import FILE, SettingsFile
 
 _NOT_SETTINGS = ("--config", "--model", "--host", "--port")
-_OF_THIS_MACHINE = ("GLMPATCH_PLAN", "GLMPATCH_DOCTOR", "GLMPATCH_FALLBACK")
+_OF_THIS_MACHINE = ("GLMPATCH_PLAN", "GLMPATCH_DOCTOR", FALLBACK)
 
 
 def write(results: Results, winner: str, target: Target) -> list[str]:
@@ -37,7 +38,7 @@ def write(results: Results, winner: str, target: Target) -> list[str]:
     lines = [f"{why}: {chosen.removesuffix(' (baseline)')}."]
     SettingsFile(
         arguments=[*kept, *sweep.arguments(point)],
-        environment=lists | variables if chosen == winner else STOCK,
+        environment=lists | variables if chosen == winner else STOCK | {REQUIRE: ""},
         about={"outcome": lines[0], "workloads": ", ".join(results.sides[chosen].runs)}
         | results.environment,
     ).save(path := Path(target.out, FILE))
