@@ -15,6 +15,7 @@ _COMMANDS = {
     "synth": ("glmpatch.checkpoint.synth_command", "write a seeded synthetic checkpoint"),
     "audit": ("glmpatch.checkpoint.audit_command", "check that a checkpoint is fit to serve"),
     "doctor": ("glmpatch.serving.doctor", "check this machine, and whether the model fits"),
+    "rehearse": ("glmpatch.serving.rehearse", "compile the kernels for a GPU that is not here"),
     "tune": ("glmpatch.tuning.command", "make the kernel plan for this GPU"),
     "bundle": ("glmpatch.serving.bundle", "write a self-contained submission/ folder"),
     "report": ("glmpatch.evaluation.report", "write one file on how glmpatch did on this machine"),

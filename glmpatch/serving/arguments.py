@@ -10,13 +10,17 @@ from typing import TYPE_CHECKING
 
 from glmpatch.errors import GlmpatchError
 from glmpatch.host.gpus import Gpu
+from glmpatch.ops.setup import Setup
 from glmpatch.serving.defaults import Defaults
 from glmpatch.serving.flags import (
     Flag,
+    attention_backend,
     check_values,
     flag,
+    flags_of,
     has,
     integer,
+    moe_backend,
     parse_flags,
     read_config,
     value_of,
@@ -42,6 +46,11 @@ class ServeCommand:
     flags: tuple[Flag, ...]
     notes: tuple[str, ...] = ()
 
+    @classmethod
+    def from_words(cls, model_folder: Path, vllm_argv: Sequence[str]) -> "ServeCommand":
+        """A finished command, to which no default is added."""
+        return cls(Model(str(model_folder), Path(model_folder)), tuple(flags_of(vllm_argv)))
+
     @property
     def argv(self) -> list[str]:
         words = (word for each in self.flags for word in each.words())
@@ -66,6 +75,17 @@ class ServeCommand:
     def ranks(self) -> list[int]:
         """The rank of each worker on this node. Each needs a GPU."""
         return local_ranks(self.flags)
+
+    @property
+    def setup(self) -> Setup:
+        """What the ops and the tuner need to know."""
+        return Setup(
+            self.model.config_under(self.flags),
+            integer(self.flags, "--tensor-parallel-size", 1),
+            value_of(self.flags, "--kv-cache-dtype") or "auto",
+            attention_backend(self.flags),
+            moe_backend(self.flags),
+        )
 
 
 def build_command(

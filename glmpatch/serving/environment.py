@@ -2,8 +2,11 @@
 
 import os
 import re
+import shutil
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from glmpatch.errors import GlmpatchError, printable
 from glmpatch.patching import settings
@@ -26,6 +29,17 @@ _DEADLINE_MARGIN = 1.25
 def offline_environment() -> dict[str, str]:
     """This process's environment, over the launcher's defaults."""
     return _DEFAULTS | dict(os.environ)
+
+
+def use_own_venv() -> None:
+    """Put this Python's programs first on PATH, since its venv need not be active.
+
+    A `vllm` with no Python beside it is a wrapper that someone has put there on purpose.
+    """
+    own, found = Path(sys.executable).with_name("vllm"), shutil.which("vllm")
+    is_wrapper = found and not Path(found).resolve().with_name("python3").exists()
+    if own.exists() and found != str(own) and not is_wrapper:
+        os.environ["PATH"] = f"{own.parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
 
 
 def take_variables(stored: Mapping[str, str]) -> None:

@@ -84,7 +84,7 @@ def launch(words: Sequence[str]) -> int:
             if fallback:
                 node.mark_fallback(fallback)
             if known_vllm:
-                _prepare(command, gpus)
+                _prepare(command, gpus, rules)
             return _serve([*_vllm_program(), *command.argv[1:]], node, rules, grace_s)
 
 
@@ -137,15 +137,13 @@ def _check_vllm(rules: StartRules) -> tuple[bool, str | None]:
     return True, None
 
 
-def _prepare(command: ServeCommand, gpus: Sequence[Gpu]) -> None:
+def _prepare(command: ServeCommand, gpus: Sequence[Gpu], rules: StartRules) -> None:
     # Imported late, so that a dry run and the quick checks do not wait for them.
     from glmpatch.serving.doctor import check_command
-    from glmpatch.serving.planning import ensure_plan
+    from glmpatch.serving.planning import plan_for_command
 
     check_command(command, gpus)
-    if settings.patching_is_on() and (
-        plan := ensure_plan(command.model.require_folder(), command.argv)
-    ):
+    if settings.patching_is_on() and (plan := plan_for_command(command, rules.required)):
         os.environ["GLMPATCH_PLAN"] = str(plan)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from glmpatch.checkpoint import files, generated
 from glmpatch.checkpoint.presets import is_hub_id, pinned_revision
 from glmpatch.errors import GlmpatchError
+from glmpatch.host.json_files import read_json
 from glmpatch.serving.flags import Flag, has, settings_of
 
 OVERRIDES = "--hf-overrides"
@@ -48,7 +49,7 @@ class Model:
         """config.json, with an older export's hf_quant_config.json in it. Empty with no folder."""
         if self.folder is None:
             return {}
-        config = files.read_json(self.folder / files.CONFIG)
+        config = read_json(self.folder / files.CONFIG, "model's config")
         older = self.folder / "hf_quant_config.json"
         if config.get("quantization_config") is None and older.exists():
             config["quantization_config"] = files.read_json(older)
@@ -129,6 +130,7 @@ def find_model(name: str | None, revision: str | None = None) -> Model:
     if is_folder:
         if not (folder / files.CONFIG).is_file():
             raise GlmpatchError(f"MODEL_PATH {folder} has no {files.CONFIG}: it is no checkpoint")
+        files.read_json(folder / files.CONFIG)  # Refuses the encodings that vLLM cannot read.
         return Model(str(folder), folder)
     if folder.exists() or not is_hub_id(name):
         raise GlmpatchError(f"MODEL_PATH {name!r} is neither a folder nor a hub id")

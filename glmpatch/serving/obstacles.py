@@ -3,13 +3,25 @@
 The patches decide for themselves, from vLLM's configuration. A test holds these tables to them.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import contextlib
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
-from glmpatch.host.gpus import Gpu
-from glmpatch.plan import OPS
+from glmpatch.errors import GlmpatchError
+from glmpatch.host.gpus import NODE_GPUS, Gpu
+from glmpatch.ops import OPS
+from glmpatch.ops.setup import FP8_CACHES, obstacles
+from glmpatch.plan.shape import GLM_5_2_RANK, Shape
 from glmpatch.scheduling.records import SCHEDULER_PATCHES
 from glmpatch.serving.arguments import ServeCommand
 from glmpatch.serving.flags import Flag, has, is_on, number, settings_of, value_of
+from glmpatch.serving.model import is_modelopt
+from glmpatch.serving.speculation import draft_tokens
+
+# Stands in for the widths of a checkpoint that is not downloaded yet.
+_GLM_5_2 = replace(
+    GLM_5_2_RANK, **{name: NODE_GPUS * getattr(GLM_5_2_RANK, name) for name in Shape.SHARDED}
+).to_config()
 
 
 def switched_off(
@@ -19,13 +31,22 @@ def switched_off(
     environment: Mapping[str, str],
 ) -> dict[str, str]:
     """For each of `patches` that will leave its work to stock, a cause that names the argument."""
-    found: dict[str, str] = {}
-    for cause in _of_every_kernel(command, environment):
-        found = dict.fromkeys([*OPS, "draft_nvfp4"], f"{cause} is not covered") | found
-    for cause in _of_the_scheduler(command.flags):
-        steering = (patch.name for patch in SCHEDULER_PATCHES)
-        found = dict.fromkeys(steering, f"{cause} is not covered") | found
+    found = argument_obstacles(command, environment)
+    setup = replace(command.setup, config={**_GLM_5_2, **command.setup.config})
+    with contextlib.suppress(GlmpatchError):  # The doctor names widths that make no model.
+        found = obstacles(setup, gpus[0].generation if gpus else None) | found
+    if "moe" in found:
+        found.setdefault("draft_nvfp4", found["moe"])
     return {name: found[name] for name in patches if name in found}
+
+
+def argument_obstacles(command: ServeCommand, environment: Mapping[str, str]) -> dict[str, str]:
+    """Those that `ops.setup.obstacles` does not see, with the first cause for each patch."""
+    found: dict[str, str] = {}
+    for names, causes in _table(command, environment):
+        for cause in causes:
+            found = dict.fromkeys(names, f"{cause} is not covered") | found
+    return found
 
 
 def obstacle_lines(obstacles: Mapping[str, str]) -> list[str]:
@@ -33,6 +54,29 @@ def obstacle_lines(obstacles: Mapping[str, str]) -> list[str]:
     for name, cause in obstacles.items():
         by_cause.setdefault(cause, []).append(name)
     return [f"{', '.join(names)} will stay stock: {cause}" for cause, names in by_cause.items()]
+
+
+def _table(
+    command: ServeCommand, environment: Mapping[str, str]
+) -> Iterator[tuple[Iterable[str], Iterable[str]]]:
+    """Patches, and what switches them off."""
+    flags, config = command.flags, command.model.config_under(command.flags)
+    yield [*OPS, "draft_nvfp4"], _of_every_kernel(command, environment)
+    yield ["moe"], _switches(flags, "--enable-return-routed-experts")
+    if "model_type" in config and not is_modelopt(config):
+        yield ["moe"], ["a checkpoint that is not in modelopt's NVFP4"]
+    if "HiSparse" in str(settings_of(flags, "--kv-transfer-config")):
+        names = [name for name, op in OPS.items() if op.reads_cache]
+        yield [*names, "draft_graph"], ["HiSparse in --kv-transfer-config"]
+    if not draft_tokens(flags):
+        yield ["draft_nvfp4", "draft_length"], ["serving without MTP"]
+    else:
+        for kind in ("decode", "prefill"):
+            yield ["draft_graph"], _above(flags, 1, f"--{kind}-context-parallel-size")
+        if (dtype := command.setup.kv_cache_dtype) not in FP8_CACHES:
+            yield ["draft_graph"], [f"--kv-cache-dtype {dtype}"]
+    yield [patch.name for patch in SCHEDULER_PATCHES], _of_the_scheduler(flags)
+    yield ["short_first"], _above(flags, 0, "--cache-aware-admission-window")
 
 
 def _of_every_kernel(command: ServeCommand, environment: Mapping[str, str]) -> Iterator[str]:

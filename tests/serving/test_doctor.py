@@ -1,6 +1,7 @@
 import ast
 import contextlib
 import importlib.util
+import os
 import re
 import shutil
 from importlib import metadata
@@ -221,6 +222,23 @@ def test_the_command_checks_for_another_machine(tmp_path, capsys):
     )
     assert main([*on_h100, "--max-model-len", "1m"]) == 1
     assert "The largest that fits is --max-model-len" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("command", [["doctor", "--assume", "b200"], ["rehearse", "--sample", "1"]])
+def test_a_kernel_that_cannot_be_compiled_fails_the_command(command, tmp_path, monkeypatch, capsys):
+    (tmp_path / "vllm.py").write_text(
+        "import os; raise ImportError('offline: ' + os.environ['HF_HUB_OFFLINE'])"
+    )
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{os.environ['PYTHONPATH']}")
+    monkeypatch.setenv("PATH", os.environ["PATH"])
+    for name in ("HF_HUB_OFFLINE", "MODEL_PATH"):
+        monkeypatch.delenv(name, raising=False)
+    # The child's hook would refuse that vLLM before it ran.
+    monkeypatch.setenv("GLMPATCH", "off" if command[0] == "rehearse" else "on")
+    assert main(command) == 1
+    out = capsys.readouterr().out
+    assert "sm_100:" in out
+    assert ("offline: 1" if command[0] == "rehearse" else "the rehearsal ended") in out
 
 
 @pytest.mark.gpu

@@ -50,6 +50,11 @@ def test_a_dry_run_names_what_the_arguments_switch_off(model):
     result = launch("-ep", **variables)
     assert result.stdout.count("\n") == 1
     assert re.search("moe, .* will stay stock: --enable-expert-parallel", result.stderr)
+    assert "stay stock" not in launch(**variables).stderr
+    halved = launch("-tp", "4", **variables).stderr
+    assert re.search("sparse_mla.* will stay stock: --tensor-parallel-size 4 ", halved)
+    recipe = launch("--moe-runner-backend", "flashinfer_cutlass", **variables).stderr
+    assert "moe will stay stock: --moe-backend flashinfer_cutlass " in recipe
     assert "stay stock" not in launch("-ep", GLMPATCH="off", **variables).stderr
     required = refusal(launch("-ep", GLMPATCH_REQUIRE="moe", **variables))
     assert "names moe, which will not run: --enable-expert-parallel" in required

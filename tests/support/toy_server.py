@@ -47,7 +47,7 @@ def pretend_gpus():
         planted_trials.install()
         planted_trials.tuner._HANG_S = 2
     else:
-        planning = types.SimpleNamespace(ensure_plan=lambda *_: "the plan")
+        planning = types.SimpleNamespace(plan_for_command=lambda *_: "the plan")
         sys.modules["glmpatch.serving.planning"] = planning
 
 

@@ -17,8 +17,7 @@ from glmpatch.serving.doctor import machine
 from glmpatch.serving.doctor.flashinfer import check_flashinfer
 from glmpatch.serving.doctor.hub import audit_outline
 from glmpatch.serving.doctor.libraries import check_libraries
-from glmpatch.serving.flags import Flag, flags_of, has, integer, is_on, value_of
-from glmpatch.serving.model import Model
+from glmpatch.serving.flags import Flag, has, integer, is_on, value_of
 from glmpatch.serving.overrides import reshaping_keys
 from glmpatch.serving.ranks import local_ranks
 from glmpatch.serving.speculation import draft_tokens
@@ -56,8 +55,7 @@ def check_before_launch(
     model_folder: Path, vllm_argv: Sequence[str], assume: str | None = None
 ) -> None:
     """`check_command`, for a command that is only known as words."""
-    model = Model(str(model_folder), Path(model_folder))
-    command = ServeCommand(model, tuple(flags_of(vllm_argv)))
+    command = ServeCommand.from_words(model_folder, vllm_argv)
     check_command(command, machine.node_gpus(assume), assumed=bool(assume))
 
 

@@ -6,7 +6,8 @@ import os
 from collections.abc import Iterator, Sequence
 
 from glmpatch.checkpoint.findings import Finding
-from glmpatch.host.gpus import ASSUMABLE, Gpu
+from glmpatch.host.gpus import ASSUMABLE, BLACKWELL, HOPPER, Gpu
+from glmpatch.ops import OPS
 from glmpatch.patches import PATCHES
 from glmpatch.patching import builtin, settings
 from glmpatch.patching.checks import VLLM_VERSION, IncompatibleVllmError, check_patches
@@ -62,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
     for line in _examine(args):
         print(line)
         errors += isinstance(line, Finding) and line.is_error
-    print("A start would fail." if errors else "No error found.")
+    print("A start would fail, or lack its kernels." if errors else "No error found.")
     return 1 if errors else 0
 
 
@@ -87,6 +88,19 @@ def _examine(args: argparse.Namespace) -> Iterator[Finding | str]:
         yield from _examine_start(name, args, gpus, [patch.name for patch in patches])
     else:
         yield "checkpoint: none named, so neither it nor the memory was checked"
+    if not args.no_compile and any(patch.name in OPS for patch in patches):
+        yield _compile(gpus[0] if gpus else ASSUMABLE["b200"])
+
+
+def _compile(gpu: Gpu) -> Finding | str:
+    """A start would survive a kernel that does not compile, but that op would be stock."""
+    from glmpatch.serving.rehearse import compile_failures  # The launcher's check needs no tuner.
+
+    if gpu.generation not in (HOPPER, BLACKWELL):
+        return f"kernels: none is written for sm_{gpu.arch}"
+    if failures := compile_failures(gpu.arch, sample=1):
+        return Finding(True, f"These kernels do not compile for sm_{gpu.arch}:", failures)
+    return f"kernels: one of each op compiles for sm_{gpu.arch}"
 
 
 def _examine_start(
