@@ -156,7 +156,9 @@ class Defaults:
 
     def _yield_to_memory(self, gpus: Sequence[Gpu]) -> None:
         gpu = memory.tightest(gpus)
-        if gpu.free_bytes and not has(self._given, "--kv-cache-memory-bytes"):
+        # Several nodes must arrive at one context, so there nothing may depend on what is free.
+        alone = integer(self._given, "--nnodes", 1) == 1
+        if alone and gpu.free_bytes and not has(self._given, "--kv-cache-memory-bytes"):
             share = math.floor(100 * (gpu.free_bytes - _START_UP_BYTES) / gpu.total_bytes) / 100
             if 0 < share < (number(self.flags, _SHARE) or 0):
                 self._yield(_SHARE, share, f"only {gpu.free_bytes / 2**30:.1f} GiB are free")
@@ -164,7 +166,7 @@ class Defaults:
             return
         try:
             config = read_checkpoint_config(self._model.folder)
-            plan = memory.plan_memory(config, gpu, self._command)
+            plan = memory.plan_memory(config, gpu._replace(free_bytes=None), self._command)
         except (GlmpatchError, memory.NotCoveredError):
             return self._yield(_CONTEXT, "auto", "only vLLM can tell what fits here")
         if memory.check_fit(plan) and (largest := plan.largest_context()):

@@ -52,6 +52,14 @@ def test_the_share_of_memory_yields_to_what_is_free(build):
     assert build("--gpu-memory-utilization 0.92", busy).notes == ()
 
 
+def test_nodes_agree_whatever_is_free_on_each(build):
+    commands = [
+        build("-tp 2 --nnodes 2 --kv-cache-memory-bytes 5g", [B200._replace(free_bytes=free)]).argv
+        for free in (B200.total_bytes, B200.total_bytes // 8)
+    ]
+    assert commands[0] == commands[1]
+
+
 def test_a_checkpoint_in_bf16_gets_no_quantisation(build):
     assert not has(build(quantization_config=None).flags, "--quantization")
 

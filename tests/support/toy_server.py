@@ -45,6 +45,7 @@ def pretend_gpus():
         from support import planted_trials
 
         planted_trials.install()
+        gpus.visible_gpus = lambda: planted_trials.visible_gpus() * 2
         planted_trials.tuner._HANG_S = 2
     else:
         planning = types.SimpleNamespace(plan_for_command=lambda *_: "the plan")
