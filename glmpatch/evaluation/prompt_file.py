@@ -1,76 +1,95 @@
-"""Reads a user's prompts: one a line, or JSON Lines, however an editor saved them."""
+"""Reads a user's prompts: text with one a line, JSON, JSON Lines or a table."""
 
-import codecs
+import csv
+import io
 import json
 import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from glmpatch.errors import GlmpatchError
+from charset_normalizer import from_bytes
 
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_PROMPT_KEYS = ("prompt", "text")
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+from glmpatch.errors import GlmpatchError
+from glmpatch.evaluation.prompt_layouts import (
+    LayoutError,
+    Prompt,
+    names_a_prompt,
+    prompt_of,
+    records_in,
+)
+
+# Three times the ShareGPT file that benchmarks use.
+MAX_BYTES = 2 * 10**9
+_ENCODINGS = [
+    *("utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"),
+    *("cp1252", "gb18030"),
+]
+_JSON_SUFFIXES, _TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
+# An object, an array of them, or an array of strings that no text follows.
+_LIKE_JSON = re.compile(r'(\s*\[)*\s*\{\s*"|\s*\[\s*\n\s*"|\s*\[\s*".*"\s*\]\s*\Z')
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
-_PADDING = re.compile(r"(?<=[^\x00-\x1f])\x00+$")  # what fixed-width exports put after a text
+_PADDING = re.compile(r"(?<=[^\x00-\x1f])\x00+$", re.MULTILINE)  # as in fixed-width exports
+
+_Records = Iterator[tuple[str, object]]
+"""Each with its place in the file."""
+
+
+def read_requests(path: Path) -> list[Prompt]:
+    """Return the prompts and chats in `path`, of which there is at least one."""
+    text, suffix = _read_text(path), path.suffix.lower()
+    if suffix in _JSON_SUFFIXES or _LIKE_JSON.match(text):
+        records = _json_records(text, path)
+    elif suffix in _TABLE_SUFFIXES:
+        records = _table_records(text, path)
+    else:
+        lines = (line.strip("\ufeff").rstrip() for line in text.split("\n"))
+        records = ((f"line {number}", line) for number, line in enumerate(lines, 1) if line)
+    found = []
+    for where, record in records:
+        try:
+            found.append(prompt_of(record))
+        except LayoutError as error:
+            raise GlmpatchError(f"{path}, {where}: {error}") from error
+    prompts = [prompt for prompt in found if prompt]
+    if not prompts:
+        raise GlmpatchError(f"{path} holds no prompts.")
+    if skipped := len(found) - len(prompts):
+        print(f"{path}: left out {skipped:,} chats in which no user speaks.", file=sys.stderr)
+    return prompts
 
 
 def read_prompts(path: Path) -> list[str]:
-    """Return the prompts in `path`, of which there is at least one."""
-    text = _read_text(path)
-    if path.suffix.lower() in _JSON_SUFFIXES or re.match(r'\s*(\[\s*)?\{\s*"', text):
-        prompts = [_prompt(value, f"{path}, line {line}") for line, value in _values(text, path)]
-    else:
-        lines = (line.strip("\ufeff") for line in text.split("\n"))
-        prompts = [line.rstrip() for line in lines if line.strip()]
-    if not prompts:
-        raise GlmpatchError(f"{path} holds no prompts.")
-    return prompts
+    """The text of each prompt in `path`. A chat's is that of its messages, joined."""
+    return [prompt.text for prompt in read_requests(path)]
 
 
 def _read_text(path: Path) -> str:
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            # A pipe has no size, so the read is bounded too.
+            if path.stat().st_size > MAX_BYTES or len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+                raise GlmpatchError(f"{path} is over {MAX_BYTES / 1e9:g} GB. Give a sample of it.")
     except OSError as error:
         raise GlmpatchError(f"Cannot read the prompts in {path}: {error.strerror}.") from error
-    try:
-        text = data.decode(_encoding(data))
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-        print(f"{path} is not Unicode: reading it as Windows-1252.", file=sys.stderr)
-    lines = [_PADDING.sub("", line) for line in re.split(r"\r*\n|\r", text.rstrip("\x1a"))]
-    for number, line in enumerate(lines, 1):
-        if "\0" in line:
-            raise GlmpatchError(
-                f"{path} is not a text file: line {number} holds a NUL. Save it as UTF-8 text."
-            )
-    return "\n".join(lines)
+    # Not preemptive, since a "charset=" in a prompt says nothing of the file.
+    found = from_bytes(data, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
+    if found is None:
+        raise GlmpatchError(f"{path} is not a text file, or is damaged. Save it as UTF-8 text.")
+    if found.encoding != "utf_8" and not found.bom:
+        name = "Windows-1252" if found.encoding == "cp1252" else found.encoding.upper().replace("_", "-")
+        print(f"{path} is not UTF-8: reading it as {name}.", file=sys.stderr)
+    text = re.sub(r"\r+\n|\r", "\n", str(found).lstrip("\ufeff").rstrip("\x1a"))
+    if "\0" in text and "\0" in (text := _PADDING.sub("", text)):
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise GlmpatchError(
+            f"{path} is not a text file: line {line} holds a NUL. Save it as UTF-8 text."
+        )
+    return text
 
 
-def _encoding(data: bytes) -> str:
-    for mark, name in _MARKS.items():
-        if data.startswith(mark):
-            return name
-    if 0 in data:
-        # With no mark, the zero half of each ASCII character shows the byte order.
-        wide = "utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"
-        # A stray NUL is no sign of UTF-16: read as that, most spaces would vanish into pairs.
-        as_wide, as_bytes = data.decode(wide, errors="replace"), data.decode("latin-1")
-        kept, spaces = (sum(map(text.count, " \r\n")) for text in (as_wide, as_bytes))
-        if 2 * kept > spaces or (not spaces and as_wide.isascii()):
-            return wide
-    return "utf-8-sig"
-
-
-def _values(text: str, path: Path) -> Iterator[tuple[int, object]]:
-    """Yield each JSON value with its line. Values may span lines, or stand in one array."""
+def _json_records(text: str, path: Path) -> _Records:
+    """Values may span lines, or stand in one array."""
     decoder = json.JSONDecoder(strict=False)
     end, counted, line = 0, 0, 1
     while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
@@ -80,16 +99,30 @@ def _values(text: str, path: Path) -> Iterator[tuple[int, object]]:
             value, end = decoder.raw_decode(text, counted)
         except (ValueError, RecursionError) as error:
             raise GlmpatchError(f"{path}, line {line}: not valid JSON ({error}).") from error
-        for item in value if isinstance(value, list) else [value]:
-            yield line, item
+        records = records_in(value)
+        for number, record in enumerate(records, 1):
+            yield f"line {line}" + f", item {number}" * (len(records) > 1), record
 
 
-def _prompt(value: object, where: str) -> str:
-    if isinstance(value, dict):
-        fields = {key.strip().lower(): item for key, item in value.items()}
-        value = next((fields[key] for key in _PROMPT_KEYS if key in fields), None)
-    if not isinstance(value, str) or not value.strip():
-        raise GlmpatchError(f'{where}: expected a string, or {{"prompt": "..."}}, not empty.')
-    if re.search("[\ud800-\udfff]", value):
-        raise GlmpatchError(f"{where}: the prompt holds half of a surrogate pair.")
-    return value
+def _table_records(text: str, path: Path) -> _Records:
+    """The header names the columns, and shows the separator."""
+    text = text.lstrip("\n")
+    csv.field_size_limit(MAX_BYTES)
+    first = text.partition("\n")[0]
+    try:
+        headers = {each: next(csv.reader([first], delimiter=each), []) for each in ",;\t"}
+        named = [each for each, header in headers.items() if names_a_prompt(header)]
+        separator = max(named or headers, key=lambda each: len(headers[each]))
+        header = headers[separator]
+        rows = csv.reader(io.StringIO(text), delimiter=separator, strict=True)
+        if not named and len(header) == 1 and " " in first.strip():
+            header = ["prompt"]  # One column that starts with a sentence has no header.
+        else:
+            next(rows, None)
+        for row in rows:
+            if any(cell.strip() for cell in row[len(header) :]):
+                raise csv.Error(f"line {rows.line_num} has more cells than the first: quote them")
+            if any(cell.strip() for cell in row):
+                yield f"line {rows.line_num}", dict(zip(header, row, strict=False))
+    except csv.Error as error:
+        raise GlmpatchError(f"{path} is not a valid table ({error}).") from error

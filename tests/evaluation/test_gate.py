@@ -94,7 +94,7 @@ def test_a_broken_reference_fails_and_says_where(reference):
 def test_a_noisy_reference_widens_the_limits_only_up_to_the_ceiling(reference):
     noisy = reference.calibrated_by(record_like(reference, error=lambda *_: 0.3, seed=1))
     assert judge(noisy, reference).passed
-    verdict = judge(noisy, record_like(reference, error=lambda *_: 0.7, seed=2))
+    verdict = judge(noisy, record_like(reference, error=lambda *_: 0.9, seed=2))
     assert not verdict.passed
     assert {row.limit.drift for row in verdict.rows if row.positions >= 30} == {0.5}
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from glmpatch.errors import GlmpatchError
-from glmpatch.evaluation.prompt_file import read_prompts
+from glmpatch.evaluation.prompt_file import MAX_BYTES, read_prompts, read_requests
 
 PROMPTS = ["Café, “quoted”", "渡船 \u2028 goes on", "  indented {x}"]
 FORMS = {
@@ -11,6 +11,8 @@ FORMS = {
     "p.jsonl": "\n".join(json.dumps({"prompt": p}, ensure_ascii=False) for p in PROMPTS),
     "p.jsonl.txt": "\n".join(json.dumps({"Text": p, "id": 1}) for p in PROMPTS) + "\n\n",
     "p.json": json.dumps(PROMPTS, indent=2),
+    "array.txt": json.dumps(PROMPTS, indent=2),
+    "p.csv": "id;Prompt\n" + "".join(f'{n};"{p}"\n;\n' for n, p in enumerate(PROMPTS)),
 }
 
 
@@ -50,7 +52,11 @@ def test_windows_1252_is_read_and_announced(tmp_path, capsys):
     [
         (b" \n", "holds no prompts"),
         (b'{"prompt": "a"}\n\n{"prompt": ', "line 3: not valid JSON"),
-        (b'{"prompt": "a"}\n{"question": "b"}', "line 2: expected a string"),
+        (b'{"prompt": "a"}\n{"ask": "b", "id": 2}', "line 2: .* keys here are: ask, id"),
+        (b'[{"prompt": "a"}, {"prompt": 3}]', "line 1, item 2: expected a string"),
+        (b'{"messages": [{"role": "critic", "content": "a"}]}', "unknown role critic"),
+        (b'{"messages": ["a"]}', "malformed"),
+        (b'[{"role": "user", "content": [{"type": "image_url"}]}]', "only text"),
         (b'{"prompt": "\\ud800"}', "surrogate"),
         (b"PK\x03\x04\0\0\0\0", "not a text file"),
         (b'"one prompt"\n"and a\0 next"', "line 2 holds a NUL"),
@@ -61,3 +67,145 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, message):
     path.write_bytes(content)
     with pytest.raises(GlmpatchError, match=message):
         read_prompts(path)
+
+
+CHINESE = "请介绍一下北京。"
+
+
+def written(tmp_path, content, name="p.txt"):
+    path = tmp_path / name
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def test_gbk_is_read(tmp_path):
+    assert read_prompts(written(tmp_path, CHINESE.encode("gbk"))) == [CHINESE]
+
+
+@pytest.mark.parametrize("damage", [b"caf\xe9\n", CHINESE.encode()[:-1]])
+def test_damaged_utf_8_is_not_read_as_something_else(tmp_path, damage):
+    with pytest.raises(GlmpatchError, match="damaged"):
+        read_prompts(written(tmp_path, f"{CHINESE}\n".encode() + damage))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "Hi",
+        '<meta charset="gb18030"> 你好 é',
+        "é",
+        "🍐🚢 → ✓✓ ±½ °°",
+        "x = {a: [1, 2]} || ~$#@! \x1b[0m ñ",
+        "混ぜたText и ещё ΑΒΓ עברית",
+        '["b", "a"] is to be sorted',
+    ],
+)
+def test_odd_but_sound_utf_8_stays_as_it_is(tmp_path, line):
+    assert read_prompts(written(tmp_path, line + "\n")) == [line]
+
+
+def test_a_table_keeps_a_prompt_of_several_lines_whole(tmp_path):
+    assert read_prompts(written(tmp_path, 'prompt\n"a,\nb"\nc; d\n', "p.csv")) == ["a,\nb", "c; d"]
+    assert read_prompts(written(tmp_path, "No header\nhere\n", "p.csv")) == ["No header", "here"]
+    with pytest.raises(GlmpatchError, match="line 2 has more cells"):
+        read_prompts(written(tmp_path, "prompt\nHello, world\n", "p.csv"))
+    with pytest.raises(GlmpatchError, match="keys here are: id, ask"):
+        read_prompts(written(tmp_path, "id\task\n1\tHello\n", "p.tsv"))
+
+
+def test_a_huge_file_is_refused_unread(tmp_path):
+    with (path := tmp_path / "p.txt").open("wb") as file:
+        file.truncate(MAX_BYTES + 1)
+    with pytest.raises(GlmpatchError, match="over 2 GB"):
+        read_prompts(path)
+
+
+FUNCTION = {"name": "ls", "parameters": {"type": "object"}}
+CALL = {"name": "ls", "arguments": '{"path": "."}'}
+CHAT = {
+    "messages": [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "List it."},
+        {
+            "role": "assistant",
+            "content": "",
+            "tool_calls": [{"id": "call_2_0", "type": "function", "function": CALL}],
+        },
+        {"role": "tool", "content": "a.py", "tool_call_id": "call_2_0"},
+    ],
+    "tools": [{"type": "function", "function": FUNCTION}],
+}
+CHATS = {
+    "fine-tuning": CHAT | {"messages": [*CHAT["messages"], {"role": "assistant", "content": "1"}]},
+    "batch": {"custom_id": "1", "url": "/v1/chat/completions", "body": CHAT},
+    "log": {"time": 0, "request": json.dumps(CHAT), "response": {}},
+    "sharegpt": {
+        "system": "Be brief.",
+        "conversations": [
+            {"from": "human", "value": "List it."},
+            {"from": "function_call", "value": '{"name": "ls", "arguments": {"path": "."}}'},
+            {"from": "observation", "value": "a.py"},
+            {"from": "gpt", "value": "One file."},
+        ],
+        "tools": json.dumps([FUNCTION]),
+    },
+    "responses": {
+        "instructions": "Be brief.",
+        "input": [
+            {"role": "user", "content": [{"type": "input_text", "text": "List it."}]},
+            {"type": "reasoning", "summary": []},
+            {"type": "function_call", "call_id": "call_2_0", **CALL},
+            {"type": "function_call_output", "call_id": "call_2_0", "output": "a.py"},
+        ],
+        "tools": [{"type": "function", **FUNCTION}],
+    },
+    "anthropic": {
+        "system": [{"type": "text", "text": "Be brief."}],
+        "messages": [
+            {"role": "user", "content": "List it."},
+            {
+                "role": "assistant",
+                "content": [
+                    {"type": "tool_use", "id": "call_2_0", "name": "ls", "input": {"path": "."}}
+                ],
+            },
+            {
+                "role": "user",
+                "content": [{"type": "tool_result", "tool_use_id": "call_2_0", "content": "a.py"}],
+            },
+        ],
+        "tools": [{"name": "ls", "input_schema": FUNCTION["parameters"]}],
+    },
+}
+
+
+@pytest.mark.parametrize("layout", CHATS)
+def test_a_chat_keeps_its_roles_and_tools(tmp_path, layout):
+    record = CHATS[layout]
+    for content in (f"{json.dumps(record)}\n" * 2, json.dumps([record] * 2, indent=1)):
+        assert [each.chat() for each in read_requests(written(tmp_path, content))] == [CHAT] * 2
+
+
+@pytest.mark.parametrize(
+    ("record", "text", "max_tokens"),
+    [
+        ({"prompt": "a", "output_tokens": 7}, "a", 7),
+        ({"body": {"prompt": "a", "max_tokens": 7}}, "a", 7),
+        ({"question_id": 1, "turns": ["a", "b"]}, "a", None),
+        ({"question": "a", "choices": ["b", "c"], "answer": 0}, "a\n\nb\nc", None),
+        ({"instruction": "a", "input": "b", "output": "c"}, "a\n\nb", None),
+        ({"question": [[{"role": "user", "content": "a"}]], "function": [FUNCTION]}, "a", None),
+        ([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}], "a", None),
+        ({"data": [{"problem": "a"}]}, "a", None),
+    ],
+)
+def test_the_layouts_of_evaluation_sets(tmp_path, record, text, max_tokens):
+    (prompt,) = read_requests(written(tmp_path, json.dumps(record)))
+    assert (prompt.text, prompt.max_tokens) == (text, max_tokens)
+
+
+def test_chats_with_no_user_are_counted_and_left_out(tmp_path, capsys):
+    chats = [[], [{"from": "gpt", "value": "a"}], [{"from": "human", "value": "b"}]]
+    content = json.dumps([{"conversations": chat} for chat in chats])
+    assert read_prompts(written(tmp_path, content)) == ["b"]
+    assert "left out 2 chats" in capsys.readouterr().err

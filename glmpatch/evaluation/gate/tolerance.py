@@ -17,11 +17,12 @@ _ENOUGH_POSITIONS = 30
 _PUBLISHED = Distance(drift=math.inf, kl=0.102, flipped=0.066, lost=0.066)
 _PUBLISHED_MARGIN = 2.0
 # No limit grows past this, whatever the reference does. Two right servers of one checkpoint are
-# closer than NVFP4 may be to BF16; such a KL goes with about this drift.
+# closer than NVFP4 may be to BF16; such a KL goes with about this drift, and with so many changed
+# top tokens where, as in the gate's prompts, several are about as likely.
 _CEILING = Distance(
     drift=0.5,
     kl=_PUBLISHED_MARGIN * _PUBLISHED.kl,
-    flipped=_PUBLISHED_MARGIN * _PUBLISHED.flipped,
+    flipped=0.3,
     lost=0.02,
 )
 
