@@ -77,7 +77,7 @@ def _read_text(path: Path) -> str:
     if found is None:
         raise GlmpatchError(f"{path} is not a text file, or is damaged. Save it as UTF-8 text.")
     if found.encoding != "utf_8" and not found.bom:
-        name = "Windows-1252" if found.encoding == "cp1252" else found.encoding.upper().replace("_", "-")
+        name = found.encoding.upper().replace("_", "-").replace("CP", "Windows-")
         print(f"{path} is not UTF-8: reading it as {name}.", file=sys.stderr)
     text = re.sub(r"\r+\n|\r", "\n", str(found).lstrip("\ufeff").rstrip("\x1a"))
     if "\0" in text and "\0" in (text := _PADDING.sub("", text)):

@@ -9,6 +9,7 @@ from glmpatch.evaluation.client import Client
 from glmpatch.evaluation.gate import prompts, recorder
 from glmpatch.evaluation.gate.acceptance import Drafts
 from glmpatch.evaluation.gate.measures import distance
+from glmpatch.evaluation.gate.prompts import Batch, PromptSet
 from glmpatch.evaluation.gate.recording import Recording
 from glmpatch.evaluation.gate.verdict import judge
 from support.openai_server import serving
@@ -186,6 +187,33 @@ def test_the_prompts_are_seeded_and_have_the_lengths_that_matter():
     assert alone >= {1, 2047, 2048, 2049, 8192, 33000}
     assert built.prompts(built.batches[-1]) == [list(b"mine")]
     assert not built.notes
+
+
+def test_a_long_context_crosses_each_mark_and_reaches_the_limit():
+    with serving(context=140_000) as server:
+        built = prompts.build(Client(server.url), long_context=math.inf)
+        with pytest.raises(GlmpatchError, match="150,000 tokens or more"):
+            prompts.build(Client(server.url), long_context=150_000)
+    alone = {len(built.prompts(batch)[0]) for batch in built.batches if len(batch.prompts) == 1}
+    assert alone >= {65_532, 131_068, 139_992}
+    assert built.context_needed == 140_000
+
+
+def test_faults_at_a_long_context_do_not_drown():
+    batches = [Batch("short", [("text", 9)]), Batch("long", [("text", 65_540)] * 8)]
+    prompt_set = PromptSet({"text": [97, 98, 99] * 22_000}, batches)
+
+    def recorded(**options):
+        with serving(context=70_000, acceptance=(0.9,), **options) as server:
+            return recorder.record_prompts(Client(server.url), "long", prompt_set)
+
+    sound = recorded()
+    assert [sound.acceptance[0].verified, sound.long_acceptance[0].verified] == [2, 16]
+    wrong = recorded(error=lambda context, *_: 0.1 * (context > 65_536))
+    wrong.long_acceptance = [Drafts(500, 100)]
+    failures = judge(sound, wrong).failures
+    assert {failure[:3] for failure in failures} >= {"dec", "MTP"}
+    assert all("over 65536" in failure for failure in failures)
 
 
 def test_lengths_that_do_not_fit_are_named(reference):

@@ -70,10 +70,10 @@ def run_server(folder, out, name, env, args):
         if name == "stock":
             recording = recorder.with_repeat(client, recording)
             recording.save(out / f"{name}.json")
-        checks = []
+        checks, receipts = [], server.receipts()
         if name == "patched":
             checks = list(sanity.run_checks(client, synthetic=Server(client, name).synthetic))
-        return Outcome(recording, checks, server.receipts())
+        return Outcome(recording, checks, receipts)
 
 
 @pytest.fixture(scope="module")
@@ -157,7 +157,8 @@ def test_a_planted_fault_fails(folder, servers, reference, fault):
 
 def test_the_api_works_and_meaning_is_not_claimed(servers):
     checks = servers["patched"].result().checks
-    assert [c.outcome for c in checks] == ["passed"] * 5 + ["not applicable"] * 3, checks
+    assert [c.outcome for c in checks] == ["passed"] * 6 + ["not applicable"] * 5, checks
+    assert checks[5].detail.startswith("with MTP"), checks[5]
 
 
 def test_our_kernels_ran_only_in_the_patched_server(servers):

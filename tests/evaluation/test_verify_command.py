@@ -45,7 +45,7 @@ def test_the_script_checks_a_running_server():
 
 
 def test_nonsense_fails_on_real_weights_and_is_not_applicable_on_synthetic(tmp_path):
-    meaning = ("coherent answers", "tool call", "needle")
+    meaning = ("coherent answers", "tool call", "streamed tool call", "tool result", "needle")
     with serving(understands=False, context=50000) as server:
         assert main(["--url", server.url, "--out", "out"]) == 1
         assert {outcomes()[name] for name in meaning} == {"failed"}
@@ -54,6 +54,37 @@ def test_nonsense_fails_on_real_weights_and_is_not_applicable_on_synthetic(tmp_p
         server.root, server.context = str(tmp_path), 400
         assert main(["--url", server.url, "--out", "out"]) == 0
         assert {outcomes()[name] for name in meaning} == {"not applicable"}
+
+
+@pytest.mark.parametrize(
+    ("fault", "check"),
+    [
+        ({"arguments": ('{"city": "Lis', 'bon"}', 'bon"}')}, "streamed tool call"),
+        ({"structured": '{"stops": ["a"], "by": "ferry"}'}, "structured output"),
+        ({"structured": '{{"stops": []}'}, "structured output"),
+    ],
+)
+def test_what_agents_rely_on_is_checked(fault, check):
+    with serving(**SMALL, **fault) as server:
+        assert main(["--url", server.url, "--out", "out"]) == 1
+    assert [name for name, outcome in outcomes().items() if outcome == "failed"] == [check]
+
+
+def test_no_key_reaches_a_result_or_a_message(capsys):
+    with serving(**SMALL, api_key="the-right-key", structured="the-right-key") as server:
+        for key in ("a-wrong-key", "the-right-key"):
+            assert main(["--url", server.url, "--api-key", key, "--out", "out"]) == 1
+            written = Path("out/verify.json").read_text()
+            said = "".join([written, *capsys.readouterr()])
+            assert "***" in said
+            assert key not in said
+
+
+def test_own_chats_go_through_the_servers_template():
+    Path("chats.jsonl").write_text('{"system": "a", "prompt": "b"}')
+    with serving(**SMALL) as server:
+        assert main(["--url", server.url, "--prompts", "chats.jsonl"]) == 0
+    assert list(b"<system>a<user>b") in [body.get("prompt") for _, body in server.requests]
 
 
 def test_record_then_compare_with_own_prompts_and_a_key(capsys):
@@ -139,6 +170,8 @@ def test_a_fault_that_only_loses_drafts_fails(capsys):
         (["--model", "m", "--calibration", "notes.txt"], "not valid JSON"),
         (["--model", "m", "--prompts", "missing.txt"], "Cannot read the prompts"),
         (["--model", "m", "--record", "notes.txt"], "replaces only a recording"),
+        (["--model", "m", "--long-context", "4096"], "65,792 tokens or more"),
+        (["--model", "m", "--long-context", "--reference", "r.json"], "context with --record"),
         (["--model", "m", "--record", "."], "is a folder"),
         (["--model", "m", "--record", "notes.txt/ref.json"], "Cannot write"),
         (["--model", "m", "--reference", "r.json", "--prompts", "notes.txt"], "with --record"),

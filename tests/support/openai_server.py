@@ -45,6 +45,8 @@ class Behaviour:
     # How often the draft at each position is accepted in a completion. None: MTP is off.
     acceptance: tuple[float, ...] | None = None
     rows_of_drafts: int = 0
+    arguments: tuple[str, ...] = ('{"city": "Lis', 'bon"}')  # Of a streamed tool call.
+    structured: str = '{"stops": ["a", "b", "c", "d"], "by": "ferry"}'
     # Rewrites each non-streamed completion before it is sent.
     tamper: Callable[[dict], None] = lambda choice: None
     requests: list = field(default_factory=list)
@@ -100,11 +102,18 @@ def _draft_metrics(behaviour):
 
 def _reply(behaviour, body):
     question = str(body["messages"][-1]["content"])
+    if "structured_outputs" in body or ("response_format" in body and behaviour.understands):
+        return {"content": behaviour.structured}
     if not behaviour.understands:
         return {"content": "!!!!"}
+    if body["messages"][-1]["role"] == "tool":
+        return {"content": f"It says {question}"}
     if body.get("tools"):
         call = {"name": body["tools"][0]["function"]["name"], "arguments": '{"city": "Lisbon"}'}
-        return {"content": None, "tool_calls": [{"type": "function", "function": call}]}
+        return {
+            "content": None,
+            "tool_calls": [{"index": 0, "id": "c", "type": "function", "function": call}],
+        }
     needle = question.partition("safe is ")[2][:6]
     return {"content": needle or ("Paris" if "France" in question else "42")}
 
@@ -143,6 +152,11 @@ class _Handler(BaseHTTPRequestHandler):
             deltas = [{"delta": _reply(behaviour, body)}]
             deltas += [{"delta": {"content": "a"}}] * (count - 2)
             deltas += [{"delta": {}, "finish_reason": behaviour.finish_reason}]
+            if (calls := deltas[0]["delta"].get("tool_calls")) and not body.get("ignore_eos"):
+                calls[0]["function"]["arguments"] = ""
+                pieces = [{"index": 0, "function": {"arguments": a}} for a in behaviour.arguments]
+                deltas[1:] = [{"delta": {"tool_calls": [piece]}} for piece in pieces]
+                deltas += [{"delta": {}, "finish_reason": "tool_calls"}]
             usage = {"choices": [], "usage": {"prompt_tokens": 9, "completion_tokens": count}}
             self._stream([*({"choices": [delta]} for delta in deltas), usage])
         elif self.path == "/v1/chat/completions":
@@ -154,7 +168,8 @@ class _Handler(BaseHTTPRequestHandler):
             totals = _METRICS.format(behaviour.drafts, behaviour.drafts * 1.5)
             self._send(200, start + totals + _draft_metrics(behaviour))
         elif behaviour.extensions and self.path == "/tokenize":
-            self._send(200, {"tokens": list(body["prompt"].encode())})
+            turns = (f"<{each['role']}>{each['content']}" for each in body.get("messages", ()))
+            self._send(200, {"tokens": list(body.get("prompt", "".join(turns)).encode())})
         else:
             self._send(404, {"error": "Not found"})
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from prometheus_client.parser import text_string_to_metric_families
 
 from glmpatch.evaluation.client import Client, ServerError
+from glmpatch.evaluation.gate.prompts import LONG_BEYOND
 
 _VERIFIED = "vllm:spec_decode_num_verified_tokens_per_pos_total"
 _ACCEPTED = "vllm:spec_decode_num_accepted_tokens_per_pos_total"
@@ -43,6 +44,11 @@ class AcceptanceRow:
     measured: float
     reference: float
     limit: float
+    long: bool
+
+    @property
+    def name(self) -> str:
+        return f"draft {self.position}" + f" at a context over {LONG_BEYOND}" * self.long
 
 
 def read_counters(client: Client) -> Counters:
@@ -66,14 +72,17 @@ def between(before: Counters, after: Counters) -> Acceptance | None:
     return found
 
 
-def compare(reference: Acceptance, candidate: Acceptance) -> list[AcceptanceRow]:
+def compare(
+    reference: Acceptance | None, candidate: Acceptance | None, *, long: bool
+) -> list[AcceptanceRow]:
     """Position by position, so that the two may draft rows of different lengths."""
     rows = []
-    for position, (expected, found) in enumerate(zip(reference, candidate, strict=False), 1):
+    pairs = zip(reference or (), candidate or (), strict=False)
+    for position, (expected, found) in enumerate(pairs, 1):
         pooled = (expected.accepted + found.accepted) / (expected.verified + found.verified)
         deviation = math.sqrt(pooled * (1 - pooled) * (1 / expected.verified + 1 / found.verified))
         limit = max(0.0, (1 - _ALLOWED_LOSS) * expected.rate - _DEVIATIONS * deviation)
-        rows.append(AcceptanceRow(position, found.verified, found.rate, expected.rate, limit))
+        rows.append(AcceptanceRow(position, found.verified, found.rate, expected.rate, limit, long))
     return rows
 
 

@@ -1,15 +1,18 @@
 """Check that a server works, and that it gives the same answers as a reference."""
 
 import argparse
+import math
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation import target as targets
 from glmpatch.evaluation.client import Client
+from glmpatch.evaluation.gate.prompts import LONG_BEYOND, SHORTEST_LONG, Own
 from glmpatch.evaluation.gate.recording import FILE, Recording
 from glmpatch.evaluation.gate.steps import Verification, second_configuration
-from glmpatch.evaluation.prompt_file import read_prompts
+from glmpatch.evaluation.prompt_file import read_requests
 from glmpatch.evaluation.target import STOCK, Server, Target
 from glmpatch.host.files import make_writable
 
@@ -33,19 +36,27 @@ def main(argv: Sequence[str] | None = None) -> int:
     gate.add_argument("--reference-api-key", help="the key for those two URLs")
     gate.add_argument("--bf16", action="store_true", help="the reference is the BF16 model")
     gate.add_argument("--exact", action="store_true", help="demand identical answers")
-    gate.add_argument("--prompts", type=Path, metavar="FILE", help="add your own: text or JSONL")
+    gate.add_argument("--prompts", type=Path, metavar="FILE", help="add your own prompts or chats")
+    gate.add_argument(
+        "--long-context",
+        type=int,
+        nargs="?",
+        const=math.inf,
+        metavar="TOKENS",
+        help=f"add cached contexts past {LONG_BEYOND:,}, up to this (default: the server's limit)",
+    )
     return targets.run_script(parser, _run, argv)
 
 
 def _run(args: argparse.Namespace) -> int:
     _check_options(args)
-    own = read_prompts(args.prompts) if args.prompts else []
+    own = read_requests(args.prompts) if args.prompts else []
     target = targets.from_arguments(args, "verify")
     steps = Verification(target.out)
     if target.url and not (args.reference or args.record):
         with target.serve("server") as server:
             steps.check(server)
-            steps.record(server, own, repeat=False)
+            steps.record(server, own, repeat=False, long_context=args.long_context)
         print("Every answer was whole and finite. Nothing was compared: that needs --reference.")
     elif args.record:
         _make_reference(args, target, steps, own, args.record)
@@ -61,8 +72,11 @@ def _run(args: argparse.Namespace) -> int:
 
 def _check_options(args: argparse.Namespace) -> None:
     running = args.url or args.no_server
-    if args.prompts and args.reference and not _is_url(args.reference):
-        raise GlmpatchError("A recording holds its own prompts: give --prompts with --record.")
+    if args.long_context is not None and args.long_context < SHORTEST_LONG:
+        raise GlmpatchError(f"--long-context takes {SHORTEST_LONG:,} tokens or more.")
+    if (args.prompts or args.long_context) and args.reference and not _is_url(args.reference):
+        option = "--prompts" if args.prompts else "--long-context"
+        raise GlmpatchError(f"A recording holds its own prompts: give {option} with --record.")
     if args.exact and (args.record or (running and not args.reference)):
         raise GlmpatchError("--exact needs something to compare with: give --reference.")
     if args.calibration and running and not (args.reference or args.record):
@@ -83,21 +97,22 @@ def _check_options(args: argparse.Namespace) -> None:
 
 
 def _make_reference(
-    args: argparse.Namespace, target: Target, steps: Verification, own: Sequence[str], path: Path
+    args: argparse.Namespace, target: Target, steps: Verification, own: Own, path: Path
 ) -> Recording:
     """Load or record the reference, calibrate it, and keep it at `path`."""
     stored = args.calibration and not _is_url(args.calibration)
     second = Recording.load(Path(args.calibration)) if stored else None
     needs_calibration = not (args.calibration or args.exact or args.bf16)
     can_restart = not (args.reference or target.url)
+    record = partial(steps.record, own=own, long_context=args.long_context)
     if args.reference and not _is_url(args.reference):
         reference = Recording.load(Path(args.reference))
     elif args.reference:
-        reference = steps.record(_remote(args.reference, args), own, repeat=needs_calibration)
+        reference = record(_remote(args.reference, args), repeat=needs_calibration)
     else:
         with target.serve("stock", STOCK) as server:
             steps.check(server)
-            reference = steps.record(server, own, repeat=needs_calibration and not can_restart)
+            reference = record(server, repeat=needs_calibration and not can_restart)
     reference.bf16 |= args.bf16
     reference.save(path)  # Now, since what follows can fail and this took GPU time.
 

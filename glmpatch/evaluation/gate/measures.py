@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from glmpatch.evaluation.gate.prompts import SPARSE_BEYOND, PromptSet
+from glmpatch.evaluation.gate.prompts import LONG_BEYOND, SPARSE_BEYOND, PromptSet
 from glmpatch.evaluation.gate.recording import Answer, Answers, Distribution
 
 PREFILL, ALONE, BATCHED = PHASES = ("prefill", "decode alone", "decode batched")
@@ -19,8 +19,15 @@ class Group:
 
     sparse: bool
     phase: str
+    long: bool = False
+
+    @classmethod
+    def at(cls, context: int, phase: str) -> "Group":
+        return cls(context > SPARSE_BEYOND, phase, context > LONG_BEYOND)
 
     def __str__(self) -> str:
+        if self.long:
+            return f"{self.phase}, context over {LONG_BEYOND}"
         return f"{self.phase}, context {'over' if self.sparse else 'up to'} {SPARSE_BEYOND}"
 
 
@@ -77,16 +84,16 @@ def distances_by_group(
         for (_, length), first, second in zip(batch.prompts, expected, actual, strict=True):
             for group, p, q in _comparable(length, decode, first, second):
                 groups[group].append(distance(p, q))
-    return dict(sorted(groups.items()))
+    return dict(sorted(groups.items(), key=lambda item: (item[0].long, item[0])))
 
 
 def _comparable(
     length: int, decode: str, first: Answer, second: Answer
 ) -> Iterator[tuple[Group, Distribution, Distribution]]:
     for context, (p, q) in enumerate(zip(first.echoed, second.echoed, strict=False), 1):
-        yield Group(context > SPARSE_BEYOND, PREFILL), p, q
+        yield Group.at(context, PREFILL), p, q
     for step, (p, q) in enumerate(zip(first.top, second.top, strict=False)):
-        yield Group(length + step > SPARSE_BEYOND, decode if step else PREFILL), p, q
+        yield Group.at(length + step, decode if step else PREFILL), p, q
         if first.tokens[step] != second.tokens[step]:
             return
 

@@ -5,20 +5,26 @@ short continuations, from many prefixes of one text. The prefix cache makes thos
 request depends on another server's answer, so a recording can be compared with any other.
 """
 
+import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation import texts
-from glmpatch.evaluation.client import Client
+from glmpatch.evaluation.client import Client, ServerError
+from glmpatch.evaluation.prompt_layouts import Prompt
 
 SPARSE_BEYOND = 2048
 """Up to this context every key is attended; beyond it the indexer selects."""
+LONG_BEYOND = 65_536
+"""Several faults with MTP have shown only beyond this context."""
+SHORTEST_LONG = LONG_BEYOND + 256
 
 _SEED = 52
 _NEW_TOKENS = 8
 _LENGTHS = (1, SPARSE_BEYOND - 1, SPARSE_BEYOND, SPARSE_BEYOND + 1, 8192, 33_000)
+_LONG_STRIDE = 131_072  # A request prefills no more than this, to stay inside its time limit.
 _LONGEST_ECHO = SPARSE_BEYOND + 384
 # Most fall between the sizes of the CUDA graphs, so their batches have padded rows.
 _BATCH_SIZES = (3, 5, 7, 13, 27)
@@ -43,6 +49,8 @@ _SCRIPTS = (
     "Ένας φούρναρης μέτρησε το αλεύρι δύο φορές. 🍐🚢",
 )
 
+Own = Sequence[str | Prompt]
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -55,6 +63,10 @@ class Batch:
     prompts: list[tuple[str, int]]
     new_tokens: int = _NEW_TOKENS
     echo: bool = False
+
+    @property
+    def is_long(self) -> bool:
+        return any(length + self.new_tokens > LONG_BEYOND for _, length in self.prompts)
 
 
 @dataclass(frozen=True)
@@ -71,8 +83,11 @@ class PromptSet:
         return max(n + batch.new_tokens for batch in self.batches for _, n in batch.prompts)
 
 
-def build(client: Client, own: Sequence[str] = ()) -> PromptSet:
-    """Make the prompts that fit the server's context, followed by the user's `own`."""
+def build(client: Client, own: Own = (), long_context: float | None = None) -> PromptSet:
+    """Make the prompts that fit the server's context, followed by the user's `own`.
+
+    `long_context` adds cached contexts up to that many tokens; infinity means all that fit.
+    """
     rng = random.Random(_SEED)
     # Without the server's tokenizer, lengths are estimates: leave room for that.
     exact = isinstance(texts.tokenize(client, "a b c")[0], int)
@@ -115,11 +130,56 @@ def build(client: Client, own: Sequence[str] = ()) -> PromptSet:
         Batch("all lengths", [(f"{n} tokens", len(pool[f"{n} tokens"])) for n in fitting])
     )
 
-    for number, text in enumerate(own, 1):
+    if long_context:
+        longest = _longest(client, long_context, room)
+        pool["long"] = prose(_LENGTHS[-1])
+        while len(pool["long"]) < longest:  # In pieces, each of which the server could take.
+            pool["long"] += prose(_LENGTHS[-1])  # type: ignore[arg-type]
+        del pool["long"][longest:]
+        batches += _long_batches(longest, rng)
+
+    for number, prompt in enumerate(own, 1):
         name = f"own prompt {number}"
-        pool[name] = texts.tokenize(client, text)
+        pool[name] = _tokenize(client, Prompt(prompt) if isinstance(prompt, str) else prompt)
         length = len(pool[name])
         if length > room:
             raise GlmpatchError(f"Your prompt {number} has {length:,} tokens; {room:,} would fit.")
         batches.append(Batch(name, [(name, length)], 4 * _NEW_TOKENS, length <= _LONGEST_ECHO))
     return PromptSet(pool, batches, notes)
+
+
+def _longest(client: Client, wanted: float, room: int) -> int:
+    if wanted == math.inf and client.context is None:
+        raise GlmpatchError(f"{client.url} does not state its context: give --long-context N.")
+    if room < SHORTEST_LONG or (client.context or wanted) < wanted < math.inf:
+        needed = SHORTEST_LONG + _NEW_TOKENS if wanted == math.inf else wanted
+        raise GlmpatchError(
+            f"--long-context needs a context of {needed:,} tokens or more, and the server has "
+            f"{client.context:,}. Raise its --max-model-len."
+        )
+    return int(min(wanted, room))
+
+
+def _long_batches(longest: int, rng: random.Random) -> Iterator[Batch]:
+    """Prefixes of one text, ascending, so that each finds the one before it in the cache."""
+    marks = [LONG_BEYOND, *range(_LONG_STRIDE, longest - _NEW_TOKENS, _LONG_STRIDE)]
+    # Decoding crosses each mark, and a step with drafts straddles it.
+    for mark in marks:
+        yield Batch(f"across {mark} tokens", [("long", mark - _NEW_TOKENS // 2)])
+    yield Batch(f"{longest} tokens", [("long", longest)])
+    for size in (1,) * 12 + _BATCH_SIZES * 2:
+        length = rng.choice([*marks[1:], longest, longest])
+        prompts = [("long", length - cut) for cut in rng.sample(range(1, 256), size)]
+        yield Batch(f"{size} of {length} tokens", prompts)
+
+
+def _tokenize(client: Client, prompt: Prompt) -> texts.Tokens:
+    """A chat goes through the server's template, where the server will show the result."""
+    if prompt.messages:
+        try:
+            if ids := client.json("/tokenize", prompt.chat()).get("tokens"):
+                return list(ids)
+        except ServerError as error:
+            if error.status not in (404, 405, 501):
+                raise
+    return texts.tokenize(client, prompt.text)

@@ -2,14 +2,13 @@
 
 import math
 import secrets
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from glmpatch.errors import GlmpatchError, printable
 from glmpatch.evaluation.client import Client, ServerError
 from glmpatch.evaluation.gate import acceptance
-from glmpatch.evaluation.gate.prompts import Batch, PromptSet, build
+from glmpatch.evaluation.gate.prompts import Batch, Own, PromptSet, build
 from glmpatch.evaluation.gate.recording import Answer, Calibration, Distribution, Recording
 
 _TOP = 5  # The most that OpenAI's completions API allows.
@@ -17,9 +16,11 @@ _IMPOSSIBLE = -9999.0  # How that API spells minus infinity.
 _REPEAT_THREADS = 6
 
 
-def record(client: Client, source: str, own: Sequence[str] = ()) -> Recording:
+def record(
+    client: Client, source: str, own: Own = (), long_context: float | None = None
+) -> Recording:
     """Record the server on the gate's prompts and the user's `own`."""
-    return record_prompts(client, source, build(client, own))
+    return record_prompts(client, source, build(client, own, long_context))
 
 
 def record_like(client: Client, source: str, reference: Recording) -> Recording:
@@ -37,14 +38,20 @@ def record_prompts(
             f"{client.url} takes {client.context:,}. Give both servers the same --max-model-len."
         )
     session = _Session(client, prompt_set, token_ids)
-    before = acceptance.read_counters(client)
-    answers = [session.ask(batch) for batch in prompt_set.batches]
+    answers, drafts = {}, {}
+    for long in sorted({batch.is_long for batch in prompt_set.batches}):
+        before = acceptance.read_counters(client)
+        for number, batch in enumerate(prompt_set.batches):
+            if batch.is_long == long:
+                answers[number] = session.ask(batch)
+        drafts[long] = acceptance.between(before, acceptance.read_counters(client))
     return Recording(
         source=source,
         token_ids=session.token_ids,
         prompt_set=prompt_set,
-        answers=answers,
-        acceptance=acceptance.between(before, acceptance.read_counters(client)),
+        answers=[answers[number] for number in sorted(answers)],
+        acceptance=drafts.get(False),
+        long_acceptance=drafts.get(True),
     )
 
 

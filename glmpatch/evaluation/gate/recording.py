@@ -43,7 +43,8 @@ class Calibration:
 class Recording(BaseModel):
     """With `token_ids`, tokens are spelt "token_id:17"; otherwise they are text.
 
-    `acceptance` is None with no MTP, and `patches`, those at work, where nobody could tell.
+    `acceptance` is None with no MTP; `long_acceptance` counts the long contexts apart. `patches`
+    are those at work, or None where nobody could tell.
     """
 
     format: str = _FORMAT
@@ -54,6 +55,7 @@ class Recording(BaseModel):
     answers: Answers
     calibration: Calibration | None = None
     acceptance: Acceptance | None = None
+    long_acceptance: Acceptance | None = None
     patches: list[str] | None = None
 
     @model_validator(mode="after")
@@ -66,7 +68,8 @@ class Recording(BaseModel):
             whole = all(0 < len(a.tokens) == len(a.top) for batch in answers for a in batch)
             if not whole or [len(batch) for batch in answers] != sizes or 0 in sizes:
                 raise ValueError("answers are missing")
-        if not all(0 <= d.accepted <= d.verified and d.verified for d in self.acceptance or ()):
+        drafts = [*(self.acceptance or ()), *(self.long_acceptance or ())]
+        if not all(0 <= each.accepted <= each.verified and each.verified for each in drafts):
             raise ValueError("the counts of drafts are impossible")
         return self
 

@@ -3,13 +3,17 @@
 import json
 import random
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
+
+import jsonschema
 
 from glmpatch.errors import printable
 from glmpatch.evaluation import texts
 from glmpatch.evaluation.client import Client, ServerError
+from glmpatch.evaluation.gate import acceptance
+from glmpatch.evaluation.redaction import hide
 
 _NEEDLE_DISTANCE = 36_000  # Tokens after the needle; an estimate, so well beyond 32K.
 _NEEDLE = "731954"
@@ -28,6 +32,18 @@ _TOOL = {
         "required": ["city"],
     },
 }
+_TOOLS = [{"type": "function", "function": _TOOL}]
+_WEATHER = "What is the weather in Lisbon right now? Use the tool."
+_TRIP = {
+    "type": "object",
+    "properties": {
+        "stops": {"type": "array", "items": {"type": "string"}, "minItems": 4, "maxItems": 4},
+        "by": {"enum": ["ferry", "train"]},
+    },
+    "required": ["stops", "by"],
+    "additionalProperties": False,
+}
+_TRIP_PATTERN = r'\{"stops": \[("[a-z ]{8,16}", ){3}"[a-z ]{8,16}"\], "by": "(ferry|train)"\}'
 
 
 @dataclass(frozen=True)
@@ -37,7 +53,7 @@ class Check:
     detail: str = ""
 
     def __str__(self) -> str:
-        return f"{self.name:18}{self.outcome}{': ' if self.detail else ''}{self.detail}"
+        return f"{self.name:20}{self.outcome}{': ' if self.detail else ''}{self.detail}"
 
 
 class NotApplicableError(Exception):
@@ -58,11 +74,13 @@ def run_check(name: str, check: Callable[[], object]) -> Check:
 
 
 def run_checks(client: Client, *, synthetic: bool) -> Iterator[Check]:
-    for name, check in {**_API_CHECKS, **_MEANING_CHECKS}.items():
+    structured = {"structured output": partial(_structured_output, synthetic=synthetic)}
+    for name, check in {**_API_CHECKS, **structured, **_MEANING_CHECKS}.items():
         if synthetic and name in _MEANING_CHECKS:
             yield Check(name, "not applicable", "the weights are synthetic")
         else:
-            yield run_check(name, partial(check, client))
+            found = run_check(name, partial(check, client))
+            yield replace(found, detail=hide(found.detail, [client.api_key]))
 
 
 def _expect(condition: object, problem: str, answer: object) -> None:
@@ -103,32 +121,95 @@ def _streaming(client: Client) -> None:
     _expect(choices[-1].get("finish_reason"), "no finish reason", choices[-1])
 
 
-def _ask(client: Client, question: str, **options: object) -> dict[str, Any]:
-    body = {
-        "messages": [{"role": "user", "content": question}],
-        "max_tokens": _ANSWER_TOKENS,
-        "temperature": 0,
-    }
-    return dict(client.json("/v1/chat/completions", body | options)["choices"][0]["message"])
+def _request(question: str, *later: dict[str, Any], **options: object) -> dict[str, Any]:
+    messages = [{"role": "user", "content": question}, *later]
+    return {"messages": messages, "max_tokens": _ANSWER_TOKENS, "temperature": 0, **options}
 
 
-def _expect_answer(client: Client, question: str, expected: str) -> None:
-    content = _ask(client, question).get("content") or ""
+def _ask(client: Client, request: dict[str, Any]) -> dict[str, Any]:
+    return dict(client.json("/v1/chat/completions", request)["choices"][0]["message"])
+
+
+def _expect_answer(client: Client, request: dict[str, Any], expected: str) -> None:
+    content = _ask(client, request).get("content") or ""
     _expect(expected in content.lower(), f'the answer lacks "{expected}"', content)
 
 
 def _coherence(client: Client) -> None:
     for question, expected in _QUESTIONS.items():
-        _expect_answer(client, question, expected)
+        _expect_answer(client, _request(question), expected)
+
+
+def _expect_weather_call(name: str, arguments: str) -> None:
+    call = f"{name}({arguments})"
+    city = _json_object(arguments, "the arguments are no JSON object").get("city")
+    _expect(name == _TOOL["name"] and "lisb" in str(city).lower(), "wrong call", call)
+
+
+def _json_object(text: str, problem: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    _expect(isinstance(value, dict), problem, text)
+    return dict(value)
 
 
 def _tool_call(client: Client) -> None:
-    tools = [{"type": "function", "function": _TOOL}]
-    message = _ask(client, "What is the weather in Lisbon right now? Use the tool.", tools=tools)
+    message = _ask(client, _request(_WEATHER, tools=_TOOLS))
     _expect(message.get("tool_calls"), "no tool was called", message)
     call = message["tool_calls"][0]["function"]
-    city = json.loads(call["arguments"])["city"]
-    _expect(call["name"] == _TOOL["name"] and "lisb" in city.lower(), "wrong call", call)
+    _expect_weather_call(call["name"], call["arguments"])
+
+
+def _streamed_tool_call(client: Client) -> None:
+    """With MTP, several tokens arrive at once, and a parser may lose or repeat a piece."""
+    events = client.events("/v1/chat/completions", _request(_WEATHER, tools=_TOOLS))
+    choices = [choice for event in events for choice in event["choices"]]
+    calls = [call for choice in choices for call in choice["delta"].get("tool_calls") or ()]
+    text = "".join(choice["delta"].get("content") or "" for choice in choices)
+    _expect(calls, "no tool was called", text)
+    _expect("<tool_call>" not in text and "<arg_" not in text, "markup leaked as text", text)
+    _expect(calls[0].get("id"), "the call has no id", calls[0])
+    pieces = [call.get("function") or {} for call in calls if call["index"] == calls[0]["index"]]
+    name, arguments = ("".join(p.get(key) or "" for p in pieces) for key in ("name", "arguments"))
+    _expect_weather_call(name, arguments)
+    _expect(choices[-1].get("finish_reason") == "tool_calls", "wrong finish reason", choices[-1])
+
+
+def _tool_result(client: Client) -> None:
+    function = {"name": _TOOL["name"], "arguments": '{"city": "Lisbon"}'}
+    call = {"id": "call_1", "type": "function", "function": function}
+    request = _request(
+        _WEATHER,
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": call["id"], "content": '{"celsius": 23, "sky": "clear"}'},
+        tools=_TOOLS,
+    )
+    _expect_answer(client, request, "23")
+
+
+def _structured_output(client: Client, *, synthetic: bool) -> str:
+    """The grammar must hold across drafts, and begin where the reasoning ends."""
+    options: dict[str, object] = {
+        "response_format": {"type": "json_schema", "json_schema": {"name": "trip", "schema": _TRIP}}
+    }
+    if synthetic:  # Noise would never stop reasoning, or writing the white space that JSON allows.
+        options = {
+            "structured_outputs": {"regex": _TRIP_PATTERN},
+            "chat_template_kwargs": {"enable_thinking": False},
+        }
+    before = acceptance.read_counters(client)
+    message = _ask(client, _request("Plan a trip of four stops from Lisbon, in JSON.", **options))
+    drafts = acceptance.between(before, acceptance.read_counters(client))
+    text = message.get("content") or ""
+    try:
+        jsonschema.validate(_json_object(text, "the answer is no JSON object"), _TRIP)
+    except jsonschema.ValidationError as error:
+        raise ServerError(f"the answer breaks its schema: {printable(error.message)}") from error
+    return (
+        f"with MTP, over {drafts[0].verified} steps" if drafts else "the server counted no drafts"
+    )
 
 
 def _needle(client: Client) -> None:
@@ -142,7 +223,7 @@ def _needle(client: Client) -> None:
         + texts.write(texts.sentence, rng, int(_NEEDLE_DISTANCE * width))
         + "\n\nWhat is the code of the lighthouse safe? Answer with the digits only."
     )
-    _expect_answer(client, question, _NEEDLE)
+    _expect_answer(client, _request(question), _NEEDLE)
 
 
 _API_CHECKS: dict[str, Callable[[Client], object]] = {
@@ -152,4 +233,10 @@ _API_CHECKS: dict[str, Callable[[Client], object]] = {
     "chat": _chat,
     "streaming": _streaming,
 }
-_MEANING_CHECKS = {"coherent answers": _coherence, "tool call": _tool_call, "needle": _needle}
+_MEANING_CHECKS = {
+    "coherent answers": _coherence,
+    "tool call": _tool_call,
+    "streamed tool call": _streamed_tool_call,
+    "tool result": _tool_result,
+    "needle": _needle,
+}

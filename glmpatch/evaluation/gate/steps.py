@@ -1,6 +1,5 @@
 """The steps of a verification. Each prints its findings and adds them to verify.json."""
 
-from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from urllib.parse import urlsplit
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation.client import ServerError
 from glmpatch.evaluation.gate import recorder, sanity
+from glmpatch.evaluation.gate.prompts import Own
 from glmpatch.evaluation.gate.recording import Recording
 from glmpatch.evaluation.gate.verdict import Verdict, judge, reference_failures
 from glmpatch.evaluation.target import Server
@@ -51,10 +51,13 @@ class Verification:
         if failed := [check.name for check in checks if check.outcome == "failed"]:
             raise GlmpatchError(f"{server.label} failed these checks: {', '.join(failed)}.")
 
-    def record(self, server: Server, own: Sequence[str], *, repeat: bool) -> Recording:
+    def record(
+        self, server: Server, own: Own, *, repeat: bool, long_context: float | None = None
+    ) -> Recording:
         """With `repeat`, a second pass on the same server calibrates the recording."""
         print(f"Recording {server.label}", flush=True)
-        recording = self._with_patches(server, recorder.record(server.client, server.label, own))
+        recording = recorder.record(server.client, server.label, own, long_context)
+        recording = self._with_patches(server, recording)
         for note in recording.prompt_set.notes:
             print(f"  {note}")
         return recorder.with_repeat(server.client, recording) if repeat else recording

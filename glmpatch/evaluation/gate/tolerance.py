@@ -6,6 +6,7 @@ from dataclasses import astuple, dataclass
 
 from glmpatch.errors import printable
 from glmpatch.evaluation.gate.measures import PHASES, Distance, Group, distances_by_group, summarise
+from glmpatch.evaluation.gate.prompts import LONG_BEYOND, SPARSE_BEYOND
 from glmpatch.evaluation.gate.recording import Recording
 
 # A server may drift this many times as far as the second correct configuration does.
@@ -50,7 +51,7 @@ class Tolerance:
         )
 
 
-_GROUPS = [Group(sparse, phase) for sparse in (False, True) for phase in PHASES]
+_GROUPS = [Group.at(n + 1, phase) for n in (0, SPARSE_BEYOND, LONG_BEYOND) for phase in PHASES]
 EXACT = Tolerance("none (--exact)", dict.fromkeys(_GROUPS, Distance(0, 0, 0, 0)), exact=True)
 WIDEST = Tolerance("the ceiling", dict.fromkeys(_GROUPS, _CEILING))
 
@@ -80,7 +81,11 @@ def tolerance_for(reference: Recording) -> Tolerance:
     expected = {}
     for group in _GROUPS:
         # Prefill and decode read the same cache, so each may show noise that all can have.
-        samples = [found for other, found in noise.items() if other.sparse == group.sparse]
+        samples = [
+            found
+            for other, found in noise.items()
+            if other.sparse == group.sparse and other.long <= group.long
+        ]
         worst = _worst([*samples, pooled])
         expected[group] = Distance(
             drift=_MARGIN * worst.drift,

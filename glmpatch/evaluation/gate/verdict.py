@@ -74,7 +74,7 @@ class Verdict:
                 + f"{got.drift:.4f} ({limit.drift:.4f})".rjust(20)
             )
         lines += [
-            f"MTP's draft {each.position}: {each.measured:.1%} of {each.drafts} accepted "
+            f"MTP's {each.name}: {each.measured:.1%} of {each.drafts} accepted "
             f"({each.limit:.1%}); the reference accepted {each.reference:.1%}"
             for each in self.acceptance
         ]
@@ -107,9 +107,10 @@ def judge(reference: Recording, candidate: Recording, *, exact: bool = False) ->
         failures.append("The server scored other prompt positions than the reference did.")
     if unlikely := _not_greedy(candidate.answers):
         failures.append(f"{unlikely} greedy tokens are not the server's own likeliest token.")
-    drafts = acceptance.compare(reference.acceptance or [], candidate.acceptance or [])
+    drafts = acceptance.compare(reference.acceptance, candidate.acceptance, long=False)
+    drafts += acceptance.compare(reference.long_acceptance, candidate.long_acceptance, long=True)
     failures += [
-        f"MTP: draft {row.position} is accepted {row.measured:.1%} of the time, against the "
+        f"MTP: {row.name} is accepted {row.measured:.1%} of the time, against the "
         f"reference's {row.reference:.1%} and a limit of {row.limit:.1%}."
         for row in drafts
         if row.measured < row.limit
