@@ -31,6 +31,7 @@ from glmpatch import plan  # noqa: E402
 from glmpatch.checkpoint import configs, generated  # noqa: E402
 from glmpatch.checkpoint.loader import GeneratedLoader  # noqa: E402
 from glmpatch.ops import OPS  # noqa: E402
+from glmpatch.ops.setup import Setup  # noqa: E402
 from glmpatch.patching import receipts  # noqa: E402
 from glmpatch.plan.entry import Key  # noqa: E402
 from glmpatch.plan.store import write_plan  # noqa: E402
@@ -72,8 +73,8 @@ class Rank:
         ranks = self.config.parallel_config.tensor_parallel_size
         shape = plan.Shape.from_config(self.hf_config.to_dict(), ranks)
         made = (plan.Row(n, config and asdict(config), "slower") for n, config in rows.items())
-        named = self.config.kernel_config.moe_backend
-        backends = {} if named == "auto" else {"moe": named}
+        attention, moe = self.config.attention_config.backend, self.config.kernel_config.moe_backend
+        backends = Setup({}, ranks, "fp8", attention.name if attention else "auto", moe).backends
         key = Key.current(OPS[op], GPU, shape, cache_format, ranks, backends)
         self._entries.append(plan.Entry(key, tuple(made)))
         write_plan(plan.store.plan_paths()[0], self._entries)
