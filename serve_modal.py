@@ -1,12 +1,15 @@
 """GLM-5.2 NVFP4 on one Modal node. See docs/modal.md.
 
-modal run serve_modal.py::prepare                 # download on a CPU, tune on one GPU
+modal run serve_modal.py::prepare                 # download and rehearse on a CPU, tune on one GPU
 modal deploy --strategy recreate serve_modal.py   # the authenticated endpoint
 modal run serve_modal.py::optimize                # or ::verify, or ::benchmark
 """
 
 import os
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,25 +17,38 @@ from typing import Any
 import modal
 
 from glmpatch.cloud import jobs, resources, weights
+from glmpatch.cloud.attempts import ATTEMPTS
 from glmpatch.cloud.resources import CACHE, RUNS, WEIGHTS, commit
-from glmpatch.cloud.settings import NODE_GPUS, Settings, cost_notice
+from glmpatch.cloud.settings import Settings, cost_notice
 from glmpatch.errors import GlmpatchError
+from glmpatch.host.gpus import NODE_GPUS
 
-try:
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except GlmpatchError as error:
+        raise SystemExit(f"glmpatch: {error}") from None
+
+
+with _plain_errors():
     SETTINGS = Settings.read(os.environ)
-except GlmpatchError as error:
-    raise SystemExit(f"glmpatch: {error}") from None
+if SETTINGS.left_home and modal.is_local():
+    print(f"glmpatch: not passed on to Modal: {', '.join(SETTINGS.left_home)}", file=sys.stderr)
 
+APP = "glmpatch"
 PORT = 8000
 MINUTE = 60
 PLAN_LIMIT_S = 15 * MINUTE
 START_LIMIT_S = 40 * MINUTE
-JOB_LIMIT_S = 120 * MINUTE
+REHEARSAL_LIMIT_S = 30 * MINUTE
 SERVER_SCALING: dict[str, Any] = {"max_containers": 1, "scaledown_window": 10 * MINUTE}
 
 # A container reads the volumes as they were at its start, so none is used twice.
 _ONCE: dict[str, Any] = {"max_containers": 1, "single_use_containers": True}
 _NODE: dict[str, Any] = {"gpu": f"{SETTINGS.gpu}:{NODE_GPUS}", "cpu": 32, "memory": 256 * 1024}
+# Modal stores `env` as a Secret.
 _OFFLINE: dict[str, Any] = {
     "env": SETTINGS.environment | resources.GPU_ENVIRONMENT,
     "volumes": {
@@ -42,7 +58,7 @@ _OFFLINE: dict[str, Any] = {
     },
 }
 
-app = modal.App("glmpatch", image=resources.image())
+app = modal.App(APP, image=resources.image())
 
 
 def _model() -> Path:
@@ -57,7 +73,7 @@ def _run_job(job: jobs.Job, *, dry: bool) -> int:
             runs=Path(RUNS),
             model=_model(),
             vllm_args=SETTINGS.vllm_args,
-            limit_s=JOB_LIMIT_S - 3 * MINUTE,  # Time to stop the server and keep the results.
+            limit_s=job.limit_s - 3 * MINUTE,  # Time to stop the server and keep the results.
             dry_for=SETTINGS.gpu if dry else None,
         )
     finally:
@@ -74,14 +90,32 @@ def _run_job(job: jobs.Job, *, dry: bool) -> int:
     **_ONCE,
 )
 def download() -> None:
-    """Fetch and audit the checkpoint, with no GPU."""
-    weights.download(Path(WEIGHTS), SETTINGS.hub_id, partial(commit, resources.weights_volume))
+    """Fetch and audit the checkpoint, with no GPU. One that cannot be served is not fetched."""
+    from glmpatch.cloud.checks import check_outline
+
+    weights.download(
+        Path(WEIGHTS),
+        SETTINGS.hub_id,
+        partial(commit, resources.weights_volume),
+        lambda folder: check_outline(folder, SETTINGS.vllm_args, SETTINGS.gpu),
+    )
 
 
 @app.function(cpu=2, memory=8 * 1024, timeout=10 * MINUTE, **_OFFLINE, **_ONCE)
 def check_job(job: jobs.Job) -> int:
     """Put the job's files on the volume, and find on a CPU whatever is wrong with its input."""
     return _run_job(jobs.stage(job, Path(RUNS)), dry=True)
+
+
+@app.function(cpu=16, memory=64 * 1024, timeout=REHEARSAL_LIMIT_S, **_OFFLINE, **_ONCE)
+def rehearse() -> None:
+    """Compile on a CPU what the plan will try, with this image's toolchain."""
+    from glmpatch.cloud.checks import check_image
+
+    try:
+        check_image(resources.ROOT, SETTINGS.gpu, REHEARSAL_LIMIT_S - 3 * MINUTE)
+    finally:
+        commit(resources.cache_volume)
 
 
 @app.function(
@@ -97,6 +131,7 @@ def plan() -> None:
     """Make the kernel plan on one GPU, so that eight do not wait for it."""
     from glmpatch.cloud.node import make_plan
 
+    resources.count_attempt()
     print(_PLAN_COST, flush=True)
     try:
         make_plan(_model(), SETTINGS.vllm_args)
@@ -104,10 +139,11 @@ def plan() -> None:
         commit(resources.cache_volume)
 
 
-@app.function(timeout=JOB_LIMIT_S, block_network=True, **_NODE, **_OFFLINE, **_ONCE)
+@app.function(timeout=jobs.LIMIT_S, block_network=True, **_NODE, **_OFFLINE, **_ONCE)
 def run_job(job: jobs.Job) -> int:
     """Run a script on the node, against servers on its own loopback."""
-    print(_JOB_COST, flush=True)
+    resources.count_attempt()
+    print(_job_cost(job), flush=True)
     return _run_job(job, dry=False)
 
 
@@ -138,17 +174,36 @@ class Server:
         self.node.stop()
 
 
-_PLAN_COST = cost_notice("The plan", 1, PLAN_LIMIT_S)
-_JOB_COST = cost_notice("The job", NODE_GPUS, JOB_LIMIT_S)
+def _job_cost(job: jobs.Job) -> str:
+    return cost_notice("The job", NODE_GPUS, job.limit_s, ATTEMPTS)
+
+
+_PLAN_COST = cost_notice("The plan", 1, PLAN_LIMIT_S, ATTEMPTS)
 _SERVER_COST = cost_notice("Each server start", NODE_GPUS, max(SETTINGS.lifetime_s, START_LIMIT_S))
 
 
 @app.local_entrypoint()
 def prepare() -> None:
-    """Download and audit the checkpoint, check the settings, and make the plan."""
+    """Download and audit the checkpoint, check the settings and the image, and make the plan."""
     print(_PLAN_COST)
-    _prepare(jobs.Job("verify_serving.py", "prepare", [], {}))
+    with _plain_errors():
+        _prepare(jobs.Job("verify_serving.py", "prepare", [], {}))
     print(f"Ready for: modal deploy --strategy recreate serve_modal.py\n{_SERVER_COST}")
+
+
+@app.local_entrypoint()
+def warm(on: bool = True) -> None:
+    """Keep the deployed node up, with or without requests. --no-on lets it sleep again."""
+    # Not a setting of the Server: that would also wake a node for every `modal run` of this file.
+    if on:
+        print(cost_notice("Each day of a warm node", NODE_GPUS, 24 * 3600))
+        print("It has no end. To end it: modal run serve_modal.py::warm --no-on")
+    try:
+        modal.Server.from_name(APP, "Server").autoscaler.update(min_containers=int(on))
+    except modal.exception.NotFoundError:
+        raise SystemExit(
+            "glmpatch: first: modal deploy --strategy recreate serve_modal.py"
+        ) from None
 
 
 @app.local_entrypoint()
@@ -170,25 +225,21 @@ def optimize(*words: str) -> None:
 
 
 def _prepare(job: jobs.Job) -> None:
-    try:
-        download.remote()
-        if check_job.remote(job):
-            raise GlmpatchError("the check failed, so no GPU was started.")
-        plan.remote()
-    except GlmpatchError as error:
-        raise SystemExit(f"glmpatch: {error}") from None
+    download.remote()
+    if check_job.remote(job):
+        raise GlmpatchError("the check failed, so no GPU was started.")
+    rehearse.remote()
+    plan.remote()
 
 
+@_plain_errors()
 def _on_the_node(script: str, words: Sequence[str]) -> None:
-    try:
-        job, home = jobs.describe(script, words)
-    except GlmpatchError as error:
-        raise SystemExit(f"glmpatch: {error}") from None
-    print(_PLAN_COST, _JOB_COST, sep="\n")
+    job, home = jobs.describe(script, jobs.as_typed(words, sys.argv))
+    print(_PLAN_COST, _job_cost(job), sep="\n")
     _prepare(job)
-    print(f"If this is cut off: modal volume get glmpatch-runs {job.name}")
+    print(f"If this is cut off, or files are missing: modal volume get glmpatch-runs {job.name}")
     try:
-        code = run_job.remote(jobs.Job(job.script, job.name, job.words, {}))
+        code = run_job.with_options(timeout=job.limit_s).remote(replace(job, inputs={}))
     finally:
         paths = [entry.path for entry in resources.runs_volume.listdir(job.name)]
         jobs.save_files(home, ((path, resources.runs_volume.read_file(path)) for path in paths))

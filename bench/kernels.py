@@ -15,12 +15,13 @@ import modal
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # Modal adds only this file's folder.
 
 from glmpatch.cloud import kernel_job, resources
+from glmpatch.cloud.attempts import ATTEMPTS
 from glmpatch.cloud.settings import cost_notice, gpu_name
 from glmpatch.errors import GlmpatchError
 from glmpatch.host.files import make_writable
 
 LIMIT_S = 90 * 60
-_COST = cost_notice("Tests and benchmarks", 1, LIMIT_S)
+_COST = cost_notice("Tests and benchmarks", 1, LIMIT_S, ATTEMPTS)
 
 app = modal.App("glmpatch-kernels", image=resources.image())
 
@@ -35,6 +36,7 @@ app = modal.App("glmpatch-kernels", image=resources.image())
     volumes={resources.CACHE: resources.cache_volume},
 )
 def measure(cases: list[str], tests: bool) -> tuple[dict[str, int], dict[str, bytes]]:
+    resources.count_attempt()
     print(_COST, flush=True)
     try:
         # Ends early enough to stop the last child and return what there is.
@@ -53,7 +55,10 @@ def main(gpu: str = "B200", cases: str = "", tests: bool = True, out: str = "") 
         raise SystemExit(f"glmpatch: {error}") from None
     print(_COST)
     commit = kernel_job.commit_of(resources.ROOT)
-    codes, files = measure.with_options(gpu=gpu).remote(cases.replace(",", " ").split(), tests)
+    try:
+        codes, files = measure.with_options(gpu=gpu).remote(cases.replace(",", " ").split(), tests)
+    except GlmpatchError as error:
+        raise SystemExit(f"glmpatch: {error}") from None
     kernel_job.save(files, home, commit)
     if failed := [f"{name} (exit code {code})" for name, code in codes.items() if code]:
         raise SystemExit(f"glmpatch: these parts failed: {', '.join(failed)}")

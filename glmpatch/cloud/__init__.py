@@ -1,4 +1,4 @@
 """Running on Modal. Only `resources` imports its SDK; the rest runs anywhere.
 
-An operator's machine has Modal but no vLLM, so every module but `node` loads with no other library.
+An operator's machine has Modal but no vLLM, so only `node` and `checks` need other libraries.
 """

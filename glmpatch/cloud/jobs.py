@@ -8,17 +8,28 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
+from glmpatch.cloud.settings import assumed_kind, dollars, positive
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation import ASSUME_VARIABLE
 from glmpatch.host.atomic import replace_file
 from glmpatch.host.files import make_writable
+from glmpatch.host.gpus import NODE_GPUS
 
-_FILE_OPTIONS = ("--prompts", "--reference", "--calibration", "--baseline")
+# Each takes a file, or an earlier run's folder that holds a file of this name.
+_FILE_OPTIONS = {
+    "--prompts": "",
+    "--reference": "reference.json",
+    "--calibration": "reference.json",
+    "--baseline": "results.json",
+}
 _ELSEWHERE = ("--url", "--no-server", "--model", "--port", "--record", "--")
 _STOP_GRACE_S = 70
+LIMIT_S = 120 * 60
+# What `optimize` gets beyond its budget, to stop its server and keep its results; and Modal's cap.
+_SPARE_S, _LONGEST_S = 10 * 60, 24 * 3600
 
 
 @dataclass(frozen=True)
@@ -29,32 +40,58 @@ class Job:
     name: str
     words: list[str]
     inputs: dict[str, bytes]
+    limit_s: int = LIMIT_S
+
+
+def as_typed(words: Sequence[str], argv: Sequence[str]) -> list[str]:
+    """An entry point's words, with the `--` that Modal's command line has taken out."""
+    typed = list(argv[-len(words) - 1 :])
+    return typed if "--" in typed else list(words)
 
 
 def describe(script: str, words: Sequence[str]) -> tuple[Job, Path]:
     """Turn the operator's arguments into a job, and the local folder for its results."""
-    if refused := [word for word in words if word.partition("=")[0] in _ELSEWHERE]:
+    if refused := [name for word in words if (name := word.partition("=")[0]) in _ELSEWHERE]:
         raise GlmpatchError(
-            f"{refused[0]} does not apply on Modal. Set GLMPATCH_MODAL_MODEL and "
-            "GLMPATCH_MODAL_ARGS instead. The recording comes home as reference.json."
+            f"{refused[0]} does not apply on Modal. Name the model in GLMPATCH_MODAL_MODEL, and "
+            "vLLM's arguments in GLMPATCH_MODAL_ARGS. The recording comes home as reference.json."
         )
     parser = argparse.ArgumentParser(prog=script, add_help=False, allow_abbrev=False)
     for option in (*_FILE_OPTIONS, "--out"):
         parser.add_argument(option)
     known, rest = parser.parse_known_args(words)
     inputs = {}
-    for option in _FILE_OPTIONS:
+    for option, in_folder in _FILE_OPTIONS.items():
         value = getattr(known, option[2:])
         if value is not None and (option, value) != ("--baseline", "stock"):
+            value = os.path.join(value, in_folder) if os.path.isdir(value) else value
             name = f"input-{option[2:]}{Path(value).suffix}"
             inputs[name], value = _read(option, value), name
         rest += [] if value is None else [f"{option}={value}"]
+    rest, limit_s = _budgeted(rest) if script == "optimize.py" else (rest, LIMIT_S)
     stamp = time.strftime("%Y%m%d-%H%M%S")
     home = make_writable(Path(known.out or f"runs/modal-{Path(script).stem}-{stamp}"))
     # The same --out names the same folder on the volume, so that a sweep resumes.
     digest = hashlib.sha256(os.fsencode(home.resolve())).hexdigest()[:8]
     name = re.sub(r"[^\w-]", "_", home.name, flags=re.ASCII)
-    return Job(script, f"{name}-{digest}", rest, inputs), home
+    return Job(script, f"{name}-{digest}", rest, inputs, limit_s), home
+
+
+def _budgeted(words: list[str]) -> tuple[list[str], int]:
+    """The words of `optimize` with a budget among them, and the function's limit for it."""
+    parser = argparse.ArgumentParser(prog="optimize.py", add_help=False)
+    for option in ("--minutes", "--dollars"):
+        parser.add_argument(option)
+    budget = parser.parse_known_args(words)[0]
+    if budget.minutes is not None:
+        seconds = 60 * positive(budget.minutes, "--minutes")
+    elif budget.dollars is not None:
+        seconds = positive(budget.dollars, "--dollars") / dollars(NODE_GPUS, 1)
+    else:
+        return [*words, f"--minutes={(LIMIT_S - _SPARE_S) // 60}"], LIMIT_S
+    if seconds + _SPARE_S > _LONGEST_S:
+        raise GlmpatchError("Modal ends a function after 24 hours. Give a smaller budget.")
+    return words, round(seconds) + _SPARE_S
 
 
 def _read(option: str, value: str) -> bytes:
@@ -71,7 +108,7 @@ def stage(job: Job, runs: Path) -> Job:
     folder = make_writable(runs / job.name)
     for name, content in job.inputs.items():
         (folder / name).write_bytes(content)
-    return Job(job.script, job.name, job.words, {})
+    return replace(job, inputs={})
 
 
 def run(
@@ -93,9 +130,7 @@ def run(
     argv = [sys.executable, str(project / job.script), *job.words, *options]
     variables = {"DRY_RUN": "0"}
     if dry_for:
-        # B200+ may bring a GPU with more memory, for which no fit can be ruled out.
-        assume = "" if dry_for.endswith("+") else dry_for.rstrip("!").lower()
-        variables = {"DRY_RUN": "1", ASSUME_VARIABLE: assume}
+        variables = {"DRY_RUN": "1", ASSUME_VARIABLE: assumed_kind(dry_for)}
     return run_child(argv, project, runs / job.name, limit_s, variables)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from glmpatch.cloud import attempts
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation.client import Client, ServerError
 from glmpatch.host.process_group import process_group
@@ -17,7 +18,6 @@ from glmpatch.serving.registry import running_nodes
 
 _STOP_GRACE_S = 20  # Modal kills a container 30 s after it asks it to stop.
 _POLL_S = 0.2
-_FAILED_STARTS = 2
 
 
 @dataclass
@@ -106,20 +106,18 @@ def _generates(client: Client) -> bool:
 def start_unless_it_keeps_failing(node: Node, record: Path, commit: Callable[[], None]) -> None:
     """Modal restarts a crashed container for ever, and each try would load the weights again.
 
-    `record` belongs to one deployment, and has a line for each failed start in a row.
+    `record` belongs to one deployment, and counts its failed starts in a row.
     """
-    failures = record.read_text().splitlines() if record.exists() else []
-    if len(failures) >= _FAILED_STARTS:
-        raise GlmpatchError(
-            f"Not starting after {len(failures)} failed starts. {failures[-1]} "
-            "Mend the cause and deploy again, or run: modal app stop glmpatch"
-        )
+    advice = "Mend the cause and deploy again, or run: modal app stop glmpatch"
+    attempts.begin_attempt(record, commit, advice)
     try:
         node.start()
-        record.unlink(missing_ok=True)
-    except GlmpatchError as error:
-        record.parent.mkdir(parents=True, exist_ok=True)
-        record.write_text("\n".join([*failures, str(error)]))
+        record.unlink()
+    except KeyboardInterrupt:  # Modal has asked it to stop, which is no fault of the start.
+        attempts.end_attempt(record, None)
+        raise
+    except Exception as error:
+        attempts.end_attempt(record, str(error) or repr(error))
         raise
     finally:
         commit()  # Also keeps what the start compiled.

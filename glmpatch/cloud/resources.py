@@ -1,10 +1,14 @@
 """The image and the volumes that both Modal apps use."""
 
 import shlex
+import sys
 import tomllib
+from functools import partial
 from pathlib import Path
 
 import modal
+
+from glmpatch.cloud.attempts import begin_attempt
 
 ROOT = Path(__file__).resolve().parents[2]
 """The checkout, or its copy in a container."""
@@ -31,6 +35,7 @@ GPU_ENVIRONMENT = {
 }
 
 BASE_IMAGE = "nvidia/cuda:13.0.2-devel-ubuntu24.04"
+PYTHON = "3.12"
 # Named one by one, so that no secret, venv or checkpoint in the checkout is uploaded.
 SHIPPED = (
     "glmpatch",
@@ -49,9 +54,10 @@ _ADD_TO_PATH = (
     "import site, sys; "
     "print(*sys.argv[1:], sep=chr(10), file=open(site.getsitepackages()[0] + '/glmpatch.pth', 'w'))"
 )
+# A build has no GPU, and without a platform vLLM's command line does not start.
+DOWNLOAD_KERNELS = "VLLM_TARGET_DEVICE=cpu vllm download-kernels"
 BUILD_COMMANDS = (
-    # What `vllm download-kernels` runs. That command itself does not start without a GPU.
-    "python -m flashinfer download-kernels",
+    DOWNLOAD_KERNELS,
     shlex.join(["python", "-c", _ADD_TO_PATH, _REMOTE_ROOT, f"{_REMOTE_ROOT}/kernels"]),
 )
 
@@ -66,7 +72,7 @@ def requirements() -> list[str]:
 
 def image() -> modal.Image:
     built = (
-        modal.Image.from_registry(BASE_IMAGE, add_python="3.12")
+        modal.Image.from_registry(BASE_IMAGE, add_python=PYTHON)
         .entrypoint([])
         .uv_pip_install(*requirements())
         .run_commands(*BUILD_COMMANDS)
@@ -81,6 +87,21 @@ def image() -> modal.Image:
 
 
 def commit(volume: modal.Volume) -> None:
-    """Outside a container no volume is mounted, so there is nothing to commit."""
-    if not modal.is_local():
+    """Never raises: Modal also commits in the background, and when the container ends.
+
+    Its call fails whenever a file on the volume is open, as a running server's are, because it
+    reloads the volume afterwards. Outside a container there is nothing to commit.
+    """
+    if modal.is_local():
+        return
+    try:
         volume.commit()
+    except Exception as error:  # RuntimeError, or any error of Modal's or of its transport.
+        print(f"glmpatch: carrying on after this error in a commit: {error}", file=sys.stderr)
+
+
+def count_attempt() -> None:
+    """For a GPU function's first line. Modal starts a preempted call again under the same id."""
+    if call := modal.current_function_call_id():
+        record = Path(CACHE, "attempts.v1", call)
+        begin_attempt(record, partial(commit, cache_volume), "Run the command again.")

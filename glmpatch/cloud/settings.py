@@ -4,58 +4,71 @@ import math
 import re
 import shlex
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
 
 from glmpatch.checkpoint.presets import is_hub_id
 from glmpatch.errors import GlmpatchError
+from glmpatch.host.gpus import NODE_GPUS
 
 PRESETS = {
     owner.lower(): f"{owner}/GLM-5.2-NVFP4"
     for owner in ("lukealonso", "nvidia", "Mapika", "Lorbus")
 }
-NODE_GPUS = 8
 # Modal's SDK takes any string, and would fail only after the image is built.
 _GPUS = ("B200", "B200+", "H200", "H100", "H100!")
 _DOLLARS_PER_GPU_HOUR = 6.25
+_ARGS, _FILE = "GLMPATCH_MODAL_ARGS", "GLMPATCH_MODAL_SETTINGS"
+_DEPLOYMENT = "_GLMPATCH_DEPLOYMENT"
+_OFF = ("0", "off", "false", "no")
 _DEFAULTS = {
     "GLMPATCH_MODAL_MODEL": "lukealonso",
     "GLMPATCH_MODAL_GPU": "B200",
-    "GLMPATCH_MODAL_ARGS": "",
     "GLMPATCH_MODAL_HOURS": "12",
-    "GLMPATCH": "on",
-    "GLMPATCH_ENABLE": "",
-    "GLMPATCH_DISABLE": "",
-    "GLMPATCH_DOCTOR": "on",
+    _ARGS: "",
 }
-_DEPLOYMENT = "_GLMPATCH_DEPLOYMENT"
-_FIXED_FLAGS = re.compile(r"--(host|port|model|revision|api[-_]key|headless|config)(=|$)")
+# A rule and no list of names, so that a new setting cannot be forgotten.
+_PASSED_ON = re.compile(rf"GLMPATCH(_.+)?|VLLM_.+|{_DEPLOYMENT}")
+# Places on the operator's machine, and keys. The node calls no service that needs one, and
+# VLLM_API_KEY would claim the header in which Modal expects its own token.
+_STAYS_HOME = re.compile(
+    r"GLMPATCH_(PLAN|TEST_.+)|VLLM_(ASSETS|MEDIA)_CACHE"
+    r"|.+_(PATH|DIR|ROOT|FOLDER|FILE|HOST|PORT|IPS?|KEY|TOKEN|SECRET|PASSWORD)"
+)
+_FIXED_FLAGS = re.compile(r"--(host|port|model|revision|api[-_]key|headless|config|settings)(=|$)")
 
 
 @dataclass(frozen=True)
 class Settings:
-    """A container reads the same settings again from `environment`."""
+    """A container reads the same settings again from `environment`. `left_home` are not in it."""
 
     hub_id: str
     gpu: str
     vllm_args: list[str]
     lifetime_s: float
     deployment: str
-    environment: dict[str, str]
+    environment: dict[str, str] = field(repr=False)
+    left_home: Sequence[str] = field(default=(), compare=False)
 
     @classmethod
     def read(cls, environment: Mapping[str, str]) -> "Settings":
-        defaults = _DEFAULTS | {_DEPLOYMENT: str(time.time_ns())}
-        given = {
-            name: environment.get(name, "").strip() or value for name, value in defaults.items()
-        }
+        given = _DEFAULTS | {_DEPLOYMENT: str(time.time_ns())}
+        for name, value in environment.items():
+            if _PASSED_ON.fullmatch(name) and value.strip():
+                given[name] = value.strip()
+        if path := given.pop(_FILE, None):
+            given |= _from_file(Path(path), given)
+        left_home = sorted(filter(_STAYS_HOME.fullmatch, given))
         return cls(
             hub_id=_hub_id(given["GLMPATCH_MODAL_MODEL"]),
             gpu=gpu_name(given["GLMPATCH_MODAL_GPU"].removesuffix(f":{NODE_GPUS}")),
-            vllm_args=_vllm_args(given["GLMPATCH_MODAL_ARGS"]),
-            lifetime_s=_hours(given["GLMPATCH_MODAL_HOURS"]) * 3600,
+            vllm_args=_vllm_args(given[_ARGS]),
+            lifetime_s=positive(given["GLMPATCH_MODAL_HOURS"], "GLMPATCH_MODAL_HOURS") * 3600,
             deployment=given[_DEPLOYMENT],
-            environment=given,
+            environment={name: value for name, value in given.items() if name not in left_home},
+            left_home=left_home,
         )
 
 
@@ -65,12 +78,47 @@ def gpu_name(text: str) -> str:
     return text.upper()
 
 
-def cost_notice(job: str, gpus: int, seconds: float) -> str:
-    dollars = gpus * _DOLLARS_PER_GPU_HOUR * seconds / 3600
+def assumed_kind(gpu: str) -> str:
+    """The doctor's name for it. B200+ has none: it may bring a GPU with more memory."""
+    return "" if gpu.endswith("+") else gpu.rstrip("!").lower()
+
+
+def dollars(gpus: int, seconds: float) -> float:
+    return gpus * _DOLLARS_PER_GPU_HOUR * seconds / 3600
+
+
+def cost_notice(job: str, gpus: int, seconds: float, attempts: int = 1) -> str:
+    worst = f"${attempts * dollars(gpus, seconds):,.2f}"
+    again = f" If Modal preempts it, it gets {attempts} attempts in all: at most {worst}."
     return (
         f"{job}: at most {seconds / 60:,.0f} minutes on {gpus} GPU{'s' * (gpus > 1)}, which is "
-        f"${dollars:,.2f} at ${_DOLLARS_PER_GPU_HOUR} a GPU-hour, plus CPU and memory."
+        f"${dollars(gpus, seconds):,.2f} at ${_DOLLARS_PER_GPU_HOUR} a GPU-hour, "
+        f"plus CPU and memory.{again * (attempts > 1)}"
     )
+
+
+def positive(text: str, name: str) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not 0 < number < math.inf:
+        raise GlmpatchError(f"{name} must be a positive number, not {text!r}.")
+    return number
+
+
+def _from_file(path: Path, shell: Mapping[str, str]) -> dict[str, str]:
+    """As with the launcher's --settings: typed arguments and GLMPATCH=off win over the file."""
+    if not find_spec("pydantic"):
+        raise GlmpatchError(f"{_FILE} needs one more package here: pip install pydantic")
+    from glmpatch.serving.settings_file import SettingsFile
+
+    stored = SettingsFile.load(path.expanduser())
+    # A file that came from someone else must not choose what is rented.
+    if renting := [name for name in stored.environment if name.startswith("GLMPATCH_MODAL_")]:
+        raise GlmpatchError(f"{path} cannot set {renting[0]}. Set that in the shell.")
+    stock = {} if shell.get("GLMPATCH", "").lower() not in _OFF else {"GLMPATCH": "off"}
+    return stored.environment | stock | {_ARGS: f"{shlex.join(stored.arguments)} {shell[_ARGS]}"}
 
 
 def _hub_id(name: str) -> str:
@@ -92,16 +140,6 @@ def _vllm_args(text: str) -> list[str]:
     if fixed := next(filter(_FIXED_FLAGS.match, words), None):
         raise GlmpatchError(
             f"GLMPATCH_MODAL_ARGS cannot hold {fixed.partition('=')[0]}: the Modal app sets the "
-            "model, the address and authentication, and ships no other files."
+            f"model, the address and authentication, and ships no file but that of {_FILE}."
         )
     return words
-
-
-def _hours(text: str) -> float:
-    try:
-        hours = float(text)
-    except ValueError:
-        hours = math.nan
-    if not 0 < hours < math.inf:
-        raise GlmpatchError(f"GLMPATCH_MODAL_HOURS must be a positive number, not {text!r}.")
-    return hours

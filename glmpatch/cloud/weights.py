@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from glmpatch.checkpoint import files
 from glmpatch.checkpoint.presets import pinned_revision
 from glmpatch.errors import GlmpatchError
 from glmpatch.host.files import make_writable, write_atomically
@@ -11,16 +12,26 @@ from glmpatch.host.files import make_writable, write_atomically
 # The names carry the version of the layout.
 _REVISION = "revision.v1"
 _AUDITED = ".audited.v1"
+_OUTLINE = [files.CONFIG, files.INDEX, "hf_quant_config.json"]
 
 
-def download(root: Path, hub_id: str, commit: Callable[[], None]) -> Path:
+def download(
+    root: Path, hub_id: str, commit: Callable[[], None], check: Callable[[Path], None] | None = None
+) -> Path:
     """Return the audited checkpoint's folder. Files that are already whole are not fetched again.
 
-    `commit` makes what has been written so far outlast this container.
+    `commit` makes what has been written so far outlast this container. `check` sees the
+    folder when it holds only the config and the index, and raises if no weights are wanted.
     """
     import huggingface_hub
 
-    from glmpatch.checkpoint.audit import audit_checkpoint
+    from glmpatch.checkpoint.audit import Audit, audit_checkpoint
+    from glmpatch.serving.doctor.hub import audit_outline
+
+    def require_fit(audit: Audit) -> None:
+        if not audit.is_fit:
+            findings = "\n".join(str(finding) for finding in audit.findings if finding.is_error)
+            raise GlmpatchError(f"{hub_id} at {revision} is not fit to serve:\n{findings}")
 
     home = make_writable(root / hub_id)
     try:
@@ -31,6 +42,12 @@ def download(root: Path, hub_id: str, commit: Callable[[], None]) -> Path:
         folder = home / revision
         if (folder / _AUDITED).exists():
             return folder
+        huggingface_hub.snapshot_download(
+            hub_id, revision=revision, local_dir=folder, allow_patterns=_OUTLINE
+        )
+        require_fit(audit_outline(folder))
+        if check:
+            check(folder)
         print(f"Downloading {hub_id} at revision {revision}", flush=True)
         try:
             huggingface_hub.snapshot_download(hub_id, revision=revision, local_dir=folder)
@@ -44,9 +61,7 @@ def download(root: Path, hub_id: str, commit: Callable[[], None]) -> Path:
         ) from error
     audit = audit_checkpoint(folder)
     print(*audit.findings, sep="\n")
-    if not audit.is_fit:
-        findings = "\n".join(str(finding) for finding in audit.findings if finding.is_error)
-        raise GlmpatchError(f"{hub_id} at {revision} is not fit to serve:\n{findings}")
+    require_fit(audit)
     (folder / _AUDITED).touch()
     commit()
     return folder

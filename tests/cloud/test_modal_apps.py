@@ -16,13 +16,15 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from glmpatch.checkpoint.findings import Finding
 from glmpatch.checkpoint.presets import pinned_revision
 from glmpatch.checkpoint.synth import write_checkpoint
-from glmpatch.cloud import jobs, kernel_job, weights
+from glmpatch.cloud import checks, jobs, kernel_job, weights
 from glmpatch.cloud.node import Node, start_unless_it_keeps_failing
 from glmpatch.cloud.settings import PRESETS, Settings
 from glmpatch.errors import GlmpatchError
 from glmpatch.serving.process import free_port
+from glmpatch.serving.settings_file import SettingsFile
 from support import served_by_launcher
 from support.processes import is_alive
 
@@ -49,16 +51,27 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture
 def hub(tiny, monkeypatch):
-    """Stands for the hub: every repository holds `tiny`, and arguments must fit the real call."""
+    """Stands for the hub: every repository holds `tiny`, and arguments must fit the real call.
+
+    `revisions` has an entry for each time that weights were fetched.
+    """
     import huggingface_hub
 
-    state = SimpleNamespace(sha=SHA, revisions=[], after=lambda folder: None)
+    state = SimpleNamespace(sha=SHA, revisions=[], config={}, after=lambda folder: None)
     signature = inspect.signature(huggingface_hub.snapshot_download)
 
     def snapshot_download(*args, **kwargs):
         given = signature.bind(*args, **kwargs).arguments
-        state.revisions.append(given["revision"])
-        state.after(Path(shutil.copytree(tiny, given["local_dir"], dirs_exist_ok=True)))
+        folder, only = Path(given["local_dir"]), given.get("allow_patterns")
+        folder.mkdir(exist_ok=True)
+        for path in tiny.iterdir():
+            if only is None or path.name in only:
+                shutil.copy(path, folder)
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(config | state.config))
+        if only is None:
+            state.revisions.append(given["revision"])
+            state.after(folder)
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
     monkeypatch.setattr(huggingface_hub, "model_info", lambda hub_id: state)
@@ -89,9 +102,18 @@ def serve(tmp_path, monkeypatch):
         module.called.append(name)
         return function.local(*args)
 
-    for name in ("download", "check_job", "plan", "run_job"):
+    for name in ("download", "check_job", "rehearse", "plan", "run_job"):
         in_place = SimpleNamespace(remote=partial(remote, name, getattr(module, name)))
+        in_place.with_options = lambda timeout, same=in_place: same
         monkeypatch.setattr(module, name, in_place)
+    # This machine has no prebuilt binaries, and a real rehearsal takes minutes.
+    module.rehearsal = SimpleNamespace(code=0, findings=[])
+    monkeypatch.setattr(checks, "check_flashinfer", lambda _: module.rehearsal.findings)
+    monkeypatch.setattr(
+        checks,
+        "run_child",
+        lambda argv, *_: vars(module.rehearsal).update(argv=argv) or module.rehearsal.code,
+    )
     runs = tmp_path / "RUNS"
     volume = SimpleNamespace(
         listdir=lambda name: [SimpleNamespace(path=f"{name}/{n}") for n in os.listdir(runs / name)],
@@ -114,6 +136,7 @@ def test_the_settings_of_both_apps():
     assert not server.volumes[serve.CACHE].read_only
     assert serve.SERVER_SCALING == {"max_containers": 1, "scaledown_window": 600}
     assert serve.download.info().gpus == serve.check_job.info().gpus == []
+    assert serve.rehearse.info().gpus == []
     for function, gpus, limit in [
         (serve.plan, 1, 900),
         (serve.run_job, 8, 7200),
@@ -123,7 +146,8 @@ def test_the_settings_of_both_apps():
         assert (info.gpus, info.timeout) == ([("B200", gpus)], limit)
         assert not info.nonpreemptible and not info.max_retries
     assert serve.run_job.info().block_network
-    assert "$100.00" in serve._JOB_COST
+    notice = serve._job_cost(jobs.Job("", "", [], {}))
+    assert "$100.00" in notice and "2 attempts in all: at most $200.00" in notice
 
 
 def test_the_image_has_what_modal_would_not_check():
@@ -163,6 +187,43 @@ def test_a_container_reads_the_operators_settings_again():
     assert (ours.hub_id, ours.vllm_args) == ("Mapika/GLM-5.2-NVFP4", ["--a", '{"b": 1}'])
     assert Settings.read(ours.environment) == ours
     assert Settings.read({}).hub_id == "lukealonso/GLM-5.2-NVFP4"
+
+
+def test_settings_reach_the_node_and_keys_and_local_paths_do_not():
+    passed = dict.fromkeys(
+        ["GLMPATCH_ITL_MS", "GLMPATCH_REQUIRE", "VLLM_REPLICATE_EMBED", "VLLM_SP_MIN_TOKENS"], "1"
+    )
+    home = ["GLMPATCH_PLAN", "VLLM_API_KEY", "VLLM_CACHE_ROOT", "VLLM_HOST_IP", "VLLM_PORT"]
+    ours = Settings.read(passed | dict.fromkeys([*home, "HF_TOKEN", "AWS_SECRET"], "private"))
+    assert ours.environment.items() >= passed.items() and ours.left_home == home
+    assert "private" not in ours.environment.values()
+
+
+@pytest.mark.parametrize("shell", ["on", "off"])
+def test_the_file_of_optimize_is_taken_as_the_launcher_takes_it(tmp_path, shell):
+    arguments = ["--spec-tokens", "5", "--compilation-config", '{"mode": 0}']
+    stored = {"GLMPATCH": "on", "GLMPATCH_DISABLE": "indexer", "GLMPATCH_ENABLE": ""}
+    SettingsFile(arguments=arguments, environment=stored).save(tmp_path / "settings.json")
+    typed = {"GLMPATCH": shell, "GLMPATCH_ENABLE": "short_first", "GLMPATCH_MODAL_ARGS": "--seed=1"}
+    ours = Settings.read(typed | {"GLMPATCH_MODAL_SETTINGS": str(tmp_path)})
+    assert ours.vllm_args == [*arguments, "--seed=1"]
+    assert ours.environment.items() >= (stored | {"GLMPATCH": shell}).items()
+    (tmp_path / "settings.json").unlink()  # A container does not have it.
+    again = Settings.read(ours.environment)
+    assert (again.vllm_args, again.deployment) == (ours.vllm_args, ours.deployment)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ({"environment": {"GLMPATCH_MODAL_HOURS": "99"}}, "HOURS"),
+        ({"arguments": ["--port"]}, "port"),
+    ],
+)
+def test_a_settings_file_cannot_change_what_is_rented_or_exposed(tmp_path, content, message):
+    SettingsFile(**content).save(path := tmp_path / "theirs.json")
+    with pytest.raises(GlmpatchError, match=message):
+        Settings.read({"GLMPATCH_MODAL_SETTINGS": str(path)})
 
 
 @pytest.mark.parametrize(
@@ -209,7 +270,7 @@ def test_an_unpinned_download_resumes_at_its_first_revision_and_must_pass_the_au
 def test_a_job_runs_on_the_node_and_its_report_comes_home(serve, hub, pids, capsys):
     Path("my prompts.txt").write_text("my own words", encoding="utf-16")
     serve.verify("--exact", "--prompts", "my prompts.txt", "--out", "home")
-    assert serve.called == ["download", "check_job", "plan", "run_job"]
+    assert serve.called == ["download", "check_job", "rehearse", "plan", "run_job"]
     assert json.loads(Path("home/verify.json").read_text())["passed"]
     assert "own prompt 1" in Path("home/reference.json").read_text()
     assert len(list(pids.iterdir())) == 2
@@ -226,16 +287,152 @@ def test_bad_input_starts_no_gpu(serve, hub, words):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["--kv-cache-memory-bytes=1M"], "The largest that fits is --max-model-len"),
+        (["--kv-cache-memory-bytes=1M", "--max-model-len=9000"], "The largest that fits is"),
         (["-tp", "16"], "needs 16 GPUs and has 8"),
         (["--max-num-seqs", "many"], "takes a number"),
     ],
 )
-def test_a_server_that_could_not_start_gets_no_gpu(serve, hub, capfd, words, message):
+@pytest.mark.parametrize("downloaded", [False, True])
+def test_a_server_that_could_not_start_gets_no_gpu(serve, hub, capfd, words, message, downloaded):
+    if downloaded:
+        serve.download.remote()
     serve.SETTINGS.vllm_args.extend(words)
-    with pytest.raises(SystemExit, match="no GPU was started"):
+    with pytest.raises(SystemExit) as refusal:
         serve.prepare()
-    assert message in capfd.readouterr().err
+    assert message in f"{refusal.value}{capfd.readouterr().err}"
+    assert "plan" not in serve.called and len(hub.revisions) == downloaded
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"quantization_config": {"quant_method": "fp8"}}, "NVFP4"),
+        ({"model_type": "llama"}, "model_type"),
+        ({"n_routed_experts": 32}, "the index lacks"),
+    ],
+)
+def test_no_weights_are_fetched_for_a_config_that_rules_them_out(hub, tmp_path, change, message):
+    hub.config = change
+    with pytest.raises(GlmpatchError, match=message):
+        weights.download(tmp_path, "someone/model", list)
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [({"code": 1}, "compiles for sm_100"), ({"findings": [Finding(True, "no cubins")]}, "cubins")],
+)
+def test_an_image_that_lacks_kernels_gets_no_gpu(serve, fault, message):
+    vars(serve.rehearsal).update(fault)
+    serve.download.remote = serve.check_job.remote = lambda *_: 0
+    with pytest.raises(SystemExit, match=message):
+        serve.prepare()
+    assert serve.called == ["rehearse"]
+
+
+def test_the_rehearsal_is_for_the_nodes_chip(serve):
+    checks.check_image(ROOT, "H100!", 60)
+    assert serve.rehearsal.argv[1:] == ["-m", "glmpatch", "rehearse", "--arch=90"]
+
+
+def test_a_commit_that_fails_loses_neither_a_server_nor_results(tmp_path, monkeypatch, capsys):
+    def busy():
+        raise RuntimeError("there are open files preventing the operation")
+
+    kernels, volume = load("bench/kernels.py"), SimpleNamespace(commit=busy)
+    monkeypatch.setattr(modal, "is_local", lambda: False)
+    monkeypatch.setattr(kernels.resources, "cache_volume", volume)
+    monkeypatch.setattr(kernel_job, "run", lambda *_, **__: "results")
+    assert kernels.measure.local([], False) == "results"
+    for _ in range(3):
+        commit = partial(kernels.resources.commit, volume)
+        start_unless_it_keeps_failing(SimpleNamespace(start=list), tmp_path / "record", commit)
+    assert "open files" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("ending", "starts"), [(OSError("disk"), 2), (SystemExit(), 2), (KeyboardInterrupt(), 4)]
+)
+def test_any_failed_start_counts_but_not_one_that_modal_stops(tmp_path, ending, starts):
+    made = []
+
+    def start():
+        made.append(1)
+        raise ending
+
+    for _ in range(4):
+        with pytest.raises((type(ending), GlmpatchError)):
+            start_unless_it_keeps_failing(SimpleNamespace(start=start), tmp_path / "record", list)
+    assert len(made) == starts
+
+
+def test_a_preempted_function_gets_one_more_attempt(serve, tmp_path, monkeypatch):
+    kernels, call = load("bench/kernels.py"), SimpleNamespace(id="")
+    monkeypatch.setattr(serve.resources, "CACHE", str(tmp_path))
+    monkeypatch.setattr(modal, "current_function_call_id", lambda: call.id)
+    monkeypatch.setattr(kernel_job, "run", lambda *_, **__: None)
+    monkeypatch.setattr(serve, "_run_job", lambda *_, **__: 0)
+    monkeypatch.setattr(serve, "_model", Path)
+    monkeypatch.setattr("glmpatch.cloud.node.make_plan", lambda *_: None)
+    for call.id, function in [
+        ("fc-1", serve.plan.remote),
+        ("fc-2", partial(serve.run_job.remote, jobs.Job("", "", [], {}))),
+        ("fc-3", partial(kernels.measure.local, [], False)),
+    ]:
+        function()
+        function()
+        with pytest.raises(GlmpatchError, match="preempted"):
+            function()
+
+
+@pytest.mark.parametrize("typed", ["-- --max-num-seqs 8", "--repeats 3 -- --port=1", "--sweep --"])
+def test_arguments_for_vllm_are_noticed_behind_modals_command_line(serve, monkeypatch, typed):
+    from modal.cli.run import _get_click_command_for_local_entrypoint
+
+    command = _get_click_command_for_local_entrypoint(serve.app, serve.benchmark)
+    words = command.make_context("benchmark", typed.split()).args
+    assert "--" not in words
+    monkeypatch.setattr(sys, "argv", ["modal", "run", "serve_modal.py::benchmark", *typed.split()])
+    with pytest.raises(SystemExit, match=r"glmpatch: -- does not apply.*GLMPATCH_MODAL_ARGS"):
+        serve.benchmark(*words)
+
+
+@pytest.mark.parametrize(
+    ("option", "name"), [("--baseline", "results.json"), ("--reference", "reference.json")]
+)
+def test_an_earlier_runs_folder_stands_for_its_file(tmp_path, option, name):
+    words = [option, str(tmp_path), "--out", str(tmp_path / "new")]
+    with pytest.raises(GlmpatchError, match=name):
+        jobs.describe("run_dev_bench.py", words)
+    (tmp_path / name).write_bytes(b"{}")
+    job, _ = jobs.describe("run_dev_bench.py", words)
+    assert job.inputs == {job.words[0].removeprefix(f"{option}="): b"{}"}
+
+
+@pytest.mark.parametrize(
+    ("budget", "words", "minutes"),
+    [
+        ([], ["--minutes=110"], 120),
+        (["--minutes", "300"], ["--minutes", "300"], 310),
+        (["--dollars=50"], ["--dollars=50"], 70),
+    ],
+)
+def test_the_budget_of_optimize_sets_the_functions_limit(tmp_path, budget, words, minutes):
+    job, _ = jobs.describe("optimize.py", [*budget, "--out", str(tmp_path)])
+    assert (job.words, job.limit_s) == (words, 60 * minutes)
+
+
+def test_keeping_a_node_warm_prints_its_cost(serve, monkeypatch, capsys):
+    asked, signature = [], inspect.signature(serve.Server.autoscaler.update)
+    autoscaler = SimpleNamespace(
+        update=lambda **new: asked.append(signature.bind(None, **new).kwargs)
+    )
+    deployed = {("glmpatch", "Server"): SimpleNamespace(autoscaler=autoscaler)}
+    monkeypatch.setattr(modal.Server, "from_name", lambda *names: deployed[names])
+    serve.warm()
+    assert "$1,200.00" in capsys.readouterr().out
+    serve.warm(on=False)
+    assert asked == [{"min_containers": 1}, {"min_containers": 0}]
 
 
 def test_the_same_out_names_the_same_folder_on_the_volume(tmp_path):

@@ -6,6 +6,8 @@ Only CUDA is stood in for: a graph here records nothing, and replaying it runs n
 import contextlib
 import json
 import os
+import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -142,6 +144,13 @@ def test_an_op_is_at_work_only_if_it_is_on_every_rank(hooked, tmp_path, monkeypa
     write_receipt(tmp_path, 0)
     found = scrape()
     assert [found[f"op_at_work {op}"] for op in ("moe", "indexer", "sparse_mla")] == [1, 0, 0]
+
+
+def test_the_example_alerts_name_metrics_that_exist(hooked, tmp_path):
+    step(lambda: None, 4)
+    write_receipt(tmp_path, 0)
+    rules = (Path(__file__).parents[2] / "deploy/alerts.yaml").read_text()
+    assert set(re.findall(r"glmpatch:(\w+)", rules)) == {name.split()[0] for name in scrape()}
 
 
 def test_stock_shows_zeros(hooked, tmp_path):
