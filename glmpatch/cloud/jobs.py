@@ -28,6 +28,7 @@ _FILE_OPTIONS = {
 _ELSEWHERE = ("--url", "--no-server", "--model", "--port", "--record", "--")
 _STOP_GRACE_S = 70
 LIMIT_S = 120 * 60
+_DEFAULT_BUDGET = "--minutes=240"
 # What `optimize` gets beyond its budget, to stop its server and keep its results; and Modal's cap.
 _SPARE_S, _LONGEST_S = 10 * 60, 24 * 3600
 
@@ -79,16 +80,18 @@ def describe(script: str, words: Sequence[str]) -> tuple[Job, Path]:
 
 def _budgeted(words: list[str]) -> tuple[list[str], int]:
     """The words of `optimize` with a budget among them, and the function's limit for it."""
-    parser = argparse.ArgumentParser(prog="optimize.py", add_help=False)
+    parser = argparse.ArgumentParser(prog="optimize.py", add_help=False, allow_abbrev=False)
     for option in ("--minutes", "--dollars"):
         parser.add_argument(option)
+    parser.add_argument("--price-per-hour", default=str(dollars(NODE_GPUS, 3600)))
     budget = parser.parse_known_args(words)[0]
     if budget.minutes is not None:
         seconds = 60 * positive(budget.minutes, "--minutes")
     elif budget.dollars is not None:
-        seconds = positive(budget.dollars, "--dollars") / dollars(NODE_GPUS, 1)
+        price = positive(budget.price_per_hour, "--price-per-hour")
+        seconds = 3600 * positive(budget.dollars, "--dollars") / price
     else:
-        return [*words, f"--minutes={(LIMIT_S - _SPARE_S) // 60}"], LIMIT_S
+        return _budgeted([*words, _DEFAULT_BUDGET])
     if seconds + _SPARE_S > _LONGEST_S:
         raise GlmpatchError("Modal ends a function after 24 hours. Give a smaller budget.")
     return words, round(seconds) + _SPARE_S

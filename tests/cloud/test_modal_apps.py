@@ -412,7 +412,8 @@ def test_an_earlier_runs_folder_stands_for_its_file(tmp_path, option, name):
 @pytest.mark.parametrize(
     ("budget", "words", "minutes"),
     [
-        ([], ["--minutes=110"], 120),
+        ([], ["--minutes=240"], 250),
+        (["--dollars=50", "--price-per-hour=25"], ["--dollars=50", "--price-per-hour=25"], 130),
         (["--minutes", "300"], ["--minutes", "300"], 310),
         (["--dollars=50"], ["--dollars=50"], 70),
     ],
