@@ -12,7 +12,15 @@ from pathlib import Path
 from glmpatch.cloud import attempts
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation.client import Client, ServerError
+from glmpatch.host.gpus import visible_gpus
 from glmpatch.host.process_group import process_group
+from glmpatch.ops import OPS
+from glmpatch.patches import PATCHES
+from glmpatch.patching.settings import selected
+from glmpatch.serving import planning
+from glmpatch.serving.arguments import preview_command
+from glmpatch.serving.environment import StartRules
+from glmpatch.serving.obstacles import switched_off
 from glmpatch.serving.process import launcher_command, launcher_environment
 from glmpatch.serving.registry import running_nodes
 
@@ -125,12 +133,11 @@ def start_unless_it_keeps_failing(node: Node, record: Path, commit: Callable[[],
 
 def make_plan(model: Path, args: Sequence[str]) -> None:
     """Tune on one GPU what the launcher, given the same arguments, would tune on the node."""
-    from glmpatch.patching.settings import patching_is_on
-    from glmpatch.serving.arguments import preview_command
-    from glmpatch.serving.planning import ensure_plan
-
-    command = preview_command(model, args)
-    # With patches disabled by name, there may rightly be nothing to plan.
-    planned = not patching_is_on() or ensure_plan(model, command.argv)
-    if not (planned or os.environ.get("GLMPATCH_DISABLE")):
+    command, gpus = preview_command(model, args), visible_gpus()
+    patches = [patch.name for patch in selected(PATCHES)]
+    obstacles = switched_off(command, patches, gpus, os.environ)
+    rules = StartRules.from_environment(PATCHES)
+    rules.check(command, patches, obstacles)
+    has_ops = any(name in OPS and name not in obstacles for name in patches)
+    if has_ops and not planning.plan_for_command(command, rules.required):
         raise GlmpatchError("No plan could be made; the reason is above.")

@@ -40,9 +40,12 @@ PYTHON = "3.12"
 SHIPPED = (
     "glmpatch",
     "kernels",
-    "submission",
+    # Not the whole folder: `glmpatch bundle` may have left an older copy of the code in it.
+    *(f"submission/{name}" for name in ("launch_server.sh", "serve.yaml", "sitecustomize.py")),
     "bench",
     "tests",
+    "docs",  # Some tests read these two as they are collected.
+    "deploy",
     "pyproject.toml",
     "verify_serving.py",
     "run_dev_bench.py",

@@ -16,11 +16,12 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from glmpatch.checkpoint import configs, generated
 from glmpatch.checkpoint.findings import Finding
 from glmpatch.checkpoint.presets import pinned_revision
 from glmpatch.checkpoint.synth import write_checkpoint
 from glmpatch.cloud import checks, jobs, kernel_job, weights
-from glmpatch.cloud.node import Node, start_unless_it_keeps_failing
+from glmpatch.cloud.node import Node, make_plan, start_unless_it_keeps_failing
 from glmpatch.cloud.settings import PRESETS, Settings
 from glmpatch.errors import GlmpatchError
 from glmpatch.serving.process import free_port
@@ -120,9 +121,7 @@ def serve(tmp_path, monkeypatch):
         read_file=lambda path: [(runs / path).read_bytes()],
     )
     monkeypatch.setattr(module.resources, "runs_volume", volume)
-    monkeypatch.setattr(
-        "glmpatch.serving.planning.ensure_plan", lambda folder, argv: tmp_path / "plan"
-    )
+    monkeypatch.setattr("glmpatch.serving.planning.plan_for_command", lambda *_: tmp_path / "plan")
     return module
 
 
@@ -328,6 +327,17 @@ def test_an_image_that_lacks_kernels_gets_no_gpu(serve, fault, message):
     with pytest.raises(SystemExit, match=message):
         serve.prepare()
     assert serve.called == ["rehearse"]
+
+
+def test_a_plan_is_demanded_only_where_an_op_can_run(tmp_path, monkeypatch):
+    monkeypatch.setattr("glmpatch.serving.planning.plan_for_command", lambda *_: None)
+    generated.write_folder(rank := tmp_path / "rank", configs.model_config("rank"))
+    with pytest.raises(GlmpatchError, match="No plan"):
+        make_plan(rank, ["-tp", "1"])
+    make_plan(rank, ["-tp", "1", "--enable-lora"])
+    monkeypatch.setenv("GLMPATCH_REQUIRE", "moe")
+    with pytest.raises(GlmpatchError, match="enable-lora"):
+        make_plan(rank, ["-tp", "1", "--enable-lora"])
 
 
 def test_the_rehearsal_is_for_the_nodes_chip(serve):
