@@ -83,7 +83,8 @@ def read_config(path: Path, *, refuse_unknown: bool = True) -> list[Flag]:
     except yaml.MarkedYAMLError as error:  # Its own text quotes the line, which may hold a key.
         mark = error.problem_mark
         where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        raise GlmpatchError(f"cannot read {path}: it is not valid YAML{where}") from None
+        cause = f": {error.problem}" if isinstance(error, yaml.scanner.ScannerError) else ""
+        raise GlmpatchError(f"cannot read {path}: it is not valid YAML{where}{cause}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise GlmpatchError(f"cannot read {path}: {error}") from error
     if not isinstance(settings, dict):

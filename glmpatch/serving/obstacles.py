@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from glmpatch.errors import GlmpatchError
+from glmpatch.errors import GlmpatchError, printable
 from glmpatch.host.gpus import NODE_GPUS, Gpu
 from glmpatch.ops import OPS
 from glmpatch.ops.setup import FP8_CACHES, obstacles
@@ -94,8 +94,8 @@ def _of_every_kernel(command: ServeCommand, environment: Mapping[str, str]) -> I
         yield "VLLM_BATCH_INVARIANT"
     if environment.get("VLLM_USE_BREAKABLE_CUDAGRAPH") == "0" and _compiles(flags):
         yield "torch.compile, which VLLM_USE_BREAKABLE_CUDAGRAPH=0 brings,"
-    if (kind := command.model.config_under(flags).get("model_type")) not in (None, "glm_moe_dsa"):
-        yield f"a model of type {kind!r}"
+    if (name := command.model.config_under(flags).get("model_type")) not in (None, "glm_moe_dsa"):
+        yield f"a model of type {printable(name)}"
 
 
 def _compiles(flags: Sequence[Flag]) -> bool:

@@ -54,8 +54,9 @@ def asks_for_drafts(given: Sequence[Flag]) -> bool:
 def draft_tokens(flags: Sequence[Flag]) -> int:
     """How many tokens the checkpoint's own MTP layer drafts; 0 if it is not used."""
     settings = settings_of(flags, SPECULATIVE)
-    drafts = str(settings.get("num_speculative_tokens", 1))
-    return int(drafts) if _is_mtp(settings) and drafts.isdecimal() else 0
+    drafts = settings.get("num_speculative_tokens")
+    text = "1" if drafts is None else str(drafts)
+    return int(text) if _is_mtp(settings) and text.isdecimal() else 0
 
 
 def _is_mtp(settings: dict[str, Any]) -> bool:
@@ -67,7 +68,7 @@ def _settings(flags: Sequence[Flag]) -> dict[str, Any] | None:
     settings: dict[str, Any] | None = {}
     for each in flags:
         if each.option in _KEYS:
-            value = {_KEYS[each.option]: json_value(each)}
+            value: Any = {_KEYS[each.option]: json_value(each)}
         elif each.option == SPECULATIVE:
             value = json_value(each)
         else:

@@ -115,7 +115,7 @@ def test_a_config_file_lies_between_defaults_and_arguments(build, tmp_path, enco
     [
         ("api-key:", "api-key has no value"),
         ("seed: 2025-13-01", "cannot read"),
-        ("api-key: @SECRET", "not valid YAML at line 1, column 10$"),
+        ("api-key: @SECRET", "not valid YAML at line 1, column 10: found character '@' [a-z ]+$"),
         ("seed: 1\nmax model len: 8", "'max model len' is no flag's name"),
         ("hf-overrides: {2020-01-01: 1}", "hf-overrides cannot be written as JSON"),
         ("hf-overrides: {a: 2020-01-01}", "hf-overrides cannot be written as JSON"),
