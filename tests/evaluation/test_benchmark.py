@@ -25,7 +25,7 @@ SINGLE = [*QUICK, "--workloads", "single"]
 
 
 @pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
+def _in_an_empty_folder(tmp_path, monkeypatch, few_plots):
     monkeypatch.chdir(tmp_path)
     write_model(Path("m"))
 
@@ -89,6 +89,38 @@ def test_an_agents_context_grows_turn_by_turn_in_requests_that_vllm_takes():
     assert parsed.tools and not parsed.model_extra
 
 
+def test_a_logged_chat_is_replayed_with_its_roles_its_tools_and_its_length():
+    call = {"id": "1", "type": "function", "function": {"name": "ls", "arguments": "{}"}}
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "What is here?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "a.txt"},
+    ]
+    tools = [{"type": "function", "function": {"name": "ls", "description": "List."}}]
+    logged = {"messages": messages, "tools": tools, "max_tokens": 900}
+    Path("log.jsonl").write_text(json.dumps(logged))
+    with serving() as server:
+        words = [
+            "--url",
+            server.url,
+            "--prompts",
+            "log.jsonl",
+            "--workloads",
+            "own",
+            "--out",
+            "out",
+        ]
+        assert command.main([*words, "--repeats", "2"]) == 0
+        Path("log.jsonl").write_text(json.dumps(logged | {"tools": []}))
+        assert command.main(words) == 1
+    *_, first, second = (body for _, body in server.requests if "messages" in body)
+    label = first["messages"][0]["content"].removesuffix("Be brief.")
+    assert (first["messages"][1:], first["max_tokens"]) == (messages[1:], 900)
+    assert first["tools"][0]["function"] == {"name": "ls", "description": f"{label}List."}
+    assert label not in json.dumps(second).replace("\\n", "\n")
+
+
 def test_long_prefills_report_their_own_ttft_and_the_stalls_that_they_cause():
     raw = {
         "start_times": [0.0, 0.0, 1.05],
@@ -137,7 +169,7 @@ def test_with_unknown_drift_a_ratio_has_the_range_of_the_runs():
     assert not results.comparisons()
 
 
-def test_the_report_is_self_contained_and_keeps_foreign_text_as_text():
+def test_the_report_is_self_contained_and_keeps_foreign_text_as_text(plots):
     name = "<script>alert(1)</script> $\\x$"
     sides = {"old": side(a=[2]), name: side("old", a=[1]), "bad": Side(error="<img src=x>")}
     page = report.render(Results(settings={"server": name}, environment={}, sides=sides))
@@ -242,7 +274,7 @@ def test_a_run_that_is_cut_short_says_only_that(monkeypatch, capsys, caplog):
     assert "Unclosed" not in caplog.text
 
 
-def test_a_sweep_survives_a_bad_point_and_resumes_only_what_is_missing(monkeypatch, capsys):
+def test_a_sweep_survives_a_bad_point_and_resumes_only_what_is_missing(monkeypatch, capsys, plots):
     launches = stand_in_launcher.install(
         monkeypatch, patched={"context": 40960, "token_delay_s": 0.001}
     )
@@ -264,7 +296,7 @@ def test_a_sweep_survives_a_bad_point_and_resumes_only_what_is_missing(monkeypat
     kept = "glmpatch --max-num-batched-tokens=2048"
     assert stored()["sides"][kept] == first[kept]
     page = Path("out/report.html").read_text()
-    assert "The knee" in page or "matplotlib is not installed" in page
+    assert "The knee" in page
 
     assert command.main([*words, "--", "--seed", "1"]) == 1
     assert "other settings (arguments)" in capsys.readouterr().err

@@ -35,7 +35,7 @@ def test_agreement_tells_equal_servers_from_unequal_ones():
 
 def test_the_tour_sends_both_servers_the_same_requests(tmp_path, monkeypatch, capsys):
     write_checkpoint(tmp_path, "rank")
-    monkeypatch.setattr(demo, "ensure_plan", lambda *_: None)
+    monkeypatch.setattr(demo, "plan_for_command", lambda *_: None)
     with serving(context=4096) as stock, serving(context=4096) as patched:
         servers = {
             side: SimpleNamespace(url=server.url, receipts=list)

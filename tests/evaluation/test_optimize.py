@@ -19,7 +19,7 @@ DRAFTS = ["--search", "spec-tokens=3,2"]
 
 
 @pytest.fixture
-def launches(tmp_path, monkeypatch):
+def launches(tmp_path, monkeypatch, few_plots):
     monkeypatch.chdir(tmp_path)
     write_model(Path("m"))
     return stand_in_launcher.install(monkeypatch, stock=CORRECT, patched=CORRECT)
@@ -60,7 +60,7 @@ def test_it_climbs_to_the_best_settings_and_confirms_them_on_other_prompts(launc
     written = SettingsFile.load(Path("out"))
     assert written.arguments == ["--spec-tokens=2", "--max-num-batched-tokens=32768"]
     assert written.environment == {"GLMPATCH_ENABLE": "", "GLMPATCH_DISABLE": ""}
-    assert written.about["outcome"].startswith("glmpatch wins")
+    assert written.about["outcome"].startswith("The gain is confirmed")
     assert {"GLMPATCH_ENABLE": "", "GLMPATCH_DISABLE": "moe"} in launches.environments
     assert not any("--spec-tokens=0" in args for _, args in launches.started)
     searched, confirmed = (

@@ -7,6 +7,7 @@ import pytest
 
 from glmpatch.checkpoint import configs, generated
 from glmpatch.evaluation import demo
+from glmpatch.evaluation.benchmark import stock, sweep
 from glmpatch.patching.builtin import RECEIPTS_VARIABLE
 from glmpatch.patching.receipt_files import read_receipts, writer_of
 from glmpatch.serving.arguments import build_command
@@ -20,6 +21,7 @@ COMMANDS = {
         *("--moe-runner-backend", "flashinfer_cutlass", "--enable-mtp", "--spec-tokens=5"),
         *("--max_num_batched_tokens", "16k", "--disable-prefix-caching", "-tp", "4"),
     ],
+    "published": sweep.arguments(stock.PUBLISHED),
     "demo": demo._SERVER_ARGUMENTS,
 }
 FP4 = {"type": "float", "num_bits": 4, "group_size": 16, "strategy": "tensor_group"}

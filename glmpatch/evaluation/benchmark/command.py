@@ -12,7 +12,7 @@ from glmpatch.evaluation.benchmark.results import Results
 from glmpatch.evaluation.benchmark.session import Session
 from glmpatch.evaluation.benchmark.visits import Entrant
 from glmpatch.evaluation.client import base_url
-from glmpatch.evaluation.prompt_file import read_prompts
+from glmpatch.evaluation.prompt_file import read_requests
 from glmpatch.evaluation.target import Target
 
 _SWEEP_WORKLOADS = (workloads.LONG_PREFILLS, "c16")
@@ -44,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(args: argparse.Namespace) -> int:
     points = sweep.points(args.sweep)
-    own = read_prompts(args.prompts) if args.prompts else []
+    own = read_requests(args.prompts) if args.prompts else []
     target = targets.from_arguments(args, "benchmark")
     against_stock = args.baseline == "stock"
     if target.url and (args.sweep or against_stock):

@@ -8,6 +8,7 @@ import os
 import shlex
 import time
 from collections.abc import Iterable, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation import redaction
 from glmpatch.evaluation.benchmark.results import Results
 from glmpatch.evaluation.client import Client
+from glmpatch.evaluation.gate.prompts import Own
+from glmpatch.evaluation.prompt_layouts import Prompt
 from glmpatch.evaluation.target import Target, is_dry_run
 from glmpatch.evaluation.versions import installed_versions
 from glmpatch.host.gpus import describe_gpus
@@ -23,13 +26,14 @@ from glmpatch.serving import flags
 from glmpatch.serving.model import find_model
 from glmpatch.serving.settings_file import SettingsFile
 
+_NOT_THE_SERVERS = ("GLMPATCH_MODAL_", "GLMPATCH_TEST_")
 _STACK = ("VLLM_", "NCCL_", "CUDA_", "FLASHINFER_", "TRITON_", "TORCH_", "PYTORCH_")
 
 
 def our_variables() -> dict[str, str]:
     """The GLMPATCH settings in the environment that bear on a server."""
     found = _variables(("GLMPATCH",))
-    return {name: value for name, value in found.items() if not name.startswith("GLMPATCH_MODAL_")}
+    return {name: value for name, value in found.items() if not name.startswith(_NOT_THE_SERVERS)}
 
 
 def of_launches(target: Target) -> dict[str, Any]:
@@ -82,12 +86,18 @@ def resumed(earlier: Results, new: Results, path: Path) -> Results:
     raise GlmpatchError(f"{path} was measured {problem}. Give another --out.")
 
 
-def prompts(own: Sequence[str]) -> str | None:
-    return hashlib.sha256(json.dumps(list(own)).encode()).hexdigest() if own else None
+def prompts(own: Own) -> str | None:
+    plain = [each if isinstance(each, str) else _plain(each) for each in own]
+    return hashlib.sha256(json.dumps(plain).encode()).hexdigest() if own else None
 
 
 def digest(parts: Iterable[bytes]) -> str:
     return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]
+
+
+def _plain(prompt: Prompt) -> object:
+    """A bare text has the digest that it has in results of the first format."""
+    return prompt.text if prompt == Prompt(prompt.text) else asdict(prompt)
 
 
 def _variables(prefixes: tuple[str, ...]) -> dict[str, str]:

@@ -1,20 +1,18 @@
 """Gates the search's winner against stock vLLM, and then measures both anew."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation.benchmark import stock, sweep, visits
 from glmpatch.evaluation.benchmark.session import Session
 from glmpatch.evaluation.benchmark.visits import Entrant
+from glmpatch.evaluation.gate.prompts import Own
 from glmpatch.evaluation.gate.recording import FILE, Recording
 from glmpatch.evaluation.gate.steps import Verification, second_configuration
 from glmpatch.evaluation.target import STOCK, Server
 
 
-def confirm(
-    session: Session, winner: Entrant, reference: Recording | None, own: Sequence[str]
-) -> None:
+def confirm(session: Session, winner: Entrant, reference: Recording | None, own: Own) -> None:
     """Raises unless the gate passes and the comparison is whole. With no `reference`, makes one."""
     baselines = stock.baselines(winner.target, winner.point)
     if not session.results.gate:
@@ -39,7 +37,7 @@ def confirm(
         )
 
 
-def _record(session: Session, steps: Verification, same: Entrant, own: Sequence[str]) -> Recording:
+def _record(session: Session, steps: Verification, same: Entrant, own: Own) -> Recording:
     """Stock is recorded in the start that measures it, and calibrated as glmpatch verify does."""
     path = session.out / FILE
 

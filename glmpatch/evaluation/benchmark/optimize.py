@@ -27,7 +27,7 @@ from glmpatch.evaluation.benchmark.results import FILE, Results, Side
 from glmpatch.evaluation.benchmark.session import Session
 from glmpatch.evaluation.benchmark.visits import Entrant
 from glmpatch.evaluation.gate.recording import Recording
-from glmpatch.evaluation.prompt_file import read_prompts
+from glmpatch.evaluation.prompt_file import read_requests
 from glmpatch.evaluation.target import Target
 from glmpatch.host import stored
 from glmpatch.host.files import write_json
@@ -39,6 +39,7 @@ _MINUTES = 240.0
 _WORKLOADS = ("single", "c16", "c64", "agent")
 _SEARCH_ROUNDS = 2
 _MOST_PROMPTS = 64
+_GATED_PROMPTS = 16
 # Two stock servers, the gate's calibration, the winner and stock again; one more for recording.
 _CONFIRMATION_STARTS = 6
 
@@ -88,7 +89,7 @@ def _run(args: argparse.Namespace) -> int:
     if not patching_is_on():
         raise GlmpatchError("With GLMPATCH=off this would compare stock vLLM with itself.")
     asked = sweep.axes(args.search)
-    own = read_prompts(args.prompts) if args.prompts else []
+    own = read_requests(args.prompts) if args.prompts else []
     reference = Recording.load(args.reference) if args.reference else None
     target = targets.from_arguments(args, "optimize")
     if flags.has(target.given, "--settings"):
@@ -122,7 +123,7 @@ def _run(args: argparse.Namespace) -> int:
         confirming.results = progress.confirmation
         print(f"Confirming {winner.name}, on fresh prompts. Figures follow if it passes the gate.")
         with budget.enforced():
-            confirm(confirming, winner, reference, own)
+            confirm(confirming, winner, reference, own[:_GATED_PROMPTS])
     except OutOfTime:
         raise GlmpatchError(
             "The budget ran out before a winner was confirmed. What was measured is kept: run "

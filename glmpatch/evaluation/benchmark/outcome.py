@@ -19,13 +19,13 @@ def write(results: Results, winner: str, target: Target) -> list[str]:
     baseline = results.sides[winner].baseline or ""
     ratio = results.comparisons()[winner].geometric_mean[HEADLINE]
     if ratio.stock_with_itself:
-        chosen, why = baseline, "No patch is at work with these arguments, so stock vLLM is chosen"
+        chosen, why = baseline, "No patch is at work with these arguments"
     elif ratio.verdict == "better":
-        chosen, why = winner, "glmpatch wins"
+        chosen, why = winner, "The gain is confirmed"
     elif ratio.verdict == "worse":
         chosen, why = baseline, "Stock vLLM wins"
     else:
-        chosen, why = baseline, "No gain was shown, so stock vLLM is chosen"
+        chosen, why = baseline, "No gain was shown"
     point = results.sides[chosen].point
     ours = conditions.our_variables()
     variables = {name: ours[name] for name in ours if name not in _OF_THIS_MACHINE}
@@ -35,7 +35,7 @@ def write(results: Results, winner: str, target: Target) -> list[str]:
     given = [each for each in target.given if each.option not in _NOT_SETTINGS]
     secret = [each for each in given if redaction.hide_in_flags([each]) != each.words()]
     kept = [word for each in given if each not in secret for word in each.words()]
-    lines = [f"{why}: {chosen.removesuffix(' (baseline)')}."]
+    lines = [f"{why}. The settings are those of {chosen.removesuffix(' (baseline)')}."]
     SettingsFile(
         arguments=[*kept, *sweep.arguments(point)],
         environment=lists | variables if chosen == winner else STOCK | {REQUIRE: ""},

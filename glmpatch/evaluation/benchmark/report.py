@@ -47,6 +47,7 @@ _PAGE = """\
 {% for cell in headlines %}<p class="headline {{ cell.verdict }}">{{ cell.text }}</p>{% endfor %}
 {% for line in results.outcome %}<p>{{ line }}</p>{% endfor %}
 {% for note in notes %}<p class="note">{{ note }}</p>{% endfor %}
+{% for table in overview %}{{ show(table) }}{% endfor %}
 {% for table in ratios %}{{ show(table) }}{% endfor %}
 <p>{% if ratios %}A ratio is <span class="better">better</span> or <span class="worse">worse</span>
 only where its whole confidence interval lies on one side of 1. All but the headline's are wider, to
@@ -83,6 +84,7 @@ def render(results: Results) -> str:
         results=results,
         headlines=tables.headlines(results),
         notes=notes,
+        overview=tables.overview(results),
         patches=tables.patches(results),
         conditions=tables.conditions(results),
         ratios=list(tables.ratio_tables(results)),

@@ -25,7 +25,7 @@ COMPARED = {
     "itl_p99_ms": False,
 }
 # The chance of a false call: this for the headline, and as much for all other ratios together.
-RISK = 0.02
+RISK = 0.01
 
 
 class Run(BaseModel):

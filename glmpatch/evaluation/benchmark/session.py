@@ -13,6 +13,7 @@ from glmpatch.evaluation.benchmark import conditions, load, report, tables, work
 from glmpatch.evaluation.benchmark.results import FILE, HEADLINE, Patches, Results, Run, Side
 from glmpatch.evaluation.benchmark.workloads import Workload
 from glmpatch.evaluation.client import Client, ServerError
+from glmpatch.evaluation.gate.prompts import Own
 from glmpatch.evaluation.target import Server, Target
 from glmpatch.host.files import write_atomically, write_json
 
@@ -77,7 +78,7 @@ class Session:
         cls,
         args: argparse.Namespace,
         target: Target,
-        own: Sequence[str],
+        own: Own,
         names: Sequence[str] | None,
         rival: Target | None = None,
     ) -> "Session":
@@ -104,7 +105,7 @@ class Session:
         cls,
         args: argparse.Namespace,
         target: Target,
-        own: Sequence[str],
+        own: Own,
         names: Sequence[str] | None,
         rival: Target | None = None,
     ) -> "Session":

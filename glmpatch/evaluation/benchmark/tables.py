@@ -1,6 +1,6 @@
 """The results as tables and notes, for the terminal and the HTML report alike."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from glmpatch.errors import printable
@@ -93,13 +93,12 @@ def side_tables(results: Results) -> Iterator[Table]:
             yield _table(f"The same, within a request: {percentiles}", ["Workload", *parts], rows)
 
 
+def overview(results: Results) -> Iterator[Table]:
+    yield from _servers("Whole requests, geometric mean of the workloads", results.sides)
+
+
 def search_tables(results: Results) -> Iterator[Table]:
-    if rows := [
-        [name, *(["failed"] * len(_LEVELS) if side.error else _levels(side, list(side.runs)))]
-        for name, side in results.search.items()
-    ]:
-        title = "The search, in order: rough figures that only steer it, over all workloads"
-        yield _table(title, ["Server", *_LEVELS.values()], rows)
+    yield from _servers("The search, in order: rough figures that only steer it", results.search)
 
 
 def notes(results: Results) -> Iterator[str]:
@@ -163,7 +162,8 @@ def conditions(results: Results) -> dict[str, str]:
 def as_text(results: Results) -> str:
     """The conclusion comes last, where a terminal leaves it in view."""
     lines = []
-    for table in (*search_tables(results), *side_tables(results), *ratio_tables(results)):
+    kinds = (search_tables, side_tables, overview, ratio_tables)
+    for table in (table for kind in kinds for table in kind(results)):
         rows = [table.header, *([printable(cell.text) for cell in row] for row in table.rows)]
         first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
         lines += ["", printable(table.title)]
@@ -186,6 +186,17 @@ def rounded(value: float | None) -> str:
 
 def _table(title: str, header: list[str], rows: Sequence[Sequence[str]]) -> Table:
     return Table(title, header, [list(map(Cell, row)) for row in rows])
+
+
+def _servers(title: str, sides: Mapping[str, Side]) -> Iterator[Table]:
+    """Over the workloads that all of them ran, so that the rows can be compared."""
+    sound = [side for side in sides.values() if side.runs and not side.error]
+    if sound:
+        common = [name for name in sound[0].runs if all(name in side.runs for side in sound)]
+        rows = [
+            [name, *_levels(side, [] if side.error else common)] for name, side in sides.items()
+        ]
+        yield _table(title, ["Server", *_LEVELS.values()], rows)
 
 
 def _levels(side: Side, workloads: Sequence[str]) -> list[str]:

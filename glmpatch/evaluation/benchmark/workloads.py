@@ -1,5 +1,6 @@
 """The benchmark's workloads, and the requests of one run of each."""
 
+import copy
 import json
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -8,11 +9,14 @@ from typing import Any
 
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation import texts
+from glmpatch.evaluation.gate.prompts import Own
+from glmpatch.evaluation.prompt_layouts import Prompt
 
 LONG_PREFILLS = "long-prefills"
 OWN = "own"
 OWN_CONCURRENCY = 4
 _LONG_PROMPT = 32_768
+_MOST_LOGGED = 8  # A logged request keeps its max_tokens, up to this many times the workload's.
 _TURN_OVERHEAD = 128  # The tokens of a tool call, and of the chat template around it.
 _READ_FILE = {
     "name": "read_file",
@@ -55,7 +59,7 @@ class Workload:
     output_tokens: int
     shared_tokens: int = 0
     long_prefills: int = 0
-    own: Sequence[str] = ()
+    own: Own = ()
     turns: int = 0
     tool_tokens: int = 0
     pause_s: float = 0.0
@@ -112,7 +116,7 @@ class Workload:
 
         if self.own:
             opening = label()  # One for the run: what your prompts share, they still share.
-            return [_replayed(each, opening, self.output_tokens) for each in self.own[: self.count]]
+            return [_replayed(each, opening, self) for each in self.own[: self.count]]
         shared = prose(self.shared_tokens)
         if self.turns:
             return [turn for n in range(self.count) for turn in self._turns(n, shared, prose)]
@@ -146,8 +150,16 @@ class Workload:
             ]
 
 
-def _replayed(prompt: str, opening: str, output_tokens: int) -> Request:
-    return Request("", output_tokens, [{"role": "user", "content": opening + prompt}], exact=False)
+def _replayed(given: str | Prompt, opening: str, workload: Workload) -> Request:
+    prompt = Prompt(given) if isinstance(given, str) else given
+    chat = copy.deepcopy(prompt.chat())
+    messages, tools = chat["messages"], chat.get("tools", [])
+    messages[0]["content"] = opening + messages[0]["content"]
+    if tools:  # Chat templates put them first.
+        function = tools[0].get("function", {})
+        function["description"] = f"{opening}{function.get('description') or ''}"
+    logged = min(prompt.max_tokens or 0, _MOST_LOGGED * workload.output_tokens)
+    return Request("", logged or workload.output_tokens, messages, tools, exact=False)
 
 
 _WORKLOADS = (
@@ -167,7 +179,7 @@ NAMES = (*(workload.name for workload in _WORKLOADS), OWN)
 
 
 def select(
-    names: Sequence[str] | None, own: Sequence[str], *, quick: bool, users: int = OWN_CONCURRENCY
+    names: Sequence[str] | None, own: Own, *, quick: bool, users: int = OWN_CONCURRENCY
 ) -> list[Workload]:
     """The named workloads, or all; and the user's `own` prompts, if there are any."""
     if names and OWN in names and not own:
