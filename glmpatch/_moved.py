@@ -34,6 +34,8 @@ MOVED = {
     "plan:lookup": "ops.entries:lookup",
     "plan.ops": "ops",
     "plan.store:lookup": "ops.entries:lookup",
+    "scheduling.binding.graphs:steering_obstacle": "scheduling.binding.obstacles:steering_obstacle",
+    "scheduling.binding.scheduler:check_target": "scheduling.binding.timed_chunks:check_target",
     "serving.benchmark": "evaluation.benchmark",
     "serving.client": "evaluation.client",
     "serving.cloud": "cloud",

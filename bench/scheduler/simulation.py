@@ -16,7 +16,6 @@ from unittest import mock
 import torch
 from vllm import SamplingParams
 from vllm import config as configs
-from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup, MLAAttentionSpec
@@ -95,6 +94,11 @@ def build_config(setting: Setting, dense: bool = False, **scheduler_options: Any
     return config
 
 
+def _quick_hash(value: object) -> bytes:
+    """SHA-256 would take a fifth of a simulation's time."""
+    return hash(value).to_bytes(8, "little", signed=True)
+
+
 class Engine:
     """Keeps two steps in flight, as vLLM's engine does. Use it inside `only_patches`."""
 
@@ -129,8 +133,10 @@ class Engine:
             config, cache, StructuredOutputManager(config), BLOCK, collect_stats=True
         )
         self.scheduler.clock = lambda: self.now
-        init_none_hash(sha256)
-        self._hasher = get_request_block_hasher(BLOCK, sha256, config.num_hash_lookahead_tokens)
+        init_none_hash(_quick_hash)
+        self._hasher = get_request_block_hasher(
+            BLOCK, _quick_hash, config.num_hash_lookahead_tokens
+        )
 
     @property
     def busy(self) -> bool:

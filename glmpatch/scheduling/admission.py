@@ -17,6 +17,7 @@ class Prompt(NamedTuple, Generic[_Request]):
     arrival: float
     serial: int  # breaks ties, so that requests are never compared
     request: _Request
+    ready: bool = True  # it could take tokens in this step
 
 
 def _seniority(prompt: Prompt[_Request]) -> tuple[int, float, int]:

@@ -2,6 +2,9 @@
 
 from glmpatch.patching.record import Patch, Target
 
+OFFLOADING_CONNECTOR = "OffloadingConnector"
+"""The one KV connector that they work beside: vLLM's own offloading to CPU memory."""
+
 _SCHEDULER = "vllm.v1.core.sched.scheduler"
 _GRAPH_SIZES = ("vllm.config.vllm", "VllmConfig._set_cudagraph_sizes", ("self",))
 
@@ -20,6 +23,8 @@ _STEERING = (
         "glmpatch.scheduling.binding.metrics:export_decisions",
     ),
     Target(_SCHEDULER, "Scheduler.schedule", ("self", "throttle_prefills")),
+    Target(_SCHEDULER, "Scheduler._needs_no_more_steps", ("self", "request")),
+    Target(_SCHEDULER, "Scheduler._handle_blocked_waiting_request", ("self", "request")),
     Target(_SCHEDULER, "Scheduler._update_after_schedule", ("self", "scheduler_output")),
     Target(
         _SCHEDULER,
@@ -39,20 +44,20 @@ SCHEDULER_PATCHES = (
         reason="Sizes each prefill chunk to hold an inter-token target, from measured steps.",
         targets=(
             *_STEERING,
-            Target(*_GRAPH_SIZES, "glmpatch.scheduling.binding.scheduler:check_target"),
+            Target(*_GRAPH_SIZES, "glmpatch.scheduling.binding.timed_chunks:check_target"),
         ),
         remove_when="vLLM budgets a step by time.",
         default_on=False,
     ),
     Patch(
         name="short_first",
-        reason="Prefills the prompt with the least uncached work first, with ageing.",
+        reason="Lets a prompt with little uncached work pass, and computes a shared prefix once.",
         targets=(
             *_STEERING,
             Target(
-                "vllm.v1.core.kv_cache_manager",
-                "KVCacheManager.get_num_cached_tokens",
-                ("self", "request"),
+                "vllm.v1.core.block_pool",
+                "BlockPool.get_cached_block",
+                ("self", "block_hash", "kv_cache_group_ids"),
             ),
         ),
         remove_when="vLLM lets a short prompt pass a long one that is being prefilled.",

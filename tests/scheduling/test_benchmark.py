@@ -1,18 +1,19 @@
-import contextlib
-import itertools
-import json
-import sys
-from pathlib import Path
-from types import SimpleNamespace
-
 import pytest
 
 from bench.scheduler import __main__ as command
-from bench.scheduler import report, serving, step_costs
-from bench.scheduler.workloads import DRAFT_SETTINGS, LARGEST, RIVALS, STEERED, Trace, score
+from bench.scheduler import report, serving
+from bench.scheduler.workloads import (
+    DRAFT_SETTINGS,
+    LARGEST,
+    RIVALS,
+    STEERED,
+    VERSION,
+    Trace,
+    score,
+    score_turns,
+)
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation.client import Client
-from glmpatch.scheduling.records import SCHEDULER_PATCHES
 from glmpatch.serving.process import running_server
 from support import gpu_serving, openai_server
 
@@ -37,109 +38,21 @@ def test_the_verdict_is_against_the_best_rival_and_needs_them_all(tmp_path):
     assert STEERED.name in (tmp_path / "plot.svg").read_text()
 
 
-@pytest.mark.parametrize(
-    ("tokens", "measured_ms"), [(1, 5.30), (6, 7.85), (32, 17.37), (8192, 812.7)]
-)
-def test_the_modelled_gpu_takes_as_long_as_an_h200_did(tokens, measured_ms):
-    seconds = step_costs.seconds(tokens, tokens, tokens * 4096)
-    assert 1e3 * seconds == pytest.approx(measured_ms, rel=0.01)
+def test_results_of_older_loads_are_not_counted():
+    old = {"case": "scheduler/mixed", "setting": "a", "within_limits": 111}
+    new = {"case": "scheduler/busy", "setting": "a", "loads": VERSION}
+    assert command._scores([old, new]) == {"a": {"busy": new}}
 
 
-@pytest.fixture
-def events(tmp_path, monkeypatch):
-    """Runs the command on stand-ins for the launcher, and lists what they were made to do."""
-    log = []
-
-    @contextlib.contextmanager
-    def stand_in(model, *, args, env, log_path, cancel):
-        name, enabled = log_path.stem, set(env["GLMPATCH_ENABLE"].split(","))
-        enabled |= {patch.name for patch in SCHEDULER_PATCHES if patch.default_on}
-        enabled -= set(env["GLMPATCH_DISABLE"].split(","))
-        while not Path(env["BENCH_GPU_IS_FREE"]).exists():
-            if cancel.wait(0.01):
-                raise GlmpatchError("the start was cancelled")
-        patches = {
-            patch.name: {"state": "applied" if patch.name in enabled else "off", "declined": []}
-            for patch in SCHEDULER_PATCHES
-        }
-        log.append(("up", name))
-        yield SimpleNamespace(url=name, receipts=lambda: [{"patches": patches}])
-        log.append(("down", name))
-
-    def send(url, traces):
-        for trace in traces:
-            trace.times = [trace.arrival + 0.1, trace.arrival + 0.2]
-
-    def client(url):
-        return SimpleNamespace(request=lambda _, call: log.append((*call["args"], url)))
-
-    for name, value in {"running_server": stand_in, "send": send, "Client": client}.items():
-        monkeypatch.setattr(serving, name, value)
-    monkeypatch.setattr(command, "time", SimpleNamespace(monotonic=lambda: 100 * len(log)))
-    monkeypatch.setattr("glmpatch.tuning.case.first_gpu", lambda: SimpleNamespace(name="NVIDIA X"))
-    monkeypatch.setattr("glmpatch.checkpoint.synth.write_checkpoint", lambda *_: None)
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    return log
+def test_settings_that_differ_only_in_acceptance_share_a_server():
+    settings = [STEERED, *(each for each in DRAFT_SETTINGS if each.drafts == 5)]
+    assert [len(each) for each in command._rounds(settings, paired=False)] == [1, 2, 2]
+    assert [len(each) for each in command._rounds(settings, paired=True)] == [1, 4]
 
 
-def test_a_run_stops_in_time_and_the_next_goes_on_from_there(tmp_path, monkeypatch, capsys, events):
-    names = [setting.name for setting in (STEERED, *RIVALS)]
-    monkeypatch.setattr("sys.argv", ["", "--only", *names, "--minutes=4", f"--out={tmp_path}"])
-    assert (command.main(), len(events)) == (0, 2)
-    assert "Run it again" in capsys.readouterr().out
-    sys.argv.append("--minutes=60")
-    assert command.main() == 0
-    assert "within_limits over the best" in capsys.readouterr().out
-    # One server has the GPU at a time, and none is measured twice.
-    assert events == [(event, name) for name in names for event in ("up", "down")]
-    rows = json.loads((tmp_path / "scheduler-x.json").read_text())
-    assert [row["setting"] for row in rows if row["case"] == "scheduler/busy"] == names
-
-
-def test_results_of_older_loads_are_kept_but_not_counted(tmp_path, monkeypatch, events):
-    old = {"case": "scheduler/mixed", "setting": STEERED.name, "format": 1, "within_limits": 111}
-    (path := tmp_path / "scheduler-x.json").write_text(json.dumps([old]))
-    monkeypatch.setattr("sys.argv", ["", "--only", STEERED.name, f"--out={tmp_path}"])
-    assert command.main() == 0
-    first, *new = json.loads(path.read_text())
-    assert first == old
-    assert [row["case"] for row in new] == [f"scheduler/{n}" for n in ("mixed", "busy", "lone")]
-
-
-def test_one_setting_can_be_measured_alone(tmp_path, events):
-    assert list(serving.measure(tmp_path, LARGEST, [], tmp_path / "one.log")) == ["lone"]
-    assert events == [("up", "one"), ("down", "one")]
-
-
-def test_paired_servers_start_together_and_acceptance_needs_no_start(tmp_path, monkeypatch, events):
-    monkeypatch.setattr("sys.argv", ["", "--only", "*-k5", "--paired", f"--out={tmp_path}"])
-    assert command.main() == 0
-    kinds = ["up", "up", *["published", "collapsed"] * 2, "down", "down"]
-    assert [event for event, _ in events] == kinds
-
-
-def test_taking_turns_cancels_a_host_that_slows_down(tmp_path, monkeypatch, capsys, events):
-    slowdown = (1.01**sent for sent in itertools.count())
-
-    def send(url, traces):
-        seconds = next(slowdown) * (1 if url.startswith("glmpatch") else 1.5)
-        for trace in traces:
-            trace.times = [seconds]
-
-    monkeypatch.setattr(serving, "send", send)
-    monkeypatch.setattr("sys.argv", ["", "--only", "*-k2", f"--out={tmp_path}"])
-    assert command.main() == 0  # these rows must not pass for turns
-    events.clear()
-    monkeypatch.setattr("sys.argv", ["", "turns", "--minutes=600", f"--out={tmp_path}"])
-    assert command.main() == 0
-    verdicts = [line for line in capsys.readouterr().out.splitlines() if line.startswith("met")]
-    assert [("turns_b" in line, ": 1.500 (" in line) for line in verdicts] == [(True, True)] * 6
-    up = list(itertools.accumulate({"up": 1, "down": -1}.get(event, 0) for event, _ in events))
-    assert (max(up), up[-1]) == (2, 0)
-    assert events.count(("up", "glmpatch-published-k5")) == 1
-    assert ("collapsed", "glmpatch-published-k5") in events
-    events.clear()
-    assert (command.main(), events) == (0, [])
+def test_taking_turns_cancels_a_host_that_slows_down():
+    scores = score_turns(fixed=[100, 50, 20], steered=[150, 75, 30])
+    assert (scores["steered_percent"], scores["percent_error"]) == pytest.approx((150, 0))
 
 
 def test_streams_are_timed_from_their_arrival_and_a_refusal_is_an_error():

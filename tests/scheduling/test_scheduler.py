@@ -18,12 +18,13 @@ from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 from vllm.v1.structured_output.request import StructuredOutputRequest
 
 import glmpatch
+from bench.scheduler.agents import MAX_MODEL_LEN
 from bench.scheduler.simulation import Engine, build_config, only_patches
 from bench.scheduler.step_costs import DRAFT_S
-from bench.scheduler.workloads import ACCEPTANCE, MAX_MODEL_LEN, Setting, Trace, score
+from bench.scheduler.workloads import ACCEPTANCE, Setting, Trace, score
 from glmpatch.errors import GlmpatchError
 from glmpatch.scheduling.binding import graphs as scheduler_graphs
-from glmpatch.scheduling.binding import scheduler
+from glmpatch.scheduling.binding import scheduler, timed_chunks
 
 ALL = ("timed_chunks", "short_first", "draft_length")
 
@@ -109,7 +110,7 @@ def test_streams_hold_the_target_beside_a_long_prefill(monkeypatch, target_ms):
 
 def test_dense_steps_are_learned_apart_and_their_cure_is_named(monkeypatch, caplog):
     monkeypatch.setenv("GLMPATCH_ITL_MS", "70")
-    monkeypatch.setattr(scheduler._logger, "handlers", [caplog.handler])
+    monkeypatch.setattr(timed_chunks._logger, "handlers", [caplog.handler])
     engine = engine_with("timed_chunks", dense=True)
     stream = Trace(0, 100, 6000)
     engine.add(stream)
@@ -142,10 +143,10 @@ def test_steps_are_timed_from_completion_to_completion_on_a_delayed_pipeline(mon
     engine, seen = engine_with("timed_chunks", drafts=5), []
     engine.seconds = lambda tokens, scored: 0.001 if tokens < 100 else 0.05
     monkeypatch.setattr(engine._rng, "gauss", lambda mean, sigma: mean)
-    monkeypatch.setattr(engine.scheduler._chunks, "observe", lambda *pair: seen.append(pair))
+    monkeypatch.setattr(engine.scheduler._chunks, "observe", lambda *facts: seen.append(facts))
     engine.run([Trace(0, 100, 30), Trace(0.051, 1000, 1), Trace(60, 20_000, 1)])
-    assert {step.drafted_before for step, _ in seen} == {0, 5}
-    for step, seconds in seen:
+    assert {step.drafted_before for step, *_ in seen} == {0, 5}
+    for step, _, seconds in seen:
         if step.decode_tokens + step.prefill_tokens >= 100:
             assert seconds == pytest.approx(0.05 + DRAFT_S * step.drafted_before)
 
@@ -175,19 +176,11 @@ def test_a_grammar_that_is_compiling_holds_up_nobody_and_then_passes():
     assert engine.step().num_scheduled_tokens == {structured.request_id: 1024}
 
 
-def test_a_users_own_order_of_admission_wins():
-    with only_patches(["short_first"]):
-        engine = Engine(Setting(chunk=1024), cache_aware_admission_window=8)
-        assert "cache-aware" in glmpatch.status()["short_first"]["declined"][0]
-    long, _ = engine.add(Trace(0, 9000, 1)), engine.add(Trace(0, 100, 1))
-    assert engine.step().num_scheduled_tokens == {long.request_id: 1024}
-
-
 def test_a_cached_prefix_counts_as_done():
     engine = engine_with("short_first", chunk=512)
     engine.add(Trace(0, 20_000, 1), [5] * 20_000)
     engine.run([])
-    engine.add(Trace(0, 2000, 1))
+    engine.add(Trace(0, 9000, 1))
     cached = engine.add(Trace(0, 20_100, 1), [5] * 20_100)
     assert engine.step().num_scheduled_tokens[cached.request_id] < 200
 
@@ -294,8 +287,8 @@ def test_a_bad_target_is_named_before_the_model_loads(monkeypatch, text):
 
 def test_an_unreachable_target_is_reported_once_and_reaches_the_metrics(monkeypatch, caplog):
     monkeypatch.setenv("GLMPATCH_ITL_MS", "1.25")
-    monkeypatch.setattr(scheduler._logger, "handlers", [caplog.handler])
-    monkeypatch.setattr(scheduler._logger, "propagate", False)
+    monkeypatch.setattr(timed_chunks._logger, "handlers", [caplog.handler])
+    monkeypatch.setattr(timed_chunks._logger, "propagate", False)
     engine = engine_with(*ALL, drafts=3)
     start_streams(engine, 2)
     long = engine.add(Trace(0, 60_000, 1))

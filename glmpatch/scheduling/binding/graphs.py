@@ -9,24 +9,21 @@ from typing import Any
 
 from glmpatch.errors import GlmpatchError
 from glmpatch.patching import receipts
+from glmpatch.scheduling.binding.obstacles import first_obstacle, steering_obstacle
 from glmpatch.scheduling.drafts import candidate_lengths
 
 
-def steering_obstacle(config: Any) -> str | None:
-    """Why the scheduler must stay stock under this `VllmConfig`, if it must."""
-    scheduler, parallel = config.scheduler_config, config.parallel_config
-    model = getattr(config.model_config, "architectures", None) or ()
+def draft_obstacle(config: Any) -> str | None:
+    """Why the draft length must stay as it is under this `VllmConfig`, if it must."""
+    if (spec := config.speculative_config) is None or spec.method != "mtp":
+        return "MTP is off"
+    own_table = spec.uses_dynamic_speculative_decoding() and not draft_lengths(config)
     obstacles = {
-        "--scheduler-cls names another scheduler": scheduler.scheduler_cls is not None,
-        "the model is not GLM": "GlmMoeDsaForCausalLM" not in model,
-        "async scheduling is off": not scheduler.async_scheduling,
-        "chunked prefill is off": not scheduler.enable_chunked_prefill,
-        "pipeline parallelism is on": parallel.pipeline_parallel_size > 1,
-        "data parallelism is on": parallel.data_parallel_size > 1,
-        "a KV connector is on": config.kv_transfer_config is not None,
-        "LoRA is on": config.lora_config is not None,
+        "num_speculative_tokens_per_batch_size sets the draft length": own_table,
+        "adaptive verification sets the draft length": spec.enable_adaptive_verification,
+        "--max-num-seqs 1 leaves room for one draft length only": len(_table(config)) == 1,
     }
-    return next((reason for reason, holds in obstacles.items() if holds), None)
+    return steering_obstacle(config) or first_obstacle(obstacles)
 
 
 def draft_lengths(config: Any) -> list[int]:
@@ -43,15 +40,8 @@ def draft_lengths(config: Any) -> list[int]:
 
 def declare_lengths(original: Callable[[Any], None]) -> Callable[[Any], None]:
     def set_cudagraph_sizes(config: Any) -> None:
-        spec = config.speculative_config
-        if (
-            spec is not None
-            and spec.method == "mtp"
-            and not spec.uses_dynamic_speculative_decoding()
-            and not spec.enable_adaptive_verification
-            and not steering_obstacle(config)
-        ):
-            spec.num_speculative_tokens_per_batch_size = _table(config)
+        if not draft_obstacle(config):
+            config.speculative_config.num_speculative_tokens_per_batch_size = _table(config)
         original(config)
 
     return set_cudagraph_sizes

@@ -1,0 +1,128 @@
+"""`short_first`: who gets a step's prefill tokens, among the prompts that there is room for.
+
+vLLM's queues keep their order. A prompt passes another only if both can have a seat and their
+blocks at once, so it takes nothing from the other but time. Without that room, nothing is changed.
+"""
+
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from weakref import WeakKeyDictionary, WeakSet
+
+from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.request import Request, RequestStatus
+
+from glmpatch.scheduling.admission import Prompt
+from glmpatch.scheduling.binding.prefixes import Prefixes
+from glmpatch.scheduling.passing import PassingPolicy
+
+_LOOK_AHEAD = 32  # waiting requests; it bounds the time that a step spends here
+_WORTH_A_WAIT = 1024  # tokens that would be computed twice
+_HEADROOM = 0.5  # of the cache, left for answers to grow into
+
+
+class ShortFirst:
+    """`plan` comes before vLLM schedules a step, `admits` while it does, and `settle` after."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._prefixes = Prefixes(scheduler.kv_cache_manager)
+        self._policy: PassingPolicy[Request] = PassingPolicy()
+        self._by_priority = scheduler.scheduler_config.policy == "priority"
+        self._with_room: set[Request] = set()  # of those that wait
+        self._held: list[Request] = []  # in this step
+        self._passed: WeakSet[Request] = WeakSet()  # held in an earlier step, and waiting still
+        self._tickets: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
+        self._serials = itertools.count()
+
+    def plan(self, chunk: int, prefills: Sequence[Request]) -> dict[Request, int]:
+        """The tokens kept for prompts that go first. The rest of the chunk is shared as ever."""
+        self._with_room.clear()
+        return self._policy.reserve(chunk, list(self._prompts(prefills)), self._threshold())
+
+    def admits(self, request: Request, has_tokens: bool) -> bool:
+        """Whether vLLM may start this waiting request now. If not, it keeps its place."""
+        if request not in self._passed:
+            self._tickets[request] = next(self._serials)
+        if request not in self._with_room:
+            if not self._held:
+                return True
+            self._scheduler.max_num_active_reqs = 0  # what room there is belongs to those held
+            return False
+        if has_tokens and not self._is_being_computed(request):
+            return True
+        self._held.append(request)
+        return False
+
+    def settle(self) -> None:
+        scheduler = self._scheduler
+        # They wait for capacity, and vLLM's metrics would call them blocked.
+        scheduler.deferred_waiting.difference_update(self._held)
+        if started := [each for each in self._passed if each.status == RequestStatus.RUNNING]:
+            # The last of the list is preempted first. That must not be one that was passed.
+            scheduler.running.sort(key=self._tickets.__getitem__)
+            self._passed.difference_update(started)
+        self._passed.update(self._held)
+        self._held.clear()
+
+    def _prompts(self, prefills: Sequence[Request]) -> Iterator[Prompt[Request]]:
+        """Those that there is room for, in the order in which vLLM would serve them."""
+        scheduler, prefixes = self._scheduler, self._prefixes
+        pool, block = scheduler.kv_cache_manager.block_pool, scheduler.block_size
+        spare = max(_HEADROOM * pool.num_gpu_blocks, scheduler.kv_cache_manager.watermark_blocks)
+        room = (pool.get_num_free_blocks() - spare) * block
+        leaders: dict[Hashable, Request] = {}
+        for serial, request in enumerate((*prefills, *self._seated())):
+            is_waiting = serial >= len(prefills)
+            done = request.num_computed_tokens or prefixes.cached(request)
+            leader = leaders.setdefault(prefixes.next_block(request, done), request)
+            if request.num_computed_tokens:
+                leader, held = request, done
+            elif leader is request:
+                held = prefixes.cached(request, in_use=True)
+            else:
+                held = done = prefixes.shared(request, leader)
+            if (room := room - (request.num_tokens - held + block)) < 0:
+                return
+            if is_waiting:
+                self._with_room.add(request)
+            priority = request.priority if self._by_priority else 0
+            ready = leader is request and self._is_ready(request)
+            work = request.num_tokens - done
+            yield Prompt(priority, work, request.arrival_time, serial, request, ready)
+
+    def _seated(self) -> Iterator[Request]:
+        scheduler = self._scheduler
+        taken = len(scheduler.running) + scheduler.num_waiting_for_streaming_input
+        seats = scheduler.max_num_active_reqs - taken
+        if scheduler.pause_state != PauseState.UNPAUSED:
+            seats = 0
+        queue = itertools.chain(scheduler.kv_holding_waiting, scheduler.waiting)
+        return itertools.islice(queue, max(min(seats, _LOOK_AHEAD), 0))
+
+    def _is_being_computed(self, request: Request) -> bool:
+        """vLLM looks a prefix up only at admission, so starting now would compute it again."""
+        prefills, prefixes = self._scheduler._inflight_prefills, self._prefixes
+        if request.num_computed_tokens or not prefills:
+            return False
+        cached = prefixes.cached(request)
+        return any(prefixes.shared(request, each) - cached >= _WORTH_A_WAIT for each in prefills)
+
+    def _is_ready(self, request: Request) -> bool:
+        """False while its grammar compiles, or its blocks are on their way from CPU memory."""
+        scheduler = self._scheduler
+        if not scheduler._is_blocked_waiting_status(request.status):
+            return True
+        if request.request_id in scheduler.finished_recving_kv_req_ids:
+            return True
+        structured = request.structured_output_request
+        return not request.num_computed_tokens and bool(structured and structured.is_grammar_ready)
+
+    def _threshold(self) -> int | None:
+        """The most tokens that vLLM will give one prompt in this step."""
+        options = self._scheduler.scheduler_config
+        if not (threshold := options.long_prefill_token_threshold):
+            return None
+        requests = sum(self._scheduler.get_request_counts())
+        fair = options.max_num_batched_tokens // requests
+        return max(threshold, fair * options.long_prefill_token_threshold_adaptive)
