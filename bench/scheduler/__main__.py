@@ -118,6 +118,26 @@ def _simulate(args: argparse.Namespace) -> int:
     return 0
 
 
+def _random(args: argparse.Namespace) -> int:
+    from bench.scheduler import sweeps
+
+    seeds = range(args.first_seed, args.first_seed + args.loads)
+    row = sweeps.summary(sweeps.random_loads(seeds, 60 * args.minutes))
+    print(json.dumps(row, indent=2))
+    write_json(make_writable(args.out) / "scheduler-random.json", [row | recording.stamp()])
+    return int(bool(row["failed_seeds"]))
+
+
+def _simulate_agents(args: argparse.Namespace) -> int:
+    from bench.scheduler import sweeps
+
+    rows = [row | recording.stamp() for row in sweeps.agent_settings(args.only)]
+    print("Simulated, on a model of one rank on an H200. The best of each side:")
+    print(*map(json.dumps, sweeps.best_of_each_side(rows)), sep="\n")
+    write_json(make_writable(args.out) / "scheduler-agents-simulated.json", rows)
+    return 0
+
+
 def _overhead(args: argparse.Namespace) -> int:
     from bench.scheduler.overhead import measure_overhead
 
@@ -131,13 +151,27 @@ def _overhead(args: argparse.Namespace) -> int:
 
 
 def main() -> int:
-    modes = {"measure": _measure, "turns": _measure, "simulate": _simulate, "overhead": _overhead}
+    modes = {
+        "measure": _measure,
+        "turns": _measure,
+        "simulate": _simulate,
+        "simulate-agents": _simulate_agents,
+        "random": _random,
+        "overhead": _overhead,
+    }
     parser = argparse.ArgumentParser(prog="python -m bench.scheduler", description=__doc__)
     add = parser.add_argument
     add("mode", nargs="?", choices=modes, default="measure", help="the first two need a GPU")
     add("--only", nargs="+", default=["*"], metavar="GLOB", help="the settings to measure")
-    add("--minutes", type=float, default=8, help="start no further server that may end later")
+    add(
+        "--minutes",
+        type=float,
+        default=8,
+        help="start no further server or load that may end later",
+    )
     add("--paired", action="store_true", help="start two draft servers at once; needs 140 GB")
+    add("--loads", type=int, default=4000, help="how many random loads")
+    add("--first-seed", type=int, default=10_000, help="the policy was tuned on seeds below 1,000")
     add("--out", type=Path, default=Path(__file__).parents[1] / "results", metavar="DIR")
     add("--server-args", type=shlex.split, default=[], metavar="WORDS", help="for every server")
     args = parser.parse_args()

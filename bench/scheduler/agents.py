@@ -3,6 +3,7 @@
 import random
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -33,7 +34,13 @@ STOCK = [
     for adaptive in (False, True)[: 1 + bool(share)]
     for window in (0, 32)
 ]
-OURS = [Setting(("short_first",), chunk=chunk, drafts=_DRAFTS) for chunk in _CHUNKS]
+OURS = [replace(each, patches=("short_first",)) for each in STOCK if not each.threshold]
+
+
+def name(setting: Setting) -> str:
+    side = "-".join(setting.patches) or "stock"
+    threshold = f"{setting.threshold}{'-adaptive' * setting.adaptive}"
+    return f"{side}-chunk{setting.chunk}-threshold{threshold}-window{setting.window}"
 
 
 def load(seed: int = 0) -> list[Call]:

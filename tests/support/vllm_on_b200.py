@@ -78,7 +78,7 @@ def declines(config):
     from vllm.config import set_current_vllm_config
 
     from glmpatch.ops.adoption import Declined, require_plain_glm
-    from glmpatch.scheduling.binding.graphs import steering_obstacle
+    from glmpatch.scheduling.binding.obstacles import steering_obstacle
 
     found = {"scheduler": steering_obstacle(config), "kernels": None}
     with set_current_vllm_config(config):

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
@@ -42,6 +42,16 @@ def use_steered_scheduler(original: Callable[[Any], type]) -> Callable[[Any], ty
     return get_scheduler_cls
 
 
+def patch_obstacles(config: Any) -> dict[str, str]:
+    """For each patch that stays stock under this `VllmConfig`, the reason."""
+    found = {
+        "timed_chunks": steering_obstacle(config),
+        "short_first": short_first_obstacle(config),
+        "draft_length": draft_obstacle(config),
+    }
+    return {patch: reason for patch, reason in found.items() if reason}
+
+
 class SteeredScheduler(AsyncScheduler):
     """Sets the step's token budget, each prefill's part of it, and the draft length."""
 
@@ -69,13 +79,12 @@ class SteeredScheduler(AsyncScheduler):
         self._reserved: dict[Request, int] = {}  # tokens, for prompts that go first
         self._left = 0  # tokens for the other prompts
         self._decisions: dict[str, int] = {}
-        if steering_obstacle(self.vllm_config):
-            return
-        if _acts("timed_chunks", None):
+        obstacles = patch_obstacles(self.vllm_config)
+        if _acts("timed_chunks", obstacles):
             self._chunks = TimedChunks(self.vllm_config, self._largest)
-        if _acts("short_first", short_first_obstacle(self.vllm_config)):
+        if _acts("short_first", obstacles):
             self._order = ShortFirst(self)
-        if _acts("draft_length", draft_obstacle(self.vllm_config)):
+        if _acts("draft_length", obstacles):
             self._drafts = DraftPolicy(largest_graph_batches(self.vllm_config))
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
@@ -170,7 +179,7 @@ class SteeredScheduler(AsyncScheduler):
         return stats
 
 
-def _acts(patch: str, obstacle: str | None) -> bool:
-    if is_applied(patch) and obstacle:
-        receipts.declined(patch, obstacle)
-    return is_applied(patch) and not obstacle
+def _acts(patch: str, obstacles: Mapping[str, str]) -> bool:
+    if is_applied(patch) and patch in obstacles:
+        receipts.declined(patch, obstacles[patch])
+    return is_applied(patch) and patch not in obstacles

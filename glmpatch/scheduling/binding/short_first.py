@@ -18,7 +18,7 @@ from glmpatch.scheduling.passing import PassingPolicy
 
 _LOOK_AHEAD = 32  # waiting requests; it bounds the time that a step spends here
 _WORTH_A_WAIT = 1024  # tokens that would be computed twice
-_HEADROOM = 0.5  # of the cache, left for answers to grow into
+_HEADROOM = 0.25  # of the cache, left for answers to grow into
 
 
 class ShortFirst:
