@@ -78,7 +78,7 @@ def test_the_wheel_launches_and_makes_a_bundle_that_launches_alone(wheel, machin
     assert "glm-5.2-nvfp4" in argv
     serve = on_machine("python3", "-m", "glmpatch", "serve", tmp_path / "model", "--seed", "1")
     assert printed_json(serve) == [*argv, "--seed", "1"]
-    for command in ("bench", "optimize"):
+    for command in ("verify", "bench", "optimize"):
         assert printed_json(on_machine("python3", "-m", "glmpatch", command)) == argv
     assert on_machine("python3", "-m", "glmpatch", "report").returncode == 0
     plugin = "import sys, vllm.plugins as p; p.load_general_plugins(); g = sys.modules['glmpatch'];"

@@ -33,7 +33,7 @@ _DEFAULTS = {
 
 
 class ForeignModelError(GlmpatchError):
-    """The checkpoint may well be sound, but it is not GLM-5.2 in modelopt's NVFP4."""
+    """The checkpoint may well be sound, but it is not GLM-5.x in modelopt's NVFP4."""
 
 
 def read_config(folder: Path) -> Config:
@@ -41,7 +41,7 @@ def read_config(folder: Path) -> Config:
     path = folder / files.CONFIG
     config = _DEFAULTS | files.read_json(path)
     if (kind := config.get("model_type")) != "glm_moe_dsa":
-        raise ForeignModelError(f"{path} has model_type {kind!r}, not GLM-5.2's 'glm_moe_dsa'.")
+        raise ForeignModelError(f"{path} has model_type {kind!r}, not GLM-5's 'glm_moe_dsa'.")
     for key, allowed in _RANGES.items():
         if type(value := config.get(key)) is not int or value not in allowed:
             raise GlmpatchError(

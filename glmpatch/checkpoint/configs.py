@@ -11,7 +11,7 @@ Config = dict[str, Any]
 MARKER = "glmpatch_synthetic"
 _MARKER_VERSION = 1
 
-LAYOUTS = ("nvidia", "lukealonso", "mapika", "lorbus")
+LAYOUTS = ("nvidia", "lukealonso", "mapika", "lorbus", "nvidia-5")
 _DENSE_LAYERS = 3
 
 _GLM_5_2: Config = {
@@ -56,6 +56,14 @@ _GLM_5_2: Config = {
     "norm_topk_prob": True,
     "routed_scaling_factor": 2.5,
 }
+# Before 5.2, every layer has an indexer of its own, and the context is shorter.
+_SHARING = ("index_topk_freq", "index_skip_topk_offset", "index_share_for_mtp_iteration")
+_GLM_5: Config = {key: value for key, value in _GLM_5_2.items() if key not in _SHARING} | {
+    "max_position_embeddings": 202752,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1000000},
+}
+_MODELS = {"5": _GLM_5, "5.1": _GLM_5, "5.2": _GLM_5_2, "5.3": _GLM_5_2}
+MODELS = tuple(_MODELS)
 _RANK: Config = {
     key: _GLM_5_2[key] // 8
     for key in ("num_attention_heads", "intermediate_size", "moe_intermediate_size", "vocab_size")
@@ -80,28 +88,34 @@ _SIZES: dict[str, Config] = {
     "mini-rank": _RANK | {"num_hidden_layers": 7},
     "mini": {"num_hidden_layers": 7, "n_routed_experts": 32, "vocab_size": _RANK["vocab_size"]},
     "rank": _RANK,
+    "full": {},
 }
 SIZES = tuple(_SIZES)
+GENERATED_SIZES = ("rank", "full")
+"""Too large to store: their weights are made on the GPU."""
 
 
-def model_config(size: str, *, layers: int | None = None, layout: str = "nvidia") -> Config:
+def model_config(
+    size: str, *, layers: int | None = None, layout: str = "nvidia", model: str = "5.2"
+) -> Config:
     """A fresh config of that size. `layers` counts from the first: three dense, then MoE."""
-    for what, value, known in (("size", size, SIZES), ("layout", layout, LAYOUTS)):
+    choices = (("size", size, SIZES), ("layout", layout, LAYOUTS), ("model", model, MODELS))
+    for what, value, known in choices:
         if value not in known:
             raise GlmpatchError(f"Unknown {what} {value!r}. Choose from {', '.join(known)}.")
-    config = _GLM_5_2 | _SIZES[size]
+    config = _MODELS[model] | _SIZES[size]
     if layers is None:
         layers = config["num_hidden_layers"]
     if layers < 1:
         raise GlmpatchError(f"A model needs at least one layer, not {layers}.")
     # The MTP layer follows the last one and is always a MoE layer.
-    dense = min(_DENSE_LAYERS, layers)
+    dense, every = min(_DENSE_LAYERS, layers), config.get("index_topk_freq", 1)
     return config | {
         "num_hidden_layers": layers,
         "first_k_dense_replace": dense,
         "num_key_value_heads": config["num_attention_heads"],
         "rope_parameters": dict(config["rope_parameters"]),
-        "indexer_types": ["shared" if max(i - 2, 0) % 4 else "full" for i in range(layers)],
+        "indexer_types": ["shared" if max(i - 2, 0) % every else "full" for i in range(layers)],
         "mlp_layer_types": ["dense" if i < dense else "sparse" for i in range(layers)],
         **tokenizer.special_ids(config["vocab_size"]),
         "quantization_config": _quantization_config(_unquantised(layout, layers, dense)),
@@ -121,6 +135,7 @@ def _unquantised(layout: str, layers: int, dense: int) -> list[str]:
         "nvidia": [*range(dense), layers],
         "lukealonso": [*range(dense)],
         "mapika": [layers],
+        "nvidia-5": [layers],
         "lorbus": [0, 1, layers - 2, layers - 1, layers],
     }[layout]
     globs = ["lm_head", "model.embed_tokens"]
@@ -130,7 +145,7 @@ def _unquantised(layout: str, layers: int, dense: int) -> list[str]:
             globs.append(f"{prefix}*")
             continue
         globs.append(f"{prefix}self_attn*")
-        if layer >= dense and layout != "mapika":
+        if layer >= dense and layout not in ("mapika", "nvidia-5"):
             globs.append(f"{prefix}mlp.shared_experts*")
         if layer == layers:
             globs += [f"{prefix}eh_proj", f"{prefix}shared_head*", f"{prefix}head"]

@@ -12,6 +12,7 @@ def write_checkpoint(
     seed: int = 0,
     *,
     layout: str = "nvidia",
+    model: str = "5.2",
     unequal_scales: bool = False,
     accepting: bool = False,
 ) -> None:
@@ -22,11 +23,11 @@ def write_checkpoint(
     `accepting`, most of MTP's drafts are right.
     A seed gives the same weights again on the same kind of device.
     """
-    config = configs.model_config(size, layout=layout)
+    config = configs.model_config(size, layout=layout, model=model)
     config = configs.with_marker(
         config, seed=seed, unequal_scales=unequal_scales, accepting=accepting
     )
-    if size == "rank":
+    if size in configs.GENERATED_SIZES:
         if unequal_scales or accepting:
             what = "Unequal scales" if unequal_scales else "Accepted drafts"
             raise GlmpatchError(f"{what} need stored weights: choose another size.")

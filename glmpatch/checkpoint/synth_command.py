@@ -13,6 +13,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--size", choices=configs.SIZES, default="tiny", help="default: %(default)s"
     )
     parser.add_argument(
+        "--model",
+        choices=configs.MODELS,
+        default="5.2",
+        help="GLM's version (default: %(default)s)",
+    )
+    parser.add_argument(
         "--layout",
         choices=configs.LAYOUTS,
         default="nvidia",
@@ -36,6 +42,7 @@ def run(args: argparse.Namespace) -> int:
         args.size,
         args.seed,
         layout=args.layout,
+        model=args.model,
         unequal_scales=args.unequal_scales,
         accepting=args.accepting,
     )

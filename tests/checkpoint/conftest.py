@@ -11,7 +11,8 @@ def stand_ins(tmp_path_factory):
     """A `tiny` checkpoint for each layout, and "unequal". Tests leave them unchanged."""
     root = tmp_path_factory.mktemp("stand-ins")
     for layout in LAYOUTS:
-        write_checkpoint(root / layout, "tiny", layout=layout)
+        model = "5" if layout == "nvidia-5" else "5.2"
+        write_checkpoint(root / layout, "tiny", layout=layout, model=model)
     write_checkpoint(root / "unequal", "tiny", unequal_scales=True)
     return {folder.name: folder for folder in root.iterdir()}
 

@@ -43,6 +43,7 @@ def header_of(text):
         ("nvidia", [], [], MOE, BF16_MTP),
         ("lukealonso", [], [], MOE, BF16_MTP | {"routed experts": "NVFP4"}),
         ("mapika", [0, 1, 2], MOE, MOE, None),
+        ("nvidia-5", [0, 1, 2], MOE, MOE, BF16_MTP),
         ("lorbus", [2], [], [3, 4], BF16_MTP),
     ],
 )

@@ -32,7 +32,8 @@ def accepting(tmp_path_factory):
     """The model and its draft. At `tiny`'s width, unrelated tokens are too much alike."""
     folder = tmp_path_factory.mktemp("accepting")
     marked = configs.with_marker(configs.model_config("tiny"), accepting=True)
-    model = routed_model(folder, {"hidden_size": 512, configs.MARKER: marked[configs.MARKER]})
+    changes = {"hidden_size": 512, "index_topk": 160}
+    model = routed_model(folder, changes | {configs.MARKER: marked[configs.MARKER]})
     return model, build_draft(folder, model)
 
 
@@ -79,16 +80,16 @@ def test_faults_stand_out_where_drafts_are_accepted_too(accepting):
     model, _ = accepting
     noise = median_kl(model, round_activations)
     for fault in (round_bias, swap_scales, shift_indices):
-        assert median_kl(model, fault) > max(0.01, 20 * noise), fault
+        # One successor often leads by far, so the median is lower than with plain weights.
+        assert median_kl(model, fault) > max(0.001, 20 * noise), fault
 
 
 def acceptance(model, draft, change=lambda draft: None):
-    """The share of accepted drafts, three at a time, in texts that the indexer selects whole."""
+    """The share of accepted drafts, three at a time."""
     draft = copy.deepcopy(draft)
     with torch.no_grad():
         change(draft)
-    texts = torch.tensor(TOKENS).split(model.config.index_topk)
-    return torch.cat([accepted_drafts(model, draft, t.tolist(), 3) for t in texts]).float().mean()
+    return accepted_drafts(model, draft, TOKENS, 3).float().mean()
 
 
 def quantise_experts(draft):

@@ -1,4 +1,5 @@
 import errno
+import json
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import torch
 from transformers import AutoTokenizer
 
 from glmpatch.checkpoint import configs, generated, nvfp4, presets, schema, shard_writer
+from glmpatch.checkpoint.config_reader import read_config
 from glmpatch.checkpoint.synth import is_synthetic, write_checkpoint
 from glmpatch.cli import main
 from glmpatch.errors import GlmpatchError
@@ -130,6 +132,21 @@ def test_an_impossible_config_is_refused(arguments):
 def test_known_hub_ids_are_pinned():
     assert presets.pinned_revision("nvidia/GLM-5.2-NVFP4").startswith("aec724e8")
     assert presets.pinned_revision("someone/else") is None
+
+
+@pytest.mark.parametrize("preset", presets.PRESETS, ids=lambda preset: preset.hub_id)
+def test_each_preset_has_a_full_size_stand_in(preset, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(preset.stand_in()))
+    config = read_config(tmp_path)
+    assert 400 < schema.weight_bytes(config, 1, mtp=True) / 1e9 < 500
+    indexers = sum(schema.has_indexer(config, layer) for layer in range(78))
+    expected = (21, 1_048_576) if preset.model in ("5.2", "5.3") else (78, 202_752)
+    assert (indexers, config["max_position_embeddings"]) == expected
+
+
+def test_generated_weights_cannot_be_accepting(tmp_path):
+    with pytest.raises(GlmpatchError, match="need stored weights"):
+        write_checkpoint(tmp_path, "rank", accepting=True)
 
 
 def test_the_launchers_path_imports_no_torch():
