@@ -114,7 +114,9 @@ def _table_records(text: str, path: Path) -> _Records:
         named = [each for each, header in headers.items() if names_a_prompt(header)]
         separator = max(named or headers, key=lambda each: len(headers[each]))
         header = headers[separator]
-        rows = csv.reader(io.StringIO(text), delimiter=separator, strict=True)
+        rows = csv.reader(
+            io.StringIO(text), delimiter=separator, strict=True, skipinitialspace=True
+        )
         if not named and len(header) == 1 and " " in first.strip():
             header = ["prompt"]  # One column that starts with a sentence has no header.
         else:

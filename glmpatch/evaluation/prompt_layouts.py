@@ -96,7 +96,7 @@ def _prompt(fields: Json) -> Prompt | None:
     value = _parsed(fields[key]) if key in _CHATS else fields[key]
     if key in _TASKS and isinstance(value, list) and value and not _is_chat(value):
         value = value[0]  # Later turns would need the answers to earlier ones.
-    length = str(_first(fields, _LENGTHS))
+    length = str(_first(fields, _LENGTHS)).removesuffix(".0")  # as a data frame writes it
     max_tokens = int(length) or None if length.isdecimal() else None
     system, tools = _first(fields, _SYSTEM), _parsed(_first(fields, _TOOLS))
     if key not in _CHATS and not _is_chat(value):
@@ -149,7 +149,7 @@ def _messages(items: list[Json]) -> list[Json]:
 
 def _converted(item: Json) -> Iterator[Json]:
     """From OpenAI's chat and Responses formats, Anthropic's and ShareGPT's."""
-    role = str(_first(item, ("role", "from", "type"))).lower()
+    role = str(_first(item, ("role", "from", "type"))).strip().lower()
     content = _first(item, ("content", "value", "output"))
     call_id = _first(item, ("tool_call_id", "call_id", "tool_use_id"))
     if role in ("function_call", "tool_use"):

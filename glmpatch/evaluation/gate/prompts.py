@@ -134,7 +134,7 @@ def build(client: Client, own: Own = (), long_context: float | None = None) -> P
         longest = _longest(client, long_context, room)
         pool["long"] = prose(_LENGTHS[-1])
         while len(pool["long"]) < longest:  # In pieces, each of which the server could take.
-            pool["long"] += prose(_LENGTHS[-1])  # type: ignore[arg-type]
+            pool["long"] += prose(_LENGTHS[-1])  # type: ignore[operator]
         del pool["long"][longest:]
         batches += _long_batches(longest, rng)
 

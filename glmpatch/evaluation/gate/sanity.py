@@ -74,8 +74,8 @@ def run_check(name: str, check: Callable[[], object]) -> Check:
 
 
 def run_checks(client: Client, *, synthetic: bool) -> Iterator[Check]:
-    structured = {"structured output": partial(_structured_output, synthetic=synthetic)}
-    for name, check in {**_API_CHECKS, **structured, **_MEANING_CHECKS}.items():
+    checks = _API_CHECKS | {"structured output": partial(_structured_output, synthetic=synthetic)}
+    for name, check in (checks | _MEANING_CHECKS).items():
         if synthetic and name in _MEANING_CHECKS:
             yield Check(name, "not applicable", "the weights are synthetic")
         else:
@@ -233,7 +233,7 @@ _API_CHECKS: dict[str, Callable[[Client], object]] = {
     "chat": _chat,
     "streaming": _streaming,
 }
-_MEANING_CHECKS = {
+_MEANING_CHECKS: dict[str, Callable[[Client], object]] = {
     "coherent answers": _coherence,
     "tool call": _tool_call,
     "streamed tool call": _streamed_tool_call,
