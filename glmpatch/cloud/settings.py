@@ -1,6 +1,7 @@
 """What to serve and on what, from the operator's environment, and what that can cost."""
 
 import math
+import os
 import re
 import shlex
 import time
@@ -8,10 +9,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import patch
 
 from glmpatch.checkpoint.presets import is_hub_id
 from glmpatch.errors import GlmpatchError
 from glmpatch.host.gpus import NODE_GPUS
+from glmpatch.patches import PATCHES
+from glmpatch.patching.settings import patching_is_on, selected
 
 PRESETS = {
     owner.lower(): f"{owner}/GLM-5.2-NVFP4"
@@ -22,7 +26,6 @@ _GPUS = ("B200", "B200+", "H200", "H100", "H100!")
 _DOLLARS_PER_GPU_HOUR = 6.25
 _ARGS, _FILE = "GLMPATCH_MODAL_ARGS", "GLMPATCH_MODAL_SETTINGS"
 _DEPLOYMENT = "_GLMPATCH_DEPLOYMENT"
-_OFF = ("0", "off", "false", "no")
 _DEFAULTS = {
     "GLMPATCH_MODAL_MODEL": "lukealonso",
     "GLMPATCH_MODAL_GPU": "B200",
@@ -117,7 +120,11 @@ def _from_file(path: Path, shell: Mapping[str, str]) -> dict[str, str]:
     # A file that came from someone else must not choose what is rented.
     if renting := [name for name in stored.environment if name.startswith("GLMPATCH_MODAL_")]:
         raise GlmpatchError(f"{path} cannot set {renting[0]}. Set that in the shell.")
-    stock = {} if shell.get("GLMPATCH", "").lower() not in _OFF else {"GLMPATCH": "off"}
+    with patch.dict(os.environ, shell):
+        stock = {} if patching_is_on() else {"GLMPATCH": "off"}
+        os.environ.update(stored.environment)
+        # A wrong name would end each container at its first import, and Modal would start another.
+        selected(PATCHES)
     return stored.environment | stock | {_ARGS: f"{shlex.join(stored.arguments)} {shell[_ARGS]}"}
 
 

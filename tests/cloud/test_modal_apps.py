@@ -217,9 +217,10 @@ def test_the_file_of_optimize_is_taken_as_the_launcher_takes_it(tmp_path, shell)
     [
         ({"environment": {"GLMPATCH_MODAL_HOURS": "99"}}, "HOURS"),
         ({"arguments": ["--port"]}, "port"),
+        ({"environment": {"GLMPATCH_DISABLE": "Indexer"}}, "no such patch"),
     ],
 )
-def test_a_settings_file_cannot_change_what_is_rented_or_exposed(tmp_path, content, message):
+def test_a_bad_settings_file_is_refused_at_home(tmp_path, content, message):
     SettingsFile(**content).save(path := tmp_path / "theirs.json")
     with pytest.raises(GlmpatchError, match=message):
         Settings.read({"GLMPATCH_MODAL_SETTINGS": str(path)})
