@@ -93,7 +93,8 @@ class Search:
         return None
 
     def _search(self, cases: list[tuple[int, Config]], until: float) -> None:
-        untried, failed = [], []
+        untried: list[tuple[int, Config]] = []
+        failed: list[tuple[int, Config]] = []
         for tokens, config in cases:
             result = self._journal.get(self._key, "search", tokens, config)
             if result and result.is_verdict:
