@@ -78,7 +78,8 @@ def _read_text(path: Path) -> str:
         raise GlmpatchError(f"{path} is not a text file, or is damaged. Save it as UTF-8 text.")
     if found.encoding != "utf_8" and not found.bom:
         name = found.encoding.upper().replace("_", "-").replace("CP", "Windows-")
-        print(f"{path} is not UTF-8: reading it as {name}.", file=sys.stderr)
+        remedy = "If that is wrong, save it as UTF-8 with a byte order mark."
+        print(f"Reading {path} as {name}. {remedy}", file=sys.stderr)
     text = re.sub(r"\r+\n|\r", "\n", str(found).lstrip("\ufeff").rstrip("\x1a"))
     if "\0" in text and "\0" in (text := _PADDING.sub("", text)):
         line = text.count("\n", 0, text.index("\0")) + 1
