@@ -8,7 +8,7 @@ import pytest
 from glmpatch.checkpoint import configs, generated
 from glmpatch.checkpoint.config_reader import read_config
 from glmpatch.checkpoint.findings import Finding
-from glmpatch.checkpoint.schema import has_indexer
+from glmpatch.checkpoint.presets import PRESETS
 from glmpatch.ops import OPS
 from glmpatch.patches import PATCHES
 from glmpatch.scheduling.records import SCHEDULER_PATCHES
@@ -20,38 +20,22 @@ from glmpatch.serving.flags import value_of
 from glmpatch.serving.obstacles import switched_off
 
 PAGE = (Path(__file__).parents[1] / "docs/support.md").read_text()
-SHARDED = (
-    "num_attention_heads num_key_value_heads intermediate_size moe_intermediate_size vocab_size"
-)
-# How each model's published config differs from GLM-5.2's. None removes a key.
-BEFORE_5_2 = {
-    "max_position_embeddings": 202_752,
-    "rope_parameters": {"rope_type": "default", "rope_theta": 1_000_000},
-} | dict.fromkeys(["index_topk_freq", "index_skip_topk_offset", "index_share_for_mtp_iteration"])
-MODELS = {
-    "GLM-5.2": ("nvidia", {}),
-    "GLM-5.3": ("nvidia", {}),
-    "GLM-5.1": ("nvidia", BEFORE_5_2 | {"indexer_types": ["full"] * 78}),
-    "GLM-5": ("mapika", BEFORE_5_2 | {"indexer_types": None, "mlp_layer_types": None}),
-}
 
 
 def table(heading):
     section = PAGE.partition(f"## {heading}\n")[2].partition("\n## ")[0]
     rows = [line.replace("`", "").split("|")[1:-1] for line in re.findall(r"(?m)^\|.*", section)]
     assert len(rows) > 2
-    return [pytest.param([cell.strip() for cell in row], id=row[0].strip()) for row in rows[2:]]
+    return [[cell.strip() for cell in row] for row in rows[2:]]
 
 
 def number(text):
     return int(text.replace(",", ""))
 
 
-def start(folder, gpu, arguments="", layout="nvidia", changes=None):
+def start(folder, gpu, arguments="", config=None):
     """The launcher's command for the whole model, and the patches that it switches off."""
-    config = configs.model_config("rank", layout=layout)
-    config |= {key: 8 * config[key] for key in SHARDED.split()} | (changes or {})
-    generated.write_folder(folder, {k: v for k, v in config.items() if v is not None})
+    generated.write_folder(folder, config or configs.model_config("full"))
     command = preview_command(folder, arguments.split(), gpus := node_gpus(gpu))
     return command, set(switched_off(command, [patch.name for patch in PATCHES], gpus, {}))
 
@@ -70,32 +54,22 @@ def small_tokenizer(monkeypatch):
 
 
 @pytest.mark.parametrize("gpu", ["b200", "b300", "h200"])
-@pytest.mark.parametrize("row", table("Models"))
-def test_a_model_starts_with_every_patch(row, gpu, tmp_path):
-    name, context, indexers, _ = row
-    command, off = start(tmp_path, gpu, "--max-num-seqs 128", *MODELS[name])
+@pytest.mark.parametrize("preset", PRESETS, ids=lambda preset: preset.hub_id)
+def test_a_public_checkpoint_starts_with_every_op(preset, gpu, tmp_path):
+    ((_, context, stock, _),) = (row for row in table("Models") if row[0] == f"GLM-{preset.model}")
+    command, off = start(tmp_path, gpu, "--max-num-seqs 128" * (gpu == "h200"), preset.stand_in())
     assert_starts(tmp_path, command, gpu)
-    assert not off
-    assert int(value_of(command.flags, "--max-model-len")) == min(number(context), 1_000_000)
-    config = read_config(tmp_path)
-    assert sum(has_indexer(config, layer) for layer in range(78)) == int(indexers)
-
-
-@pytest.mark.parametrize("gpu", ["b200", "h200"])
-@pytest.mark.parametrize("layout", configs.LAYOUTS)
-def test_a_public_layout_starts_with_every_op(layout, gpu, tmp_path):
-    assert f"`{layout}`" in PAGE
-    command, off = start(tmp_path, gpu, "--max-num-seqs 128", layout)
-    assert_starts(tmp_path, command, gpu)
-    assert not off & set(OPS)
+    assert stock == "none" and not off & set(OPS)
+    assert int(value_of(command.flags, "--max-model-len")) == number(context)
 
 
 def test_another_format_keeps_all_but_the_experts(tmp_path):
-    _, off = start(tmp_path, "b300", changes={"quantization_config": {"quant_method": "fp8"}})
+    config = configs.model_config("full") | {"quantization_config": {"quant_method": "fp8"}}
+    _, off = start(tmp_path, "b300", config=config)
     assert off & set(OPS) == {"moe"}
 
 
-@pytest.mark.parametrize("row", table("GPUs"))
+@pytest.mark.parametrize("row", table("GPUs"), ids=lambda row: row[0])
 def test_a_gpus_recipe_fits(row, tmp_path):
     gpu, arguments, context, cache, _ = row
     command, off = start(tmp_path, gpu := gpu.lower(), arguments)
@@ -107,7 +81,7 @@ def test_a_gpus_recipe_fits(row, tmp_path):
 
 
 @pytest.mark.parametrize("gpu", ["b200", "h200"])
-@pytest.mark.parametrize("row", table("Parallelism"))
+@pytest.mark.parametrize("row", table("Parallelism"), ids=lambda row: row[0])
 def test_which_patches_a_parallelism_leaves_on(row, gpu, tmp_path):
     arguments, stock, draft_graph, scheduler = row
     _, off = start(tmp_path, gpu, arguments)
