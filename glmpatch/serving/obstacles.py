@@ -12,11 +12,11 @@ from glmpatch.host.gpus import NODE_GPUS, Gpu
 from glmpatch.ops import OPS
 from glmpatch.ops.setup import FP8_CACHES, obstacles
 from glmpatch.plan.shape import GLM_5_2_RANK, Shape
-from glmpatch.scheduling.records import SCHEDULER_PATCHES
+from glmpatch.scheduling.records import OFFLOADING_CONNECTOR, SCHEDULER_PATCHES
 from glmpatch.serving.arguments import ServeCommand
 from glmpatch.serving.flags import Flag, has, is_on, number, settings_of, value_of
 from glmpatch.serving.model import is_modelopt
-from glmpatch.serving.speculation import draft_tokens
+from glmpatch.serving.speculation import SPECULATIVE, draft_tokens
 
 # Stands in for the widths of a checkpoint that is not downloaded yet.
 _GLM_5_2 = replace(
@@ -65,9 +65,10 @@ def _table(
     yield ["moe"], _switches(flags, "--enable-return-routed-experts")
     if "model_type" in config and not is_modelopt(config):
         yield ["moe"], ["a checkpoint that is not in modelopt's NVFP4"]
+    steering = [patch.name for patch in SCHEDULER_PATCHES]
     if "HiSparse" in str(settings_of(flags, "--kv-transfer-config")):
         names = [name for name, op in OPS.items() if op.reads_cache]
-        yield [*names, "draft_graph"], ["HiSparse in --kv-transfer-config"]
+        yield [*names, "draft_graph", *steering], ["HiSparse in --kv-transfer-config"]
     if not draft_tokens(flags):
         yield ["draft_nvfp4", "draft_length"], ["serving without MTP"]
     else:
@@ -75,8 +76,15 @@ def _table(
             yield ["draft_graph"], _above(flags, 1, f"--{kind}-context-parallel-size")
         if (dtype := command.setup.kv_cache_dtype) not in FP8_CACHES:
             yield ["draft_graph"], [f"--kv-cache-dtype {dtype}"]
-    yield [patch.name for patch in SCHEDULER_PATCHES], _of_the_scheduler(flags)
-    yield ["short_first"], _above(flags, 0, "--cache-aware-admission-window")
+    yield steering, _of_the_scheduler(flags, environment)
+    if has(flags, "--kv-offloading-size") or has(flags, "--kv-transfer-config"):
+        limits = ("--max-num-inflight-kv-loads", "--max-async-kv-loads-per-step")
+        yield ["short_first"], _above(flags, 0, *limits)
+    drafts = settings_of(flags, SPECULATIVE)
+    keys = ("num_speculative_tokens_per_batch_size", "enable_adaptive_verification")
+    yield ["draft_length"], [f"{key} in {SPECULATIVE}" for key in keys if drafts.get(key)]
+    if number(flags, "--max-num-seqs") == 1:
+        yield ["draft_length"], ["--max-num-seqs 1"]
 
 
 def _of_every_kernel(command: ServeCommand, environment: Mapping[str, str]) -> Iterator[str]:
@@ -105,11 +113,19 @@ def _compiles(flags: Sequence[Flag]) -> bool:
     return asked and not is_on(flags, "--enforce-eager")
 
 
-def _of_the_scheduler(flags: Sequence[Flag]) -> Iterator[str]:
+def _of_the_scheduler(flags: Sequence[Flag], environment: Mapping[str, str]) -> Iterator[str]:
     yield from _switches(flags, "--enable-lora")
     yield from _above(flags, 1, "--pipeline-parallel-size", "--data-parallel-size")
-    yield from _above(flags, 0, "--kv-offloading-size")
-    yield from (each for each in ("--scheduler-cls", "--kv-transfer-config") if has(flags, each))
+    if has(flags, "--scheduler-cls"):
+        yield "--scheduler-cls"
+    connector = settings_of(flags, "--kv-transfer-config").get("kv_connector")
+    if not has(flags, "--kv-offloading-size"):
+        if connector not in (None, OFFLOADING_CONNECTOR):
+            yield f"{printable(connector)} in --kv-transfer-config"
+    elif (backend := value_of(flags, "--kv-offloading-backend")) not in (None, "native"):
+        yield f"--kv-offloading-backend {backend}"
+    elif environment.get("VLLM_USE_SIMPLE_KV_OFFLOAD", "0") != "0":
+        yield "VLLM_USE_SIMPLE_KV_OFFLOAD"
     for option in ("--async-scheduling", "--enable-chunked-prefill"):
         if not is_on(flags, option, default=True):
             yield f"--no-{option[2:]}"

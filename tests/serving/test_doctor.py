@@ -117,6 +117,7 @@ def test_a_fixed_cache_is_checked_exactly_and_ignores_the_share(launch):
         (H100, "--kv-cache-dtype nvfp4_ds_mla", "not checked"),
         (H100._replace(name="A100", generation=8), SHORT, "neither Hopper nor Blackwell"),
         (None, SHORT, "no GPU"),
+        (H100, f"{SHORT} --kv-offloading-size 100000", "100000 GiB, and /dev/shm has"),
     ],
 )
 def test_a_doubt_is_a_warning(launch, capsys, gpu, words, warning):

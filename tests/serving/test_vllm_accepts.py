@@ -10,6 +10,7 @@ from glmpatch.evaluation import demo
 from glmpatch.evaluation.benchmark import stock, sweep
 from glmpatch.patching.builtin import RECEIPTS_VARIABLE
 from glmpatch.patching.receipt_files import read_receipts, writer_of
+from glmpatch.scheduling.records import SCHEDULER_PATCHES
 from glmpatch.serving.arguments import build_command
 from glmpatch.serving.flags import parse_flags
 from glmpatch.serving.obstacles import switched_off
@@ -64,13 +65,17 @@ CONFLICTS = {
     "-pp 2": {"tp": 4},
     "-dp 2": {"tp": 4},
 }
-# Each is judged by the patches' own checks. The last line switches nothing off.
+# Each is judged by the patches' own checks. The last two lines switch nothing off.
 FEATURES = (
     *("-ep", "-pp 2", "-dp 2", "-dcp 8", "-pcp 2", "--enable-lora", "--dtype half"),
-    *("--cpu-offload-gb 4", "--offload-group-size 4", "--kv-offloading-size 10"),
+    *("--cpu-offload-gb 4", "--offload-group-size 4", "--max-num-seqs 1"),
+    "--max-num-inflight-kv-loads 2 --kv-offloading-size 10",
+    "VLLM_USE_SIMPLE_KV_OFFLOAD=1 --kv-offloading-size 10",
+    '-sc {"num_speculative_tokens_per_batch_size":[[1,8,2]]}',
     '--kv-transfer-config {"kv_connector":"NixlConnector","kv_role":"kv_both"}',
     "--scheduler-cls vllm.v1.core.sched.async_scheduler.AsyncScheduler",
     *("--no-async-scheduling", "--no-enable-chunked-prefill", "VLLM_USE_BREAKABLE_CUDAGRAPH=0"),
+    "--kv-offloading-size 10 --cache-aware-admission-window 4",
     "VLLM_USE_BREAKABLE_CUDAGRAPH=0 -O0 --no-enable-expert-parallel -dp 1 --dtype bfloat16",
 )
 CONFIG_FILE = """
@@ -81,7 +86,7 @@ enable-prefix-caching: false
 gpu-memory-utilization: .5
 """
 DEFAULTS = {
-    "declines": {"scheduler": None, "kernels": None},
+    "declines": {},
     "plain_head": True,
     "splits": 32,
     "address": ["0.0.0.0", 8123],
@@ -160,11 +165,11 @@ def test_the_launcher_names_what_the_patches_decline(vllm, model, line):
     found = vllm["configs"][line]
     assert found.get("error") is None
     command, variables = command_for(model, line)
-    named = switched_off(command, ["indexer", "timed_chunks"], [], variables)
-    for kind, patch in (("kernels", "indexer"), ("scheduler", "timed_chunks")):
-        assert (patch in named) == bool(found["declines"][kind]), (named, found["declines"])
-    option = next(iter(variables), None) or parse_flags(line.split())[0].name
-    assert all(option in cause for cause in named.values())
+    patches = ["indexer", *(patch.name for patch in SCHEDULER_PATCHES)]
+    named = switched_off(command, patches, [], variables)
+    assert named.keys() == found["declines"].keys(), (named, found["declines"])
+    option = next(iter(variables), None) or parse_flags(line.split())[0].option
+    assert all(option.removeprefix("--") in cause for cause in named.values())
 
 
 def test_a_config_file_is_read_as_vllm_reads_it(vllm):

@@ -74,18 +74,18 @@ def takes(action):
 
 
 def declines(config):
-    """The patches' own checks of a configuration."""
+    """The patches' own checks of a configuration. `indexer` has only those of every kernel."""
     from vllm.config import set_current_vllm_config
 
     from glmpatch.ops.adoption import Declined, require_plain_glm
-    from glmpatch.scheduling.binding.obstacles import steering_obstacle
+    from glmpatch.scheduling.binding.scheduler import patch_obstacles
 
-    found = {"scheduler": steering_obstacle(config), "kernels": None}
+    found = patch_obstacles(config)
     with set_current_vllm_config(config):
         try:
             require_plain_glm(config.model_config)
         except Declined as reason:
-            found["kernels"] = str(reason)
+            found["indexer"] = str(reason)
     return found
 
 

@@ -81,6 +81,7 @@ def examine_model(
     """
     audit = audit or audit_checkpoint(folder)
     yield from _audit_findings(audit, gpus, flags)
+    yield from machine.check_shared_memory(flags)
     if audit.config is None:
         return
     if draft_tokens(flags) and not audit.has_mtp:

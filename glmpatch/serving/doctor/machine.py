@@ -1,12 +1,14 @@
 """The GPUs and the driver, inspected without importing torch or vLLM."""
 
 import re
+import shutil
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
 from glmpatch.checkpoint.findings import Finding
 from glmpatch.host.gpus import ASSUMABLE, BLACKWELL, HOPPER, NODE_GPUS, Gpu, visible_gpus
+from glmpatch.serving.flags import Flag, number, value_of
 
 
 def node_gpus(assume: str | None) -> list[Gpu]:
@@ -23,6 +25,16 @@ def check_gpus(gpus: Sequence[Gpu]) -> Iterator[Finding]:
     if needed and driver and driver // 1000 < needed:
         supported = f"{driver // 1000}.{driver % 1000 // 10}"
         yield Finding(True, f"The driver runs CUDA {supported}, but torch needs CUDA {needed}.")
+
+
+def check_shared_memory(flags: Sequence[Flag]) -> Iterator[Finding]:
+    """vLLM keeps an offloaded cache there, and finds it too small only after loading weights."""
+    asked = number(flags, "--kv-offloading-size") or 0
+    if asked and value_of(flags, "--kv-offloading-backend") in (None, "native"):
+        free = shutil.disk_usage("/dev/shm").free / 2**30
+        if asked > free:
+            message = f"--kv-offloading-size asks for {asked:g} GiB, and /dev/shm has {free:.1f}."
+            yield Finding(False, message)
 
 
 def _torch_cuda_major() -> int | None:
