@@ -21,9 +21,10 @@ from glmpatch.evaluation.prompt_layouts import (
 
 # Three times the ShareGPT file that benchmarks use.
 MAX_BYTES = 2 * 10**9
+# Only with ASCII in the list does the library settle for sound UTF-8 before it weighs the others.
 _ENCODINGS = [
     *("utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"),
-    *("cp1252", "gb18030"),
+    *("ascii", "cp1252", "gb18030"),
 ]
 _JSON_SUFFIXES, _TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 # An object, an array of them, or an array of strings that no text follows.
@@ -76,7 +77,7 @@ def _read_text(path: Path) -> str:
     found = from_bytes(data, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
     if found is None:
         raise GlmpatchError(f"{path} is not a text file, or is damaged. Save it as UTF-8 text.")
-    if found.encoding != "utf_8" and not found.bom:
+    if found.encoding not in ("ascii", "utf_8") and not found.bom:
         name = found.encoding.upper().replace("_", "-").replace("CP", "Windows-")
         remedy = "If that is wrong, save it as UTF-8 with a byte order mark."
         print(f"Reading {path} as {name}. {remedy}", file=sys.stderr)

@@ -1,8 +1,10 @@
 import json
+from pathlib import Path
 
 import pytest
 
 from glmpatch.errors import GlmpatchError
+from glmpatch.evaluation import prompt_file
 from glmpatch.evaluation.prompt_file import MAX_BYTES, read_prompts, read_requests
 
 PROMPTS = ["Café, “quoted”", "渡船 \u2028 goes on", "  indented {x}"]
@@ -102,6 +104,14 @@ def test_damaged_utf_8_is_not_read_as_something_else(tmp_path, damage):
 )
 def test_odd_but_sound_utf_8_stays_as_it_is(tmp_path, line):
     assert read_prompts(written(tmp_path, line + "\n")) == [line]
+
+
+def test_code_with_one_accent_is_read_as_utf_8(tmp_path):
+    for source in sorted(Path(prompt_file.__file__).parent.glob("gate/*.py")):
+        for start in ("café ", "3 \u00d7 4 at 20 °C "):
+            prompt = start + source.read_text()[:3000]
+            content = json.dumps({"prompt": prompt}, ensure_ascii=False)
+            assert read_prompts(written(tmp_path, content)) == [prompt]
 
 
 def test_a_table_keeps_a_prompt_of_several_lines_whole(tmp_path):
