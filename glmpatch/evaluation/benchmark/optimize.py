@@ -212,7 +212,7 @@ def _search(
                 return measure(point, keep_s)
             except OutOfTime:
                 entrant.side(session).error = "It took more time than the budget had for it."
-        untried.append(next(reversed(point)))
+        untried.append(list(point)[-1])
         return None
 
     if not (first := measure({}, 0)):
