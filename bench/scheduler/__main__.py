@@ -13,7 +13,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from bench import recording
-from bench.scheduler import report, workloads
+from bench.scheduler import agents, report, workloads
 from bench.scheduler.workloads import (
     ALONE,
     DRAFT_SETTINGS,
@@ -99,6 +99,23 @@ def _measure(args: argparse.Namespace) -> int:
     return 0
 
 
+def _measure_agents(args: argparse.Namespace) -> int:
+    from bench.scheduler.agents_served import measure_agents
+    from glmpatch.host.gpus import visible_gpus
+
+    settings = agents.MEASURED if args.only == ["*"] else agents.matching(args.only)
+    if not (gpus := visible_gpus()):
+        raise GlmpatchError("This needs a GPU. simulate-agents does not.")
+    path, rows = recording.results_file(args.out, "scheduler-agents", gpus[0].name), []
+    logs = args.logs or Path(tempfile.mkdtemp(prefix="glmpatch-scheduler-"))
+    print(f"The servers' logs are in {logs}", flush=True)
+    for row in measure_agents(settings, args.layers, args.server_args, make_writable(logs)):
+        print(json.dumps(row), flush=True)
+        rows.append(row | {"gpu": gpus[0].name} | recording.stamp())
+        write_json(path, rows)
+    return 0
+
+
 def _simulate(args: argparse.Namespace) -> int:
     from bench.scheduler.simulation import simulate
 
@@ -131,7 +148,8 @@ def _random(args: argparse.Namespace) -> int:
 def _simulate_agents(args: argparse.Namespace) -> int:
     from bench.scheduler import sweeps
 
-    rows = [row | recording.stamp() for row in sweeps.agent_settings(args.only)]
+    stamp = recording.stamp()
+    rows = [row | stamp for row in sweeps.agent_settings(agents.matching(args.only))]
     print("Simulated, on a model of one rank on an H200. The best of each side:")
     print(*map(json.dumps, sweeps.best_of_each_side(rows)), sep="\n")
     write_json(make_writable(args.out) / "scheduler-agents-simulated.json", rows)
@@ -154,6 +172,7 @@ def main() -> int:
     modes = {
         "measure": _measure,
         "turns": _measure,
+        "agents": _measure_agents,
         "simulate": _simulate,
         "simulate-agents": _simulate_agents,
         "random": _random,
@@ -161,7 +180,7 @@ def main() -> int:
     }
     parser = argparse.ArgumentParser(prog="python -m bench.scheduler", description=__doc__)
     add = parser.add_argument
-    add("mode", nargs="?", choices=modes, default="measure", help="the first two need a GPU")
+    add("mode", nargs="?", choices=modes, default="measure", help="the first three need a GPU")
     add("--only", nargs="+", default=["*"], metavar="GLOB", help="the settings to measure")
     add(
         "--minutes",
@@ -170,6 +189,8 @@ def main() -> int:
         help="start no further server or load that may end later",
     )
     add("--paired", action="store_true", help="start two draft servers at once; needs 140 GB")
+    add("--layers", type=int, default=39, help="of the model that serves the agents")
+    add("--logs", type=Path, metavar="DIR", help="for the logs of the agents' servers")
     add("--loads", type=int, default=4000, help="how many random loads")
     add("--first-seed", type=int, default=10_000, help="the policy was tuned on seeds below 1,000")
     add("--out", type=Path, default=Path(__file__).parents[1] / "results", metavar="DIR")

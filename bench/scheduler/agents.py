@@ -4,11 +4,13 @@ import random
 import statistics
 from collections.abc import Sequence
 from dataclasses import replace
+from fnmatch import fnmatchcase
 
 import numpy as np
 
 from bench.scheduler.calls import Call, Outcome, fresh_tokens
 from bench.scheduler.workloads import LARGEST_CHUNK, Setting
+from glmpatch.errors import GlmpatchError
 
 # The load and its limits were fixed before any run. A request meets the limits or not as a whole.
 _FIRST_TOKEN_LIMIT_S = 1.0
@@ -35,12 +37,24 @@ STOCK = [
     for window in (0, 32)
 ]
 OURS = [replace(each, patches=("short_first",)) for each in STOCK if not each.threshold]
+MEASURED = [
+    Setting(chunk=960, window=32, drafts=_DRAFTS),
+    Setting(("short_first",), chunk=960, drafts=_DRAFTS),
+]
+"""What a GPU run compares: the best of each side in simulation."""
 
 
 def name(setting: Setting) -> str:
     side = "-".join(setting.patches) or "stock"
     threshold = f"{setting.threshold}{'-adaptive' * setting.adaptive}"
     return f"{side}-chunk{setting.chunk}-threshold{threshold}-window{setting.window}"
+
+
+def matching(globs: Sequence[str]) -> list[Setting]:
+    known = [*OURS, *STOCK]
+    if found := [each for each in known if any(fnmatchcase(name(each), glob) for glob in globs)]:
+        return found
+    raise GlmpatchError(f"--only matches no setting. One of them is {name(known[0])}.")
 
 
 def load(seed: int = 0) -> list[Call]:

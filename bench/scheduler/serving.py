@@ -4,10 +4,11 @@ import json
 import os
 import threading
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import requests
 
@@ -24,10 +25,11 @@ _TOKEN_BYTES = 53_941  # of cache, over 78 layers
 _Loads = dict[str, dict[str, float]]
 
 
-class _Server:
+class Server:
     """It imports at once, in the background, but takes the GPU only when told to."""
 
     def __init__(self, model: Path, setting: Setting, args: Sequence[str], log: Path) -> None:
+        """`args` are all of vLLM's arguments that differ from the launcher's defaults."""
         self._log, self._cancel, self._stack = log, threading.Event(), ExitStack()
         self._setting = setting
         self._gpu_is_free = log.with_suffix(".go")
@@ -38,7 +40,7 @@ class _Server:
             "PYTHONPATH": os.pathsep.join(filter(None, path)),
             "VLLM_SERVER_DEV_MODE": "1",  # for /collective_rpc
         }
-        args = [*server_args(setting), "--worker-cls=bench.scheduler.worker.BenchmarkWorker", *args]
+        args = ["--worker-cls=bench.scheduler.worker.BenchmarkWorker", *args]
         server = running_server(
             str(model), args=args, env=environment, log_path=log, cancel=self._cancel
         )
@@ -83,7 +85,7 @@ class _Server:
 
 def measure(model: Path, setting: Setting, extra_args: Sequence[str], log: Path) -> _Loads:
     """The scores of each load of one setting."""
-    server = _Server(model, setting, extra_args, log)
+    server = Server(model, setting, [*server_args(setting), *extra_args], log)
     try:
         server.take_gpu()
         return server.measure(setting)
@@ -104,10 +106,11 @@ def measure_rounds(
     """
     with ExitStack() as stack:
 
-        def start(settings: Sequence[Setting]) -> dict[Setting, _Server]:
+        def start(settings: Sequence[Setting]) -> dict[Setting, Server]:
             servers = {}
             for each in dict.fromkeys(setting.server for setting in settings):
-                servers[each] = _Server(model, each, args, logs / f"{each.name}.log")
+                words = [*server_args(each), *args]
+                servers[each] = Server(model, each, words, logs / f"{each.name}.log")
                 stack.callback(servers[each].stop)
             return servers
 
@@ -127,18 +130,18 @@ def measure_rounds(
                 for each in settings
             }
             with ThreadPoolExecutor() as pool:
-                list(pool.map(_Server.stop, servers.values()))
+                list(pool.map(Server.stop, servers.values()))
             servers = following
 
 
-def _take_turns(setting: Setting, fixed: _Server, steered: _Server) -> _Loads:
+def _take_turns(setting: Setting, fixed: Server, steered: Server) -> _Loads:
     """The host bounds a small batch, and its speed drifts by more than the sides differ."""
     for server in (fixed, steered):
         server.set_acceptance(setting)
         server.serve(workloads.loads(setting)["warm-up"])
     scores = {}
     for load in workloads.turn_loads(setting.acceptance):
-        speeds: dict[_Server, list[float]] = {fixed: [], steered: []}
+        speeds: dict[Server, list[float]] = {fixed: [], steered: []}
         for turn in range(workloads.TURNS):
             for server in (steered, fixed) if turn % 2 else (fixed, steered):
                 traces = workloads.turn_loads(setting.acceptance)[load]
@@ -155,7 +158,7 @@ def server_env(setting: Setting) -> dict[str, str]:
     return switches | {"GLMPATCH_ITL_MS": f"{workloads.TARGET_S * 1e3:g}"}
 
 
-def server_args(setting: Setting) -> list[str]:
+def server_args(setting: Setting, overrides: Mapping[str, object] | None = None) -> list[str]:
     speculation, acceptance = None, workloads.ACCEPTANCE[setting.acceptance]
     if setting.drafts:
         speculation = {
@@ -187,6 +190,7 @@ def server_args(setting: Setting) -> list[str]:
         "attention-config": json.dumps({"sparse_mla_force_mqa": True}),
         "speculative-config": json.dumps(speculation),
         "compilation-config": json.dumps(graphs),
+        **(overrides or {}),
     }
     flags = ["--long-prefill-token-threshold-adaptive"] * setting.adaptive
     return [f"--{name}={value}" for name, value in options.items()] + flags
@@ -194,25 +198,23 @@ def server_args(setting: Setting) -> list[str]:
 
 def send(url: str, traces: Sequence[Trace]) -> None:
     """Streams each request from its arrival, and fills in its times."""
-    common = {
-        "model": "rank",
-        "temperature": 0,
-        "ignore_eos": True,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
-    bodies = [
-        json.dumps(common | {"prompt": trace.prompt(), "max_tokens": trace.output_tokens})
-        for trace in traces
-    ]
+    bodies = [request_body(trace.prompt(), trace.output_tokens) for trace in traces]
     start = time.perf_counter() + _ENCODING_S
     with ThreadPoolExecutor(len(traces)) as pool:
-        list(pool.map(lambda trace, body: _stream(url, trace, body, start), traces, bodies))
+        list(pool.map(lambda trace, body: stream(url, trace, body, start), traces, bodies))
 
 
-def _stream(url: str, trace: Trace, body: str, start: float) -> None:
+def request_body(prompt: list[int], output_tokens: int) -> str:
+    body = {"model": "rank", "prompt": prompt, "max_tokens": output_tokens, "temperature": 0}
+    streaming = {"stream": True, "stream_options": {"include_usage": True}}
+    return json.dumps(body | streaming | {"ignore_eos": True})
+
+
+def stream(url: str, trace: Trace, body: str, start: float) -> dict[str, Any]:
+    """Sends the request at its arrival after `start`, fills in its times, and returns its usage."""
     time.sleep(max(start + trace.arrival - time.perf_counter(), 0))
-    tokens, line = 0, b""
+    usage: dict[str, Any] = {}
+    line = b""
     with requests.Session() as session:
         session.trust_env = False
         session.headers["Content-Type"] = "application/json"
@@ -223,11 +225,12 @@ def _stream(url: str, trace: Trace, body: str, start: float) -> None:
                     event = json.loads(line.removeprefix(b"data: "))
                     if event.get("choices"):
                         trace.times.append(time.perf_counter() - start)
-                    tokens = (event.get("usage") or {}).get("completion_tokens", tokens)
+                    usage = event.get("usage") or usage
         except requests.RequestException as error:
             raise GlmpatchError(f"A request failed: {error}") from error
-    if tokens != trace.output_tokens:
+    if (tokens := usage.get("completion_tokens", 0)) != trace.output_tokens:
         raise GlmpatchError(
             f"A request got {tokens} of {trace.output_tokens} tokens. "
             f"Its answer ends: {printable(line.decode(errors='replace'))}"
         )
+    return usage

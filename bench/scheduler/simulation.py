@@ -16,10 +16,11 @@ from unittest import mock
 import torch
 from vllm import SamplingParams
 from vllm import config as configs
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup, MLAAttentionSpec
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
@@ -54,7 +55,12 @@ def _model() -> tuple[Any, object]:
     return configs.ModelConfig(folder.name, skip_tokenizer_init=True, max_model_len=length), folder
 
 
-def build_config(setting: Setting, dense: bool = False, **scheduler_options: Any) -> Any:
+def build_config(
+    setting: Setting,
+    dense: bool = False,
+    offload_gib: float | None = None,
+    **scheduler_options: Any,
+) -> Any:
     """With `dense`, short prompts take vLLM's dense attention, as they do by default."""
     model, parallel = _model()[0], configs.ParallelConfig()
     speculative = None
@@ -80,7 +86,9 @@ def build_config(setting: Setting, dense: bool = False, **scheduler_options: Any
         speculative_config=speculative,
         attention_config=configs.AttentionConfig(sparse_mla_force_mqa=not dense),
         device_config=configs.DeviceConfig("cpu"),
-        cache_config=configs.CacheConfig(block_size=BLOCK, enable_prefix_caching=True),
+        cache_config=configs.CacheConfig(
+            block_size=BLOCK, enable_prefix_caching=True, kv_offloading_size=offload_gib
+        ),
         scheduler_config=configs.SchedulerConfig(
             max_model_len=model.max_model_len, is_encoder_decoder=False, **options
         ),
@@ -262,7 +270,17 @@ class Engine:
             # The output leaves before the step drafts.
             drafting = 0 if scheduled.skip_drafts else scheduled.num_spec_tokens_to_schedule
             self._gpu_free_at = done_at + step_costs.DRAFT_S * drafting
-        return done_at, scheduled, ModelRunnerOutput(names, sampled)
+        output = ModelRunnerOutput(names, sampled)
+        if (copies := scheduled.kv_connector_metadata) is not None:
+            output.kv_connector_output = _copied(copies)
+        return done_at, scheduled, output
+
+
+def _copied(copies: Any) -> KVConnectorOutput:
+    """The worker's report on offloading, whose copies end within their step and cost nothing."""
+    done = OffloadingWorkerMetadata(dict.fromkeys([*copies.load_jobs, *copies.store_jobs], 1))
+    loaded = {job.req_id for job in copies.load_jobs.values() if not job.sync}
+    return KVConnectorOutput(finished_recving=loaded, kv_connector_worker_meta=done)
 
 
 def simulate(setting: Setting) -> dict[str, dict[str, float]]:

@@ -6,7 +6,6 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 from bench.recording import Row
@@ -14,7 +13,6 @@ from bench.scheduler import agents
 from bench.scheduler.against_stock import Comparison, compare
 from bench.scheduler.simulation import BLOCK, Engine, build_config, only_patches
 from bench.scheduler.workloads import Setting
-from glmpatch.errors import GlmpatchError
 
 _Result = TypeVar("_Result")
 _BATCH = 20  # loads, which share the cost of switching the patches
@@ -56,16 +54,9 @@ def summary(comparisons: Sequence[Comparison]) -> Row:
     return row
 
 
-def agent_settings(globs: Sequence[str]) -> list[Row]:
-    """A row for each agent load under each setting whose name matches."""
-    runs = [
-        (load, setting)
-        for load in agents.CACHE_TOKENS
-        for setting in (*agents.OURS, *agents.STOCK)
-        if any(fnmatchcase(agents.name(setting), glob) for glob in globs)
-    ]
-    if not runs:
-        raise GlmpatchError(f"--only matches no setting, such as {agents.name(agents.OURS[0])}")
+def agent_settings(settings: Sequence[Setting]) -> list[Row]:
+    """A row for each agent load under each setting."""
+    runs = [(load, setting) for load in agents.CACHE_TOKENS for setting in settings]
     return list(_in_parallel(simulate_agents, runs))
 
 

@@ -3,19 +3,16 @@
 import itertools
 import random
 import statistics
-from concurrent.futures import Future
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from prometheus_client import generate_latest
-from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.metrics.loggers import StatLoggerManager
 from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.request import RequestStatus
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
-from vllm.v1.structured_output.request import StructuredOutputRequest
 
 import glmpatch
 from bench.scheduler.agents import MAX_MODEL_LEN
@@ -25,17 +22,9 @@ from bench.scheduler.workloads import ACCEPTANCE, Setting, Trace, score
 from glmpatch.errors import GlmpatchError
 from glmpatch.scheduling.binding import graphs as scheduler_graphs
 from glmpatch.scheduling.binding import scheduler, timed_chunks
+from support.scheduling import engine_with, steps
 
 ALL = ("timed_chunks", "short_first", "draft_length")
-
-
-def engine_with(*patches, drafts=0, chunk=8192, **options):
-    with only_patches(patches):
-        return Engine(Setting(patches, chunk=chunk, drafts=drafts), **options)
-
-
-def steps(engine, count):
-    return [engine.step() for _ in range(count)]
 
 
 def start_streams(engine, count):
@@ -53,10 +42,11 @@ def start_streams(engine, count):
     seats=st.sampled_from([1, 3, 32]),
     threshold=st.sampled_from([0, 48]),
     policy=st.sampled_from(["fcfs", "priority"]),
+    offload_gib=st.sampled_from([None, 0.01]),
     seed=st.integers(0, 10**6),
 )
 def test_every_request_ends_within_budget_and_no_block_leaks(
-    patches, drafts, chunk, blocks, seats, threshold, policy, seed
+    patches, drafts, chunk, blocks, seats, threshold, policy, offload_gib, seed
 ):
     engine = engine_with(
         *patches,
@@ -66,6 +56,7 @@ def test_every_request_ends_within_budget_and_no_block_leaks(
         max_num_seqs=seats,
         long_prefill_token_threshold=threshold,
         policy=policy,
+        offload_gib=offload_gib,
     )
     rng, requests, aborted = random.Random(seed), [], set()
     pool = engine.scheduler.kv_cache_manager.block_pool
@@ -151,72 +142,6 @@ def test_steps_are_timed_from_completion_to_completion_on_a_delayed_pipeline(mon
             assert seconds == pytest.approx(0.05 + DRAFT_S * step.drafted_before)
 
 
-def test_a_short_prompt_passes_a_long_one_and_then_decodes_in_every_step():
-    engine = engine_with("short_first", chunk=1024)
-    long = engine.add(Trace(0, 60_000, 1))
-    steps(engine, 3)
-    short = engine.add(Trace(0, 200, 100))
-    first, *later = (each.num_scheduled_tokens for each in steps(engine, 20))
-    assert first == {long.request_id: 824, short.request_id: 200}
-    assert later == [{long.request_id: 1023, short.request_id: 1}] * 19
-
-
-def test_a_grammar_that_is_compiling_holds_up_nobody_and_then_passes():
-    engine = engine_with("short_first", chunk=1024)
-    long = engine.add(Trace(0, 60_000, 1))
-    steps(engine, 3)
-    structured, grammar = engine.add(Trace(0, 1500, 1)), Future()
-    params = StructuredOutputsParams(json_object=True)
-    structured.structured_output_request = StructuredOutputRequest(params, grammar)
-    structured.status = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
-    assert [each.num_scheduled_tokens for each in steps(engine, 2)] == [{long.request_id: 1024}] * 2
-    plain = engine.add(Trace(0, 4000, 100))
-    assert engine.step().num_scheduled_tokens == {plain.request_id: 1024}
-    grammar.set_result(object())
-    assert engine.step().num_scheduled_tokens == {structured.request_id: 1024}
-
-
-def test_a_cached_prefix_counts_as_done():
-    engine = engine_with("short_first", chunk=512)
-    engine.add(Trace(0, 20_000, 1), [5] * 20_000)
-    engine.run([])
-    engine.add(Trace(0, 9000, 1))
-    cached = engine.add(Trace(0, 20_100, 1), [5] * 20_100)
-    assert engine.step().num_scheduled_tokens[cached.request_id] < 200
-
-
-@pytest.mark.parametrize("started", [False, True])
-def test_ageing_bounds_a_long_prompts_delay_under_a_flood(started):
-    engine = engine_with("short_first", chunk=1024)
-    long = engine.add(Trace(0, 30_720, 1))
-    steps(engine, started)
-    engine.now += 0.001
-    for index in range(8192 // 1024 + 2 * 30 + 6):
-        for each in range(4):
-            engine.add(Trace(index + each / 4, 300, 1))
-        engine.step()
-    assert long.is_finished()
-
-
-def test_client_priority_outranks_length_and_age():
-    engine = engine_with("short_first", chunk=1024, policy="priority")
-    engine.add(Trace(0, 100, 1), priority=1)
-    urgent = engine.add(Trace(0, 30_000, 1), priority=0)
-    assert {name for each in steps(engine, 29) for name in each.num_scheduled_tokens} == {
-        urgent.request_id
-    }
-
-
-def test_a_prompt_that_does_not_fit_does_not_stall_the_one_that_runs():
-    engine = engine_with("short_first", chunk=512, blocks=140)
-    long = engine.add(Trace(0, 8000, 1))
-    steps(engine, 4)
-    engine.add(Trace(0, 3000, 1))
-    assert [each.num_scheduled_tokens for each in steps(engine, 10)] == [
-        {long.request_id: 512}
-    ] * 10
-
-
 @pytest.mark.parametrize("streams", [1, 16])
 def test_the_draft_length_follows_acceptance_down_and_back(streams):
     engine = engine_with("draft_length", drafts=5)
@@ -261,6 +186,43 @@ def test_it_declines_with_the_reason(options, reason):
         assert all(reason in glmpatch.status()[name]["declined"][0] for name in ALL)
     assert not isinstance(engine.scheduler, scheduler.SteeredScheduler)
     assert engine.scheduler.dynamic_sd_lookup is None
+
+
+@pytest.mark.parametrize(
+    ("part", "field", "value", "reason"),
+    [
+        ("speculative_config", "method", "ngram", "MTP is off"),
+        ("speculative_config", "num_speculative_tokens_per_batch_size", [(1, 32, 2)], "sets the"),
+        ("speculative_config", "enable_adaptive_verification", True, "adaptive verification"),
+        ("scheduler_config", "max_num_seqs", 1, "--max-num-seqs 1"),
+    ],
+)
+def test_the_draft_length_declines_alone_and_changes_nothing(part, field, value, reason):
+    config = build_config(Setting(drafts=3))
+    setattr(getattr(config, part), field, value)
+    table = config.speculative_config.num_speculative_tokens_per_batch_size
+    scheduler_graphs.declare_lengths(lambda _: None)(config)
+    assert config.speculative_config.num_speculative_tokens_per_batch_size == table
+    ((patch, found),) = scheduler.patch_obstacles(config).items()
+    assert (patch, reason in found) == ("draft_length", True)
+
+
+def test_without_mtp_the_draft_length_says_so_and_the_others_work():
+    with only_patches(ALL):
+        Engine(Setting())
+        assert [glmpatch.status()[name]["declined"] for name in ALL] == [[], [], ["MTP is off"]]
+
+
+def test_only_vllms_own_offloading_leaves_the_patches_on():
+    config = build_config(Setting(drafts=3), offload_gib=1)
+    assert scheduler.patch_obstacles(config) == {}
+    config.scheduler_config.max_num_inflight_kv_loads = 4
+    assert list(scheduler.patch_obstacles(config)) == ["short_first"]
+    config.cache_config.kv_offloading_backend = "lmcache"
+    assert scheduler.patch_obstacles(config) == dict.fromkeys(ALL, "a KV connector is on: lmcache")
+    config.cache_config.kv_offloading_size = None
+    config.kv_transfer_config.kv_connector = "NixlConnector"
+    assert "NixlConnector" in scheduler.patch_obstacles(config)["timed_chunks"]
 
 
 def test_a_users_subclass_is_kept_and_not_steered():

@@ -17,7 +17,7 @@ from glmpatch.scheduling.binding.prefixes import Prefixes
 from glmpatch.scheduling.passing import PassingPolicy
 
 _LOOK_AHEAD = 32  # waiting requests; it bounds the time that a step spends here
-_WORTH_A_WAIT = 1024  # tokens that would be computed twice
+_WORTH_A_WAIT = 1024  # tokens that would be computed twice; one that waits already waits for any
 _HEADROOM = 0.25  # of the cache, left for answers to grow into
 
 
@@ -105,8 +105,8 @@ class ShortFirst:
         prefills, prefixes = self._scheduler._inflight_prefills, self._prefixes
         if request.num_computed_tokens or not prefills:
             return False
-        cached = prefixes.cached(request)
-        return any(prefixes.shared(request, each) - cached >= _WORTH_A_WAIT for each in prefills)
+        least = prefixes.cached(request) + (1 if request in self._passed else _WORTH_A_WAIT)
+        return any(prefixes.shared(request, each) >= least for each in prefills)
 
     def _is_ready(self, request: Request) -> bool:
         """False while its grammar compiles, or its blocks are on their way from CPU memory."""
