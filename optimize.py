@@ -1,4 +1,4 @@
-"""Verify glmpatch against stock vLLM, then measure both. See docs/serving-benchmarks.md."""
+"""`glmpatch optimize`, from a checkout. See docs/serving-benchmarks.md."""
 
 from glmpatch.evaluation.benchmark.optimize import main
 
