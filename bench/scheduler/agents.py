@@ -83,7 +83,9 @@ def load(seed: int = 0) -> list[Call]:
 
 def score(calls: Sequence[Call], outcomes: Sequence[Outcome], pace: float = 1) -> dict[str, float]:
     """`pace` scales the limits, for a model with that share of the layers."""
-    late, slow, openings, turns = [], [], [], []
+    late, slow = [], []
+    openings: list[Outcome] = []
+    turns: list[Outcome] = []
     for call, outcome in zip(calls, outcomes, strict=True):
         if call.after is None:
             continue

@@ -14,7 +14,7 @@ from bench.scheduler.workloads import Setting, Trace
 from glmpatch.scheduling.binding.scheduler import SteeredScheduler
 from glmpatch.scheduling.records import SCHEDULER_PATCHES
 
-_RUNS = 5
+_RUNS = 3
 # What each call of the engine runs of ours. The per-request hook is left out: it stands in for a
 # method of vLLM's that does more.
 _CALLS = {
@@ -24,13 +24,13 @@ _CALLS = {
 
 
 def measure_overhead() -> Iterator[dict[str, Any]]:
-    """A row for each call, beside one long prefill and beside two. Times are CPU microseconds."""
-    for prefills in (1, 2):
-        runs = [_time_calls(_crowded(prefills)) for _ in range(_RUNS)]
+    """A row for each call, with no seat free and with 32. Times are CPU microseconds."""
+    for seats in (0, 32):
+        runs = [_time_calls(_crowded(seats)) for _ in range(_RUNS)]
         for call in _CALLS:
             ours, whole = np.concatenate([run[call] for run in runs], axis=1)
             yield {
-                "case": f"scheduler_overhead/{call}/prefills{prefills}",
+                "case": f"scheduler_overhead/{call}/free_seats{seats}",
                 "what": "CPU time that the patches add to one call of vLLM's scheduler",
                 "added_median_us": round(float(np.median(ours)), 1),
                 "added_mean_us": round(float(ours.mean()), 1),
@@ -57,20 +57,20 @@ def _time_calls(engine: Engine) -> dict[str, Any]:
     return result
 
 
-def _crowded(prefills: int) -> Engine:
-    """Streams and long prefills, so that every policy has work in every step."""
+def _crowded(free_seats: int) -> Engine:
+    """Streams and a long prefill, so that every policy has work in every step."""
     patches = tuple(patch.name for patch in SCHEDULER_PATCHES)
+    seats = 256 + free_seats
     with only_patches(patches):
-        engine = Engine(Setting(patches, drafts=3), blocks=20_000, dense=True, max_num_seqs=256)
-    for index in range(256 - prefills):
+        engine = Engine(Setting(patches, drafts=3), blocks=20_000, dense=True, max_num_seqs=seats)
+    for index in range(255):
         engine.add(Trace(index, 16, 50_000))
     for _ in range(50):
         engine.step()
-    for index in range(prefills):  # each is shorter than the last, so it starts at once
-        engine.add(Trace(0, 65_536 - 8192 * index, 1))
-        engine.step()
-    for index in range(1000):
-        engine.add(Trace(index, 100 + index, 1))
+    engine.add(Trace(0, 65_536, 1))
+    engine.step()
+    for index in range(1000):  # Each free seat has a prompt to weigh, which is too long to pass.
+        engine.add(Trace(index, 20_000 if index < free_seats else 100, 1))
     return engine
 
 

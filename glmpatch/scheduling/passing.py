@@ -31,7 +31,7 @@ class PassingPolicy(Generic[_Request]):
             self._shares.give_all(_OTHERS, chunk)
             return {}
         claims = [
-            Prompt[Hashable](0, min(each.work, most or math.inf), 0, each.serial, each.request)
+            Prompt[Hashable](0, min(each.work, most or each.work), 0, each.serial, each.request)
             for each in passing
         ]
         # They have less work than all others together, and so sort ahead of them.

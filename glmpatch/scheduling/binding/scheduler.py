@@ -56,6 +56,8 @@ class SteeredScheduler(AsyncScheduler):
     """Sets the step's token budget, each prefill's part of it, and the draft length."""
 
     clock = staticmethod(time.monotonic)
+    max_num_scheduled_tokens: int
+    max_num_active_reqs: int
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """Where it cannot steer, the scheduler is vLLM's own, unless it is a user's subclass."""
@@ -68,8 +70,8 @@ class SteeredScheduler(AsyncScheduler):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._largest: int = self.max_num_scheduled_tokens
-        self._seats: int = self.max_num_active_reqs
+        self._largest = self.max_num_scheduled_tokens
+        self._seats = self.max_num_active_reqs
         self._chunks: TimedChunks | None = None
         self._order: ShortFirst | None = None
         self._drafts: DraftPolicy | None = None
@@ -94,7 +96,8 @@ class SteeredScheduler(AsyncScheduler):
         self.max_num_scheduled_tokens, self.max_num_active_reqs = self._largest, self._seats
         if self._chunks or self._drafts:
             self._steps.refresh()
-        has_prompts = self._prefills or self.get_request_counts()[1]
+        running, waiting = self.get_request_counts()
+        has_prompts = self._prefills or (waiting and running < self._seats)
         if has_prompts and (self._chunks or self._order):
             self._divide_budget()
         output = super().schedule(throttle_prefills)
