@@ -13,7 +13,9 @@ from glmpatch.patches import PATCHES
 from glmpatch.patching.settings import selected
 from glmpatch.scheduling.records import SCHEDULER_PATCHES
 
-_LADDERS = {DRAFTS_FLAG: (0, 1, 2, 3, 5, 7), CHUNK_FLAG: (2048, 4096, 8192, 16384, 32768)}
+_LADDERS = {DRAFTS_FLAG: (0, 1, 2, 3, 5, 7), CHUNK_FLAG: (1024, 2048, 8192, 16384, 32768)}
+# vLLM's own, which helps only where the cache is too small for the conversations.
+_WINDOW_FLAG = "cache-aware-admission-window"
 # A variable, the patch that reads it, and values on each side of its default.
 _VARIABLES = {"GLMPATCH_ITL_MS": ("timed_chunks", ("200", "50"))}
 # A smaller gain is as likely to be noise, and is not worth leaving a default for.
@@ -44,7 +46,8 @@ def axes(target: Target, asked: Mapping[str, Sequence[str]]) -> list[Axis]:
             Axis(name, [[value] for value in values if value != current.get(name)])
             for name, values in asked.items()
         ]
-    return [*_ladders(target, current), *_patches(on)]
+    window = [] if stock.is_pinned(target, _WINDOW_FLAG) else [Axis(_WINDOW_FLAG, [["32"]])]
+    return [*_ladders(target, current), *_patches(on), *window]
 
 
 def _ladders(target: Target, current: Mapping[str, str]) -> Iterator[Axis]:
