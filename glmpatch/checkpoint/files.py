@@ -10,6 +10,7 @@ from typing import Any
 from glmpatch.checkpoint import tokenizer
 from glmpatch.checkpoint.configs import MARKER, Config
 from glmpatch.errors import GlmpatchError
+from glmpatch.host import json_files
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
@@ -20,24 +21,7 @@ MAX_JSON_BYTES = 40_000_000
 
 def read_json(path: Path) -> dict[str, Any]:
     """The object in a JSON file. As in vLLM, only UTF-8 with no byte order mark will do."""
-    try:
-        require_file(path)
-        if path.stat().st_size > MAX_JSON_BYTES:
-            raise GlmpatchError(f"{path} is too large to be what its name says.")
-        data = path.read_bytes()
-        if (encoding := json.detect_encoding(data)) != "utf-8":
-            raise GlmpatchError(
-                f"{path} is saved as {encoding}, which vLLM cannot read. "
-                "Save it as UTF-8 with no byte order mark."
-            )
-        content = json.loads(data)
-    except OSError as error:
-        raise GlmpatchError(f"{path} cannot be read: {error.strerror}.") from error
-    except (ValueError, RecursionError) as error:
-        raise GlmpatchError(f"{path} is not valid JSON: {error}.") from error
-    if not isinstance(content, dict):
-        raise GlmpatchError(f"{path} does not hold a JSON object.")
-    return content
+    return json_files.read_json(path, "file", utf8_only=True, max_bytes=MAX_JSON_BYTES)
 
 
 def require_file(path: Path) -> None:

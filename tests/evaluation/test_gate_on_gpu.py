@@ -105,7 +105,7 @@ def servers(folder, tmp_path_factory, request) -> dict[str, Future]:
 
 @pytest.fixture(params=["second configuration", "second pass"])
 def reference(request, servers):
-    """Calibrated as verify_serving.py does it, and as optimize.py does."""
+    """Calibrated as a launched reference is, and as one that already runs is."""
     stock = servers["stock"].result().recording
     if request.param == "second pass":
         return stock
