@@ -1,9 +1,10 @@
 """The patches, in the order in which they wrap. Importing this imports nothing heavy."""
 
+from glmpatch.frontend import TOKEN_CACHE
 from glmpatch.ops import OPS
 from glmpatch.patches.records import DRAFT_GRAPH, DRAFT_NVFP4, GATE_UP_SCALES
 from glmpatch.patching.record import Patch
 from glmpatch.scheduling.records import SCHEDULER_PATCHES
 
 KERNEL_PATCHES = (GATE_UP_SCALES, *(op.patch for op in OPS.values()), DRAFT_NVFP4, DRAFT_GRAPH)
-PATCHES: tuple[Patch, ...] = (*KERNEL_PATCHES, *SCHEDULER_PATCHES)
+PATCHES: tuple[Patch, ...] = (*KERNEL_PATCHES, *SCHEDULER_PATCHES, TOKEN_CACHE)

@@ -12,7 +12,7 @@ from typing import Any
 from glmpatch.patching.activation import status
 from glmpatch.patching.builtin import RECEIPTS_VARIABLE
 
-# {"version", "role": "engine" | "worker", "rank": int | None, "pid", "patches": glmpatch.status()}
+# {"version", "role": "engine" | "worker" | "api", "rank": int | None, "pid", "patches": status()}
 Receipt = dict[str, Any]
 
 _VERSION = 1
@@ -34,6 +34,12 @@ def after_engine_start(original: Callable[..., None]) -> Callable[..., None]:
         _publish("engine", None)
 
     return start
+
+
+def publish_api_server(rank: int) -> None:
+    """For a patch that runs in an API server, which otherwise leaves no receipt."""
+    if os.environ.get(RECEIPTS_VARIABLE):
+        _publish("api", rank)
 
 
 def _publish(role: str, rank: int | None) -> None:
@@ -60,7 +66,7 @@ def _publish(role: str, rank: int | None) -> None:
 
 
 def read_receipts(folders: Iterable[Path]) -> list[Receipt]:
-    """The engine's receipt first, then the workers' by rank."""
+    """The API servers' receipts, then the engine's, then the workers' by rank."""
     found = []
     for path in (path for folder in folders for path in folder.glob("*.receipt")):
         with contextlib.suppress(FileNotFoundError):  # Its server has just stopped.
@@ -70,7 +76,8 @@ def read_receipts(folders: Iterable[Path]) -> list[Receipt]:
 
 
 def writer_of(receipt: Receipt) -> str:
-    return "engine" if receipt["role"] == "engine" else f"rank {receipt['rank']}"
+    name = {"engine": "engine", "worker": "rank {}", "api": "API server {}"}[receipt["role"]]
+    return name.format(receipt["rank"])
 
 
 def receipt_problems(

@@ -115,7 +115,7 @@ def at_work(receipts: Sequence[Receipt]) -> AtWork:
 
 
 def _op(name: str, entries: _Entries) -> Outcome:
-    ranks = [(writer, entry) for writer, entry in entries if writer != "engine"]
+    ranks = [(writer, entry) for writer, entry in entries if writer.startswith("rank ")]
     reasons = _declined(ranks)
     # The ranks read one plan and agree on every check, so the first speaks for all.
     noted = ranks[0][1].get("notes", {}).get("sizes", ()) if ranks else ()

@@ -1,0 +1,39 @@
+"""Patches for the API server's process. Importing this imports nothing heavy."""
+
+from glmpatch.patching.record import Patch, Target
+
+_BINDING = f"{__name__}.binding"
+_OPTIONS = ("tok_params", "prompt_extras", "skip_mm_cache")
+
+TOKEN_CACHE = Patch(
+    name="token_cache",
+    reason="Tokenises only the new parts of a conversation. vLLM does all of it at every turn.",
+    targets=(
+        *(
+            Target(
+                "vllm.renderers.base",
+                f"BaseRenderer.{method}{variant}",
+                ("self", *inputs, *_OPTIONS),
+                f"{_BINDING}:{method}",
+            )
+            for method, inputs in (
+                ("render_chat", ("conversations", "chat_params")),
+                ("render_cmpl", ("prompts",)),
+            )
+            for variant in ("", "_async")
+        ),
+        Target(
+            "vllm.renderers.hf",
+            "tokenize_prompt",
+            ("tokenizer", "prompt", "params", "want_offsets"),
+            f"{_BINDING}:tokenize_prompt",
+        ),
+        Target(
+            "vllm.entrypoints.anthropic.serving",
+            "AnthropicServingMessages.count_tokens",
+            ("self", "request", "raw_request"),
+            f"{_BINDING}:count_tokens",
+        ),
+    ),
+    remove_when="vLLM keeps the token ids of earlier turns, or tokenises as fast as it looks up.",
+)
