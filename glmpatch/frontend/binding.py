@@ -33,19 +33,27 @@ class _CachedParams(TokenizeParams):
     salt: str | None = None
 
 
-def _open_cache(renderer: Any) -> TokenCache | None:
-    try:
-        if not isinstance(renderer, HfRenderer):
-            raise InexactSplitError(f"{type(renderer).__name__} tokenises in its own way")
-        cache = TokenCache(renderer.tokenizer)
-    except InexactSplitError as reason:
-        receipts.declined(TOKEN_CACHE.name, str(reason))
-        return None
+def _obstacle(renderer: Any) -> str | None:
+    if not isinstance(renderer, HfRenderer):
+        return f"{type(renderer).__name__} tokenises in its own way"
+    if renderer.model_config.enable_prompt_embeds:
+        return "with prompt embeddings, the chat template tokenises"
     if not renderer.config.cache_config.enable_prefix_caching:
-        receipts.declined(TOKEN_CACHE.name, "prefix caching is off, so requests share nothing")
-        return None
-    receipts.note(TOKEN_CACHE.name, "counts", cache.counts)
-    return cache
+        return "prefix caching is off, so requests share nothing"
+    return None
+
+
+def _open_cache(renderer: Any) -> TokenCache | None:
+    if (reason := _obstacle(renderer)) is None:
+        try:
+            cache = TokenCache(renderer.tokenizer)
+        except InexactSplitError as error:
+            reason = str(error)
+        else:
+            receipts.note(TOKEN_CACHE.name, "counts", cache.counts)
+            return cache
+    receipts.declined(TOKEN_CACHE.name, reason)
+    return None
 
 
 def _with_cache(renderer: Any, params: Any, options: dict[str, Any]) -> Any:

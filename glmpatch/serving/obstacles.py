@@ -80,6 +80,7 @@ def _table(
     if has(flags, "--kv-offloading-size") or has(flags, "--kv-transfer-config"):
         limits = ("--max-num-inflight-kv-loads", "--max-async-kv-loads-per-step")
         yield ["short_first"], _above(flags, 0, *limits)
+    yield ["token_cache"], _of_the_token_cache(flags, environment)
     drafts = settings_of(flags, SPECULATIVE)
     keys = ("num_speculative_tokens_per_batch_size", "enable_adaptive_verification")
     yield ["draft_length"], [f"{key} in {SPECULATIVE}" for key in keys if drafts.get(key)]
@@ -129,6 +130,16 @@ def _of_the_scheduler(flags: Sequence[Flag], environment: Mapping[str, str]) -> 
     for option in ("--async-scheduling", "--enable-chunked-prefill"):
         if not is_on(flags, option, default=True):
             yield f"--no-{option[2:]}"
+
+
+def _of_the_token_cache(flags: Sequence[Flag], environment: Mapping[str, str]) -> Iterator[str]:
+    yield from _switches(flags, "--skip-tokenizer-init", "--enable-prompt-embeds")
+    if not is_on(flags, "--enable-prefix-caching", default=True):
+        yield "--no-enable-prefix-caching"
+    if value_of(flags, "--tokenizer-mode") == "slow":
+        yield "--tokenizer-mode slow"
+    if environment.get("VLLM_USE_RUST_FRONTEND", "0") != "0":
+        yield "VLLM_USE_RUST_FRONTEND"
 
 
 def _switches(flags: Sequence[Flag], *options: str) -> Iterator[str]:

@@ -274,6 +274,10 @@ def test_memory_stays_within_the_bound(server, letter):
             lambda renderer: (renderer.config.cache_config, "enable_prefix_caching", False),
             "token_cache: idle: prefix caching is off, so requests share nothing",
         ),
+        (
+            lambda renderer: (renderer.model_config, "enable_prompt_embeds", True),
+            "token_cache: idle: with prompt embeddings, the chat template tokenises",
+        ),
     ],
 )
 def test_the_api_server_leaves_a_receipt_by_its_warm_up(
