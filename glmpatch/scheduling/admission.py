@@ -1,4 +1,4 @@
-"""The order in which prompts are prefilled: by client priority, then least work first."""
+"""Shares a chunk among prompts: by client priority, then least work first, with ageing."""
 
 import bisect
 import itertools
@@ -25,7 +25,10 @@ def _seniority(prompt: Prompt[_Request]) -> tuple[int, float, int]:
 
 
 class ShortestFirstQueue(Generic[_Request]):
-    """A waiting queue with the methods of vLLM's. Its head is found without a scan."""
+    """A waiting queue with the methods of vLLM's. Its head is found without a scan.
+
+    It is for a scheduler of your own. Ours keeps vLLM's queue, as a prompt's work changes.
+    """
 
     def __init__(self, describe: Callable[[_Request], tuple[int, int, float]]) -> None:
         """`describe` gives a request's priority, work and arrival when it joins."""

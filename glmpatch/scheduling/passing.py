@@ -9,10 +9,10 @@ from glmpatch.scheduling.admission import AdmissionPolicy, Prompt
 _Request = TypeVar("_Request", bound=Hashable)
 # A prompt passes only if it saves this many times the wait that it causes. An early first token
 # does not always bring the last one forward, so a bare gain would not be enough.
-_LEAST_GAIN = 4
-# Nor does it pass for a step or two, or for less than a user would notice.
-_LEAST_CHUNKS = 2
-_LEAST_TOKENS = 4096
+_LEAST_GAIN = 8
+# Any change moves the edges of later steps, which can cost as much as a small saving brings.
+_LEAST_CHUNKS = 3
+_LEAST_TOKENS = 8192
 _OTHERS = "the prompts that keep their order"
 
 

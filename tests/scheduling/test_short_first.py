@@ -30,8 +30,8 @@ def both_sides(calls, **options):
 
 
 def test_it_never_loses_on_a_sample_of_the_random_loads():
-    # Those from 57 on lose if a prompt may pass to save only a step or two.
-    comparisons = compare([*range(16), 57, 85, 107, 157, 338, 342])
+    # Those from 57 on lose if a prompt may pass for a small saving.
+    comparisons = compare([*range(20), 57, 85, 107, 157, 338, 342, 1118, 1425])
     assert [each for each in comparisons if not each.holds] == []
     assert min(each.latency for each in comparisons) < 0.9
     assert any(each.preemptions for each in comparisons)
@@ -55,7 +55,7 @@ def test_a_short_prompt_passes_a_long_one_and_then_decodes_in_every_step():
 def test_a_turn_that_is_nearly_all_cached_goes_first(window):
     engine = engine_with("short_first", chunk=512, drafts=3, cache_aware_admission_window=window)
     engine.serve([Call(tokens(1, 20_000), 1, 0)])
-    engine.add(Trace(0, 9000, 1))
+    engine.add(Trace(0, 12_000, 1))
     steps(engine, 2)
     cold, turn = engine.add(Trace(0, 3000, 1)), engine.add(Trace(0, 20_100, 1), tokens(1, 20_100))
     scheduled = engine.step().num_scheduled_tokens
@@ -97,15 +97,15 @@ def test_followers_go_on_when_their_leader_is_aborted():
 
 @pytest.mark.parametrize("scarce", [{"max_num_seqs": 2}, {"blocks": 400}], ids=["seats", "blocks"])
 def test_with_no_room_for_those_ahead_the_schedule_is_stocks(scarce):
-    calls = [Call(tokens(i, 20_000), 5, 0) for i in range(2)]
-    calls += [Call(tokens(i, 100), 5, 0.5) for i in range(2, 4)]
-    ours, stock = both_sides(calls, **scarce)
-    assert ours[:3] == stock[:3]
+    calls = [Call(tokens(i, 20_000), 300, 0) for i in range(2)] + [Call(tokens(2, 100), 5, 0.5)]
+    ours, stock = both_sides(calls, chunk=1024, **scarce)
+    assert ours == stock
+    assert engine_with("short_first", chunk=1024).serve(calls)[2].wait < 0.3 < ours[2].wait
 
 
 def test_one_that_was_passed_is_not_the_first_to_be_preempted():
     engine = engine_with("short_first", chunk=1024)
-    long, short = engine.add(Trace(0, 9000, 1)), engine.add(Trace(0, 1024, 100))
+    long, short = engine.add(Trace(0, 12_000, 1)), engine.add(Trace(0, 1024, 100))
     assert engine.step().num_scheduled_tokens == {short.request_id: 1024}
     assert engine.scheduler.make_stats().num_waiting_reqs == 1
     engine.step()
@@ -150,10 +150,10 @@ def test_an_evicted_conversation_is_loaded_back_and_then_passes(patches):
     history = tokens(1, 8000)
     calls = [Call(history, 4, 0), Call(tokens(2, 44_000), 4, 0, after=0)]
     calls += [
-        Call(history + tokens(3, 2000), 4, 0, after=1),
+        Call(history + tokens(3, 1000), 4, 0, after=1),
         Call(tokens(4, 20_000), 4, 0, after=1),
     ]
     options = {"chunk": 1024, "drafts": 3, "blocks": 700, "offload_gib": 0.1}
     ours, stock = (engine_with(*side, **options).serve(calls)[2] for side in (patches, []))
-    assert ours.prefill_tokens == stock.prefill_tokens <= 2064
+    assert ours.prefill_tokens == stock.prefill_tokens <= 1064
     assert ours.wait < stock.wait / 2

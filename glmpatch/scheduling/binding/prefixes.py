@@ -39,6 +39,8 @@ class Prefixes:
         return request.block_hashes[index] if index < len(request.block_hashes) else request
 
     def _length(self, request: Request, has_ended: Callable[[int], bool]) -> int:
+        if not self._cache.enable_caching:
+            return 0
         # The last token is always computed, and so are those whose log-probabilities are wanted.
         limit = request.prefix_cache_hit_limit
         tokens = request.num_tokens - 1 if limit is None else min(limit, request.num_tokens - 1)

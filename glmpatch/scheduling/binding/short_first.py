@@ -17,7 +17,7 @@ from glmpatch.scheduling.binding.prefixes import Prefixes
 from glmpatch.scheduling.passing import PassingPolicy
 
 _LOOK_AHEAD = 32  # waiting requests; it bounds the time that a step spends here
-_WORTH_A_WAIT = 1024  # tokens that would be computed twice; one that waits already waits for any
+_WORTH_A_WAIT = 1024  # shared tokens, for which a request begins to wait
 _HEADROOM = 0.25  # of the cache, left for answers to grow into
 
 
