@@ -72,7 +72,7 @@ def model(tmp_path_factory):
     return str(write_model(tmp_path_factory.mktemp("docs") / "model"))
 
 
-@pytest.mark.parametrize(("words", "variables"), commands())
+@pytest.mark.parametrize(("words", "variables"), list(commands()))
 def test_a_command_is_taken_as_it_is_written(words, variables, model, monkeypatch, tmp_path):
     words = [word.replace(MODEL, model) for word in words]
     variables = {name: value.replace(MODEL, model) for name, value in variables.items()}

@@ -189,7 +189,7 @@ def main() -> int:
         help="start no further server or load that may end later",
     )
     add("--paired", action="store_true", help="start two draft servers at once; needs 140 GB")
-    add("--layers", type=int, default=39, help="of the model that serves the agents")
+    add("--layers", type=int, default=23, help="of the agents' model; three fit an H200")
     add("--logs", type=Path, metavar="DIR", help="for the logs of the agents' servers")
     add("--loads", type=int, default=4000, help="how many random loads")
     add("--first-seed", type=int, default=10_000, help="the policy was tuned on seeds below 2,000")

@@ -38,10 +38,11 @@ STOCK = [
 ]
 OURS = [replace(each, patches=("short_first",)) for each in STOCK if not each.threshold]
 MEASURED = [
+    Setting(("short_first",), chunk=960, window=32, drafts=_DRAFTS),
     Setting(chunk=960, window=32, drafts=_DRAFTS),
-    Setting(("short_first",), chunk=960, drafts=_DRAFTS),
+    Setting(chunk=LARGEST_CHUNK, threshold=6144, drafts=_DRAFTS),
 ]
-"""What a GPU run compares: the best of each side in simulation."""
+"""What a GPU run compares. In simulation: our best, and stock's by latency and by the limits."""
 
 
 def name(setting: Setting) -> str:

@@ -1,4 +1,4 @@
-"""The scheduler's patches. One is on by default only if a GPU has shown that it wins alone."""
+"""The scheduler's patches. One is on by default only if it wins alone, and never loses."""
 
 from glmpatch.patching.record import Patch, Target
 
@@ -61,7 +61,6 @@ SCHEDULER_PATCHES = (
             ),
         ),
         remove_when="vLLM lets a short prompt pass a long one that is being prefilled.",
-        default_on=False,
     ),
     Patch(
         name="draft_length",
