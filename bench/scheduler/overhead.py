@@ -62,7 +62,8 @@ def _crowded(free_seats: int) -> Engine:
     patches = tuple(patch.name for patch in SCHEDULER_PATCHES)
     seats = 256 + free_seats
     with only_patches(patches):
-        engine = Engine(Setting(patches, drafts=3), blocks=20_000, dense=True, max_num_seqs=seats)
+        setting = Setting(patches, drafts=3, passing_share="0.75")
+        engine = Engine(setting, blocks=20_000, dense=True, max_num_seqs=seats)
     for index in range(255):
         engine.add(Trace(index, 16, 50_000))
     for _ in range(50):

@@ -155,7 +155,10 @@ def _take_turns(setting: Setting, fixed: Server, steered: Server) -> _Loads:
 def server_env(setting: Setting) -> dict[str, str]:
     """Only the scheduler differs between the sides: the kernel patches are the same on both."""
     switches = workloads.switches(setting.patches, os.environ.get("GLMPATCH_DISABLE", "").split())
-    return switches | {"GLMPATCH_ITL_MS": f"{workloads.TARGET_S * 1e3:g}"}
+    return switches | {
+        "GLMPATCH_ITL_MS": f"{workloads.TARGET_S * 1e3:g}",
+        "GLMPATCH_PASSING_SHARE": setting.passing_share,
+    }
 
 
 def server_args(setting: Setting, overrides: Mapping[str, object] | None = None) -> list[str]:

@@ -137,9 +137,11 @@ class Engine:
         cache = KVCacheConfig(
             blocks, [], [group], hash_block_size=BLOCK, cache_hit_alignment_tokens=BLOCK
         )
-        self.scheduler = config.scheduler_config.get_scheduler_cls()(
-            config, cache, StructuredOutputManager(config), BLOCK, collect_stats=True
-        )
+        share = {"GLMPATCH_PASSING_SHARE": setting.passing_share} if setting.passing_share else {}
+        with mock.patch.dict(os.environ, share):
+            self.scheduler = config.scheduler_config.get_scheduler_cls()(
+                config, cache, StructuredOutputManager(config), BLOCK, collect_stats=True
+            )
         self.scheduler.clock = lambda: self.now
         init_none_hash(_quick_hash)
         self._hasher = get_request_block_hasher(

@@ -48,6 +48,7 @@ class Setting:
     acceptance: str = "published"
     adaptive: bool = False  # the threshold rises to a fair share of the chunk
     window: int = 0  # of cache-aware admission, which is then on however empty the cache is
+    passing_share: str = ""  # GLMPATCH_PASSING_SHARE
 
     @property
     def name(self) -> str:
@@ -69,8 +70,9 @@ class Setting:
         return [size for size in _GRAPHS if size <= self.chunk]
 
 
-STEERED = Setting(("timed_chunks", "short_first"))
-ALONE = [Setting(("timed_chunks",)), Setting(("short_first",), chunk=960)]
+# Two of the long prompts fill more than a third of this small cache.
+STEERED = Setting(("timed_chunks", "short_first"), passing_share="0.75")
+ALONE = [Setting(("timed_chunks",)), replace(STEERED, patches=("short_first",), chunk=960)]
 """Each policy without the other. `short_first` gets the rivals' chunk."""
 SWEEP = [
     Setting(chunk=chunk, threshold=int(chunk * share), interval=interval, adaptive=adaptive)

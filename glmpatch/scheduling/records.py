@@ -6,6 +6,7 @@ OFFLOADING_CONNECTOR = "OffloadingConnector"
 """The one KV connector that they work beside: vLLM's own offloading to CPU memory."""
 
 _SCHEDULER = "vllm.v1.core.sched.scheduler"
+_POOL = "vllm.v1.core.block_pool"
 _GRAPH_SIZES = ("vllm.config.vllm", "VllmConfig._set_cudagraph_sizes", ("self",))
 
 # Shared by all three. Each replacement does no harm when it is applied more than once.
@@ -54,11 +55,12 @@ SCHEDULER_PATCHES = (
         reason="Lets a prompt with little uncached work pass, and computes a shared prefix once.",
         targets=(
             *_STEERING,
+            Target(*_GRAPH_SIZES, "glmpatch.scheduling.variables:check_share"),
             Target(
-                "vllm.v1.core.block_pool",
-                "BlockPool.get_cached_block",
-                ("self", "block_hash", "kv_cache_group_ids"),
+                _POOL, "BlockPool.get_cached_block", ("self", "block_hash", "kv_cache_group_ids")
             ),
+            Target(_POOL, "BlockPool.touch", ("self", "blocks")),
+            Target(_POOL, "BlockPool.free_blocks", ("self", "ordered_blocks", "evict_first")),
         ),
         remove_when="vLLM lets a short prompt pass a long one that is being prefilled.",
     ),

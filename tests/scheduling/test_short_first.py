@@ -10,7 +10,9 @@ from vllm.v1.structured_output.request import StructuredOutputRequest
 
 from bench.scheduler.against_stock import compare, ratios
 from bench.scheduler.calls import Call, Outcome, fresh_tokens
-from bench.scheduler.workloads import Trace
+from bench.scheduler.simulation import build_config, only_patches
+from bench.scheduler.workloads import Setting, Trace
+from glmpatch.errors import GlmpatchError
 from support.scheduling import engine_with, steps
 
 
@@ -30,8 +32,9 @@ def both_sides(calls, **options):
 
 
 def test_it_never_loses_on_a_sample_of_the_random_loads():
-    # Those from 57 on lose if a prompt may pass for a small saving.
-    comparisons = compare([*range(20), 57, 85, 107, 157, 338, 342, 1118, 1425])
+    small_saving = [57, 85, 107, 157, 338, 342, 1118, 1425]
+    full_cache = [506, 2789, 3562, 4857, 7425, 7835]
+    comparisons = compare([*range(40), *small_saving, *full_cache])
     assert [each for each in comparisons if not each.holds] == []
     assert min(each.latency for each in comparisons) < 0.9
     assert any(each.preemptions for each in comparisons)
@@ -100,7 +103,31 @@ def test_with_no_room_for_those_ahead_the_schedule_is_stocks(scarce):
     calls = [Call(tokens(i, 20_000), 300, 0) for i in range(2)] + [Call(tokens(2, 100), 5, 0.5)]
     ours, stock = both_sides(calls, chunk=1024, **scarce)
     assert ours == stock
-    assert engine_with("short_first", chunk=1024).serve(calls)[2].wait < 0.3 < ours[2].wait
+    assert engine_with("short_first", chunk=1024).serve(calls)[2].wait < ours[2].wait / 5
+
+
+@pytest.mark.parametrize(("share", "passes"), [("", False), ("0.5", True)])
+def test_the_order_changes_only_within_a_share_of_the_cache(share, passes):
+    engine, _ = beside_a_long_prefill(30_000, blocks=70_000 // 64, share=share)
+    short = engine.add(Trace(0, 200, 1))
+    assert (short.request_id in engine.step().num_scheduled_tokens) == passes
+
+
+@pytest.mark.parametrize("text", ["0", "1", "75", "nan", "75%"])
+def test_a_bad_share_is_named_before_the_model_loads(monkeypatch, text):
+    monkeypatch.setenv("GLMPATCH_PASSING_SHARE", text)
+    with pytest.raises(GlmpatchError, match="PASSING_SHARE"), only_patches(["short_first"]):
+        build_config(Setting())
+
+
+def test_a_turn_that_passed_is_not_evicted_before_the_prompt_that_it_passed():
+    history = tokens(1, 4000)
+    calls = [Call(history, 1, 0), Call(tokens(2, 20_000), 1, 0, after=0)]
+    calls += [Call([*history, 5], 1, 0.3, after=0), Call(tokens(3, 64_000), 1, 1, after=1)]
+    calls += [Call([*history, 5, 6], 1, 0, after=3)]
+    ours, stock = both_sides(calls, chunk=1024, blocks=80_000 // 64)
+    assert ours[2].wait < stock[2].wait / 3
+    assert ours[4].prefill_tokens == stock[4].prefill_tokens < 100
 
 
 def test_one_that_was_passed_is_not_the_first_to_be_preempted():
@@ -113,13 +140,13 @@ def test_one_that_was_passed_is_not_the_first_to_be_preempted():
 
 
 def test_a_grammar_that_is_compiling_holds_up_nobody_and_then_passes():
-    engine, long = beside_a_long_prefill(60_000)
+    engine, long = beside_a_long_prefill(60_000, share="0.75")
     structured, grammar = engine.add(Trace(0, 1500, 1)), Future()
     params = StructuredOutputsParams(json_object=True)
     structured.structured_output_request = StructuredOutputRequest(params, grammar)
     structured.status = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
     assert [each.num_scheduled_tokens for each in steps(engine, 2)] == [{long.request_id: 1024}] * 2
-    plain = engine.add(Trace(0, 4000, 100))
+    plain = engine.add(Trace(0, 3000, 100))
     assert engine.step().num_scheduled_tokens == {plain.request_id: 1024}
     grammar.set_result(object())
     assert engine.step().num_scheduled_tokens == {structured.request_id: 1024}
@@ -153,7 +180,7 @@ def test_an_evicted_conversation_is_loaded_back_and_then_passes(patches):
         Call(history + tokens(3, 1000), 4, 0, after=1),
         Call(tokens(4, 20_000), 4, 0, after=1),
     ]
-    options = {"chunk": 1024, "drafts": 3, "blocks": 700, "offload_gib": 0.1}
+    options = {"chunk": 1024, "drafts": 3, "blocks": 700, "offload_gib": 0.1, "share": "0.75"}
     ours, stock = (engine_with(*side, **options).serve(calls)[2] for side in (patches, []))
     assert ours.prefill_tokens == stock.prefill_tokens <= 1064
     assert ours.wait < stock.wait / 2

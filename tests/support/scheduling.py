@@ -4,9 +4,9 @@ from bench.scheduler.simulation import Engine, only_patches
 from bench.scheduler.workloads import Setting
 
 
-def engine_with(*patches, drafts=0, chunk=8192, **options):
+def engine_with(*patches, drafts=0, chunk=8192, share="", **options):
     with only_patches(patches):
-        return Engine(Setting(patches, chunk=chunk, drafts=drafts), **options)
+        return Engine(Setting(patches, chunk=chunk, drafts=drafts, passing_share=share), **options)
 
 
 def steps(engine, count):

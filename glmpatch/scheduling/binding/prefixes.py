@@ -5,6 +5,7 @@ answer is a bisection: a million tokens take 14 probes, and can be asked about i
 """
 
 import bisect
+import itertools
 from collections.abc import Callable, Hashable
 
 from vllm.v1.core.kv_cache_manager import KVCacheManager
@@ -32,6 +33,14 @@ class Prefixes:
         """How much of `request` will be cached once `other` is."""
         ours, theirs = request.block_hashes, other.block_hashes
         return self._length(request, lambda i: i >= len(theirs) or ours[i] != theirs[i])
+
+    def refresh(self, request: Request) -> None:
+        """Makes what is left of its blocks the last to be evicted, as if it had just ended."""
+        pool, groups = self._cache.block_pool, self._cache.prefix_probe_group_ids
+        found = (pool.get_cached_block(each, groups) for each in request.block_hashes)
+        blocks = [block for same in itertools.takewhile(bool, found) for block in same]
+        pool.touch(blocks)
+        pool.free_blocks(reversed(blocks))
 
     def next_block(self, request: Request, done: int) -> Hashable:
         """Equal for two requests that would compute the same block after `done` tokens."""

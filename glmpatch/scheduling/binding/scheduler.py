@@ -96,6 +96,8 @@ class SteeredScheduler(AsyncScheduler):
         self.max_num_scheduled_tokens, self.max_num_active_reqs = self._largest, self._seats
         if self._chunks or self._drafts:
             self._steps.refresh()
+        if self._order:
+            self._order.early_ends.step()
         running, waiting = self.get_request_counts()
         has_prompts = self._prefills or (waiting and running < self._seats)
         if has_prompts and (self._chunks or self._order):

@@ -13,12 +13,13 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
 from glmpatch.scheduling.admission import Prompt
+from glmpatch.scheduling.binding.eviction import EarlyEnds
 from glmpatch.scheduling.binding.prefixes import Prefixes
 from glmpatch.scheduling.passing import PassingPolicy
+from glmpatch.scheduling.variables import passing_share
 
 _LOOK_AHEAD = 32  # waiting requests; it bounds the time that a step spends here
 _WORTH_A_WAIT = 1024  # shared tokens, for which a request begins to wait
-_HEADROOM = 0.25  # of the cache, left for answers to grow into
 
 
 class ShortFirst:
@@ -28,6 +29,11 @@ class ShortFirst:
         self._scheduler = scheduler
         self._prefixes = Prefixes(scheduler.kv_cache_manager)
         self._policy: PassingPolicy[Request] = PassingPolicy()
+        self.early_ends = EarlyEnds(self._prefixes)
+        # With a threshold vLLM prefills several prompts at once, and admits more than will fit.
+        overbooks = scheduler.scheduler_config.long_prefill_token_threshold > 0
+        self._share = passing_share() / (2 if overbooks else 1)
+        self._crowded = False  # one that could have a seat has no room
         self._by_priority = scheduler.scheduler_config.policy == "priority"
         self._with_room: set[Request] = set()  # of those that wait
         self._held: list[Request] = []  # in this step
@@ -38,7 +44,11 @@ class ShortFirst:
     def plan(self, chunk: int, prefills: Sequence[Request]) -> dict[Request, int]:
         """The tokens kept for prompts that go first. The rest of the chunk is shared as ever."""
         self._with_room.clear()
-        return self._policy.reserve(chunk, list(self._prompts(prefills)), self._threshold())
+        self._crowded = False
+        prompts = list(self._prompts(prefills))
+        if reserved := self._policy.reserve(chunk, prompts, self._threshold()):
+            self.early_ends.note(prompts, reserved, chunk)
+        return reserved
 
     def admits(self, request: Request, has_tokens: bool) -> bool:
         """Whether vLLM may start this waiting request now. If not, it keeps its place."""
@@ -49,7 +59,10 @@ class ShortFirst:
                 return True
             self._scheduler.max_num_active_reqs = 0  # what room there is belongs to those held
             return False
-        if has_tokens and not self._is_being_computed(request):
+        # To wait for a prefix would keep out those without room, which stock prefills alongside.
+        if has_tokens and (
+            (self._crowded and self._threshold()) or not self._is_being_computed(request)
+        ):
             return True
         self._held.append(request)
         return False
@@ -69,7 +82,8 @@ class ShortFirst:
         """Those that there is room for, in the order in which vLLM would serve them."""
         scheduler, prefixes = self._scheduler, self._prefixes
         pool, block = scheduler.kv_cache_manager.block_pool, scheduler.block_size
-        spare = max(_HEADROOM * pool.num_gpu_blocks, scheduler.kv_cache_manager.watermark_blocks)
+        spare = (1 - self._share) * pool.num_gpu_blocks
+        spare = max(spare, scheduler.kv_cache_manager.watermark_blocks)
         room = (pool.get_num_free_blocks() - spare) * block
         leaders: dict[Hashable, Request] = {}
         for serial, request in enumerate((*prefills, *self._seated())):
@@ -83,6 +97,7 @@ class ShortFirst:
             else:
                 held = done = prefixes.shared(request, leader)
             if (room := room - (request.num_tokens - held + block)) < 0:
+                self._crowded = True
                 return
             if is_waiting:
                 self._with_room.add(request)

@@ -1,17 +1,15 @@
 """`timed_chunks`: a chunk policy for sparse attention, and one for vLLM's dense attention."""
 
-import math
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from vllm.logger import init_logger
 from vllm.v1.request import Request
 
-from glmpatch.errors import GlmpatchError
 from glmpatch.patching import receipts
 from glmpatch.scheduling.chunks import ChunkPolicy
 from glmpatch.scheduling.step import Step
+from glmpatch.scheduling.variables import target_seconds
 
 _logger = init_logger("vllm.glmpatch")
 _DENSE_ADVICE = (
@@ -22,14 +20,14 @@ _DENSE_ADVICE = (
 
 def check_target(original: Callable[[Any], None]) -> Callable[[Any], None]:
     """The scheduler is built after the weights have loaded, which is late to find a typo."""
-    _target_seconds()
+    target_seconds()
     return original
 
 
 class TimedChunks:
     def __init__(self, config: Any, largest: int) -> None:
         """`largest` is the most tokens in a step."""
-        target = _target_seconds()
+        target = target_seconds()
         graphs = config.compilation_config.prefill_cudagraph_capture_token_sizes or ()
         ranks = config.parallel_config.tensor_parallel_size
         self._sparse = self._dense = ChunkPolicy(target, largest, graphs, ranks)
@@ -67,13 +65,3 @@ class TimedChunks:
                 policy.target_s * 1e3,
                 advice,
             )
-
-
-def _target_seconds() -> float:
-    text = os.environ.get("GLMPATCH_ITL_MS", "").strip() or "100"
-    try:
-        if 0 < (milliseconds := float(text)) < math.inf:
-            return milliseconds / 1e3
-    except ValueError:
-        pass
-    raise GlmpatchError(f"GLMPATCH_ITL_MS must be a positive number of milliseconds, not {text!r}.")
