@@ -57,12 +57,15 @@ def parse_only(words, monkeypatch):
     assert not stop.value.args[0] or arguments[0] == "doctor"
 
 
-def check_modal(words):
+def check_modal(words, monkeypatch):
     """By the source, since Modal's own command line would connect."""
     script, _, name = next(word for word in words if ".py" in word).partition("::")
     tree = ast.parse((ROOT / script).read_bytes())
     if words[0] == "run":
         (function,) = (node for node in tree.body if getattr(node, "name", "") == (name or "main"))
+        if function.args.vararg:  # They go to the script that its docstring names.
+            parse_only([ast.get_docstring(function).split()[1], *words[2:]], monkeypatch)
+            return
         options = [word.removeprefix("--").removeprefix("no-") for word in words if "--" in word]
         assert {each.replace("-", "_") for each in options} <= {a.arg for a in function.args.args}
 
@@ -72,6 +75,7 @@ def model(tmp_path_factory):
     return str(write_model(tmp_path_factory.mktemp("docs") / "model"))
 
 
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
 @pytest.mark.parametrize(("words", "variables"), list(commands()))
 def test_a_command_is_taken_as_it_is_written(words, variables, model, monkeypatch, tmp_path):
     words = [word.replace(MODEL, model) for word in words]
@@ -93,7 +97,7 @@ def test_a_command_is_taken_as_it_is_written(words, variables, model, monkeypatc
         case ["make", *rest]:
             subprocess.run(["make", "--dry-run", *rest], cwd=ROOT, capture_output=True, check=True)
         case ["modal", "run" | "deploy", *_]:
-            check_modal(words[1:])
+            check_modal(words[1:], monkeypatch)
         case _:
             assert words[:2] == ["modal", "app"] or words[:2] == ["modal", "secret"]
 

@@ -89,7 +89,7 @@ def on_every_rank(patch: str, attempt: Callable[[], object]) -> bool:
         if found:
             text = found if len(set(objections)) == 1 else f"on rank {rank}, {found}"
             receipts.declined(patch, text)
-            _logger.warning("glmpatch: %s stays stock: %s", patch, text)
+            _logger.warning_once("glmpatch: %s stays stock: %s", patch, text)
     return not any(objections)
 
 

@@ -108,6 +108,7 @@ def test_without_a_gain_it_says_so_and_writes_the_better_stock(
     printed = capsys.readouterr().out
     assert outcome in printed
     assert "is faster than" not in printed
+    assert ("more --repeats" in printed) == (outcome == "No gain was shown")
     written = SettingsFile.load(Path("out"))
     assert written.environment["GLMPATCH"] == "off"
     assert "--max-num-seqs=256" in written.arguments

@@ -12,12 +12,17 @@ from glmpatch.serving.settings_file import FILE, SettingsFile
 
 _NOT_SETTINGS = ("--config", "--model", "--host", "--port")
 _OF_THIS_MACHINE = ("GLMPATCH_PLAN", "GLMPATCH_DOCTOR", FALLBACK)
+_UNDECIDED = (
+    "Nor was a loss. For a narrower interval, run again with a new --out and more --repeats, "
+    "while nothing else runs on the node."
+)
 
 
 def write(results: Results, winner: str, target: Target) -> list[str]:
     """Write the settings file, and return what to tell the user. A gain must have been shown."""
     baseline = results.sides[winner].baseline or ""
     ratio = results.comparisons()[winner].geometric_mean[HEADLINE]
+    advice = []
     if ratio.stock_with_itself:
         chosen, why = baseline, "No patch is at work with these arguments"
     elif ratio.verdict == "better":
@@ -26,6 +31,7 @@ def write(results: Results, winner: str, target: Target) -> list[str]:
         chosen, why = baseline, "Stock vLLM wins"
     else:
         chosen, why = baseline, "No gain was shown"
+        advice = [_UNDECIDED]
     point = results.sides[chosen].point
     ours = conditions.our_variables()
     variables = {name: ours[name] for name in ours if name not in _OF_THIS_MACHINE}
@@ -35,7 +41,7 @@ def write(results: Results, winner: str, target: Target) -> list[str]:
     given = [each for each in target.given if each.option not in _NOT_SETTINGS]
     secret = [each for each in given if redaction.hide_in_flags([each]) != each.words()]
     kept = [word for each in given if each not in secret for word in each.words()]
-    lines = [f"{why}. The settings are those of {chosen.removesuffix(' (baseline)')}."]
+    lines = [f"{why}. The settings are those of {chosen.removesuffix(' (baseline)')}.", *advice]
     SettingsFile(
         arguments=[*kept, *sweep.arguments(point)],
         environment=lists | variables if chosen == winner else STOCK | {REQUIRE: ""},
