@@ -192,7 +192,7 @@ def main() -> int:
     add("--layers", type=int, default=23, help="of the agents' model; three fit an H200")
     add("--logs", type=Path, metavar="DIR", help="for the logs of the agents' servers")
     add("--loads", type=int, default=4000, help="how many random loads")
-    add("--first-seed", type=int, default=10_000, help="the policy was tuned on lower seeds")
+    add("--first-seed", type=int, default=20_000, help="the policy was tuned on lower seeds")
     add("--out", type=Path, default=Path(__file__).parents[1] / "results", metavar="DIR")
     add("--server-args", type=shlex.split, default=[], metavar="WORDS", help="for every server")
     args = parser.parse_args()

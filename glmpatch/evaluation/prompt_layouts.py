@@ -161,7 +161,8 @@ def _converted(item: Json) -> Iterator[Json]:
     elif role in _ROLES:
         parts = content if isinstance(content, list) else [content]
         uses = [p for p in parts if isinstance(p, dict) and p.get("type", "").startswith("tool_")]
-        message = {"role": _ROLES[role], "content": _text([p for p in parts if p not in uses])}
+        text = _text([p for p in parts if p not in uses])
+        message: Json = {"role": _ROLES[role], "content": text}
         if reasoning := _first(item, ("reasoning", "reasoning_content")):
             message["reasoning"] = reasoning
         if calls := item.get("tool_calls") or list(filter(None, [item.get("function_call")])):

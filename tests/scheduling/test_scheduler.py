@@ -225,6 +225,12 @@ def test_only_vllms_own_offloading_leaves_the_patches_on():
     assert "NixlConnector" in scheduler.patch_obstacles(config)["timed_chunks"]
 
 
+def test_short_first_declines_priorities_with_a_threshold_and_neither_alone():
+    for policy, threshold in (("priority", 0), ("fcfs", 512), ("priority", 512)):
+        found = scheduler.patch_obstacles(build_config(Setting(threshold=threshold), policy=policy))
+        assert ("short_first" in found) == (policy == "priority" and threshold > 0)
+
+
 def test_a_users_subclass_is_kept_and_not_steered():
     class Own(scheduler.SteeredScheduler):
         pass

@@ -34,7 +34,8 @@ def both_sides(calls, **options):
 def test_it_never_loses_on_a_sample_of_the_random_loads():
     small_saving = [57, 85, 107, 157, 338, 342, 1118, 1425]
     full_cache = [506, 2789, 3562, 4857, 7425, 7835]
-    comparisons = compare([*range(40), *small_saving, *full_cache])
+    with_threshold = [10897, 12621, 12795, 13101]
+    comparisons = compare([*range(40), *small_saving, *full_cache, *with_threshold])
     assert [each for each in comparisons if not each.holds] == []
     assert min(each.latency for each in comparisons) < 0.9
     assert any(each.preemptions for each in comparisons)

@@ -28,7 +28,12 @@ def steering_obstacle(config: Any) -> str | None:
 def short_first_obstacle(config: Any) -> str | None:
     options = config.scheduler_config
     limits_loads = options.max_num_inflight_kv_loads or options.max_async_kv_loads_per_step
-    obstacles = {"a limit on KV loads splits the queue": _connector(config) and limits_loads}
+    # There a request that waits for a prefix would lose its turn to later, more urgent ones.
+    shares_by_priority = options.policy == "priority" and options.long_prefill_token_threshold
+    obstacles = {
+        "a limit on KV loads splits the queue": _connector(config) and limits_loads,
+        "priority scheduling has a long-prefill threshold": shares_by_priority,
+    }
     return steering_obstacle(config) or first_obstacle(obstacles)
 
 

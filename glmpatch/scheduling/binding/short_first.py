@@ -20,6 +20,8 @@ from glmpatch.scheduling.variables import passing_share
 
 _LOOK_AHEAD = 32  # waiting requests; it bounds the time that a step spends here
 _WORTH_A_WAIT = 1024  # shared tokens, for which a request begins to wait
+# With a threshold stock would start it at once, so only a large saving is worth the change.
+_WORTH_A_DELAY = 8192
 
 
 class ShortFirst:
@@ -33,6 +35,7 @@ class ShortFirst:
         # With a threshold vLLM prefills several prompts at once, and admits more than will fit.
         overbooks = scheduler.scheduler_config.long_prefill_token_threshold > 0
         self._share = passing_share() / (2 if overbooks else 1)
+        self._worth_a_wait = _WORTH_A_DELAY if overbooks else _WORTH_A_WAIT
         self._crowded = False  # one that could have a seat has no room
         self._by_priority = scheduler.scheduler_config.policy == "priority"
         self._with_room: set[Request] = set()  # of those that wait
@@ -120,7 +123,7 @@ class ShortFirst:
         prefills, prefixes = self._scheduler._inflight_prefills, self._prefixes
         if request.num_computed_tokens or not prefills:
             return False
-        least = prefixes.cached(request) + (1 if request in self._passed else _WORTH_A_WAIT)
+        least = prefixes.cached(request) + (1 if request in self._passed else self._worth_a_wait)
         return any(prefixes.shared(request, each) >= least for each in prefills)
 
     def _is_ready(self, request: Request) -> bool:
