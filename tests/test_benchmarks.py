@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from bench import layers, recording, step
+from bench import instructions, layers, recording, step
 from glmpatch.checkpoint.configs import model_config
+from glmpatch.errors import GlmpatchError
 
 ROOT = Path(__file__).parents[1]
 
@@ -51,8 +52,29 @@ def test_the_floor_of_one_token_counts_the_models_bytes():
     assert found == pytest.approx(8.9e9, rel=0.01)
 
 
-@pytest.mark.parametrize(("benchmark", "cases"), [("layers", layers.CASES), ("step", step.CASES)])
-def test_recorded_results_are_of_cases_that_exist(benchmark, cases):
+def listing(*lines):
+    return "\n".join(f"  /*{16 * i:04x}*/  {line} ;  /* 0x00 */" for i, line in enumerate(lines))
+
+
+def test_the_main_loop_is_the_smallest_with_the_most_conversions():
+    convert = "F2FP.BF16.E2M1.UNPACK_B R1, R2"
+    inner = [convert, "@P0 BRA 0x50", convert, "HMMA R4", "BRA.U !UP0, 0x20"]
+    assert instructions.main_loop(listing(convert, "MOV R0", *inner, "BRA 0x10")) == (5, 4)
+    with pytest.raises(GlmpatchError, match="No loop"):
+        instructions.main_loop(listing(convert, "EXIT", "BRA 0x20"))
+
+
+def test_a_compiled_loop_converts_the_weights_that_its_config_gives_a_thread():
+    case = instructions.CASES["instructions/down_gemv/t4_tiles3_warps8_chunk128"]
+    found = instructions.count(case)
+    assert found["loop_weights"] == 3 * 16 * 128 // 32
+    assert found["loop_instructions"] > found["loop_weights"]  # a conversion and a product a pair
+    assert found["registers"] > 0
+
+
+@pytest.mark.parametrize("module", [layers, step, instructions])
+def test_recorded_results_are_of_cases_that_exist(module):
+    benchmark, cases = module.__name__.removeprefix("bench."), module.CASES
     paths = list((ROOT / "bench" / "results").glob(f"{benchmark}-*.json"))
     assert paths
     for row in (row for path in paths for row in json.loads(path.read_bytes())):
