@@ -1,6 +1,7 @@
 """Many simulations at once, one process for each core."""
 
 import functools
+import logging
 import multiprocessing
 import os
 import statistics
@@ -79,5 +80,6 @@ _agent_calls = functools.cache(agents.load)
 
 def _in_parallel(function: Callable[[Any], _Result], inputs: Sequence[Any]) -> Iterator[_Result]:
     build_config(Setting(drafts=1))  # vLLM inspects the model once, before the processes fork
-    with multiprocessing.get_context("fork").Pool(len(os.sched_getaffinity(0))) as pool:
+    cores, quiet = len(os.sched_getaffinity(0)), (logging.WARNING,)  # it warns of every config
+    with multiprocessing.get_context("fork").Pool(cores, logging.disable, quiet) as pool:
         yield from pool.imap(function, inputs)
