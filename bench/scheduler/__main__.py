@@ -138,10 +138,13 @@ def _simulate(args: argparse.Namespace) -> int:
 def _random(args: argparse.Namespace) -> int:
     from bench.scheduler import sweeps
 
+    if args.loads < 1:
+        raise GlmpatchError("--loads must be at least 1.")
     seeds = range(args.first_seed, args.first_seed + args.loads)
-    row = sweeps.summary(sweeps.random_loads(seeds, 60 * args.minutes))
+    path, stamp = make_writable(args.out) / "scheduler-random.json", recording.stamp()
+    for row in sweeps.random_loads(seeds, 60 * args.minutes):
+        write_json(path, [row | stamp])
     print(json.dumps(row, indent=2))
-    write_json(make_writable(args.out) / "scheduler-random.json", [row | recording.stamp()])
     return int(bool(row["failed_seeds"]))
 
 

@@ -20,8 +20,8 @@ _BATCH = 20  # loads, which share the cost of switching the patches
 _FIGURES = ("prefill", "latency", "wait", "excess_wait_s")
 
 
-def random_loads(seeds: range, seconds: float) -> list[Comparison]:
-    """From the first seed on, for as many as there is time."""
+def random_loads(seeds: range, seconds: float) -> Iterator[Row]:
+    """The summary so far after each batch, from the first seed on, for as long as there is time."""
     deadline, found = time.monotonic() + seconds, []
     batches = [seeds[start : start + _BATCH] for start in range(0, len(seeds), _BATCH)]
     for comparisons in _in_parallel(compare, batches):
@@ -29,12 +29,12 @@ def random_loads(seeds: range, seconds: float) -> list[Comparison]:
         for each in comparisons:
             if not each.holds:
                 print(f"Lost to stock: {each}", flush=True)
+        yield _summary(found)
         if time.monotonic() > deadline:
             break
-    return found
 
 
-def summary(comparisons: Sequence[Comparison]) -> Row:
+def _summary(comparisons: Sequence[Comparison]) -> Row:
     row: Row = {
         "case": "scheduler/random",
         "first_seed": comparisons[0].seed,
