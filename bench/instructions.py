@@ -93,15 +93,11 @@ def main_loop(sass: str) -> tuple[int, int]:
 
 
 def _cubin(case: Case, folder: str) -> Path:
-    config = case.config
     if case.kernel == "gate_up_cute":
-        from glmpatch_kernels.nvfp4_moe._cute import compile_gate_up  # takes seconds
-
-        shape = {"rows": config.up_rows, "warps": config.up_warps, "stages": config.up_stages}
-        compile_gate_up(_ARCH, _HIDDEN, True, **shape, options=f"--keep-cubin --dump-dir {folder}")
+        cases.dump_cute_gate_up(_ARCH, case.config, folder, _HIDDEN)
     else:
         with compile_only(_ARCH) as kernels:
-            cases.rehearse(case.tokens, config, hidden=_HIDDEN)
+            cases.rehearse(case.tokens, case.config, hidden=_HIDDEN)
         (kernel,) = (each for each in kernels if each.name == case.kernel)
         Path(folder, "kernel.cubin").write_bytes(kernel.asm["cubin"])
     (cubin,) = Path(folder).glob("*.cubin")

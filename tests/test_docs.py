@@ -22,7 +22,7 @@ NOT_OURS = {".", "cd", "docker", "git", "hf", "kubectl", "pip", "pytest", "vllm"
 def commands():
     for page in PAGES:
         for block in re.findall(r"(?ms)^```sh\n(.*?)^```", page.read_text()):
-            for line in block.replace("\\\n", " ").splitlines():
+            for line in re.split(r"\n| && ", block.replace("\\\n", " ")):
                 words = shlex.split(line, comments=True)
                 variables = {}
                 while words and re.match(r"[A-Z_]+=", words[0]):

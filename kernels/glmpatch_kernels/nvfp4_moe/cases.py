@@ -9,6 +9,7 @@ from glmpatch_kernels.nvfp4_moe import reference
 from glmpatch_kernels.nvfp4_moe.config import MoeConfig
 from glmpatch_kernels.nvfp4_moe.layout import WIDTH, MoeWeights
 from glmpatch_kernels.nvfp4_moe.op import moe_block
+from glmpatch_kernels.toolchain import has_native_fp4
 
 
 def random_weights(experts: int, hidden: int, device: str, seed: int = 0) -> MoeWeights:
@@ -48,6 +49,15 @@ def rehearse(tokens: int, config: MoeConfig, experts: int = 256, hidden: int = 6
     """Call the op on meta tensors, which inside `compile_only` compiles its kernels."""
     x = torch.empty(tokens, hidden, dtype=torch.bfloat16, device="meta")
     moe_block(x, random_weights(experts, hidden, "meta"), config)
+
+
+def dump_cute_gate_up(arch: int, config: MoeConfig, folder: str, hidden: int = 6144) -> None:
+    """Leave the CuTe kernel's cubin in `folder`, since `compile_only` yields only Triton's."""
+    from glmpatch_kernels.nvfp4_moe._cute import compile_gate_up  # takes seconds
+
+    shape = {"rows": config.up_rows, "warps": config.up_warps, "stages": config.up_stages}
+    options = f"--keep-cubin --dump-dir {folder}"
+    compile_gate_up(arch, hidden, has_native_fp4(arch), **shape, options=options)
 
 
 def self_check() -> Iterator[tuple[str, float]]:
