@@ -17,6 +17,7 @@ from glmpatch.evaluation.prompt_layouts import (
     names_a_prompt,
     prompt_of,
     records_in,
+    unread_length,
 )
 
 # Three times the ShareGPT file that benchmarks use.
@@ -46,17 +47,25 @@ def read_requests(path: Path) -> list[Prompt]:
     else:
         lines = (line.strip("\ufeff").rstrip() for line in text.split("\n"))
         records = ((f"line {number}", line) for number, line in enumerate(lines, 1) if line)
-    found = []
+    found, unread = [], []
     for where, record in records:
         try:
             found.append(prompt_of(record))
         except LayoutError as error:
             raise GlmpatchError(f"{path}, {where}: {error}") from error
+        if length := unread_length(record):
+            unread.append(f"{where}: {length}")
     prompts = [prompt for prompt in found if prompt]
     if not prompts:
         raise GlmpatchError(f"{path} holds no prompts.")
     if skipped := len(found) - len(prompts):
         print(f"{path}: left out {skipped:,} chats in which no user speaks.", file=sys.stderr)
+    if unread:
+        print(
+            f"{path}: ignored {len(unread):,} output lengths that are not plain counts, "
+            f"first at {unread[0]}.",
+            file=sys.stderr,
+        )
     return prompts
 
 

@@ -1,5 +1,6 @@
 """Finds the request in one record of a prompt set, a chat data set or a request log."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -28,6 +29,8 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "function_response"), "tool"),
 }
+# As spreadsheets write them. "64.000" could also be 64, so it is not read.
+_THOUSANDS = re.compile(r"(?!\d+\.000$)\d{1,3}([,.'\s]\d{3})+")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -77,10 +80,27 @@ def prompt_of(record: object) -> Prompt | None:
     return prompt
 
 
+def unread_length(record: object) -> str | None:
+    """The output length as it is written, if the record has one that is no count of tokens."""
+    length = _first(_fields(record), _LENGTHS)
+    return None if length is None or _count(length) is not None else printable(str(length))
+
+
+def _count(value: object) -> int | None:
+    """0 for the values by which logs say "no limit": 0 and -1."""
+    text = str(value).strip()
+    if _THOUSANDS.fullmatch(text):
+        return int(re.sub(r"\D", "", text))
+    with contextlib.suppress(ValueError):
+        if not text.endswith(".000") and float(text).is_integer():
+            return max(int(float(text)), 0)
+    return None
+
+
 def _fields(record: object) -> Json:
     if not isinstance(record, dict):
         return {"prompt": record}
-    fields = {key.strip().lower(): value for key, value in record.items()}
+    fields = {"_".join(key.lower().split()): value for key, value in record.items()}
     if not fields.keys() & _REQUESTS and (inner := _first(fields, _ENVELOPES)):
         return _fields(_parsed(inner))
     return fields
@@ -96,8 +116,7 @@ def _prompt(fields: Json) -> Prompt | None:
     value = _parsed(fields[key]) if key in _CHATS else fields[key]
     if key in _TASKS and isinstance(value, list) and value and not _is_chat(value):
         value = value[0]  # Later turns would need the answers to earlier ones.
-    length = str(_first(fields, _LENGTHS)).removesuffix(".0")  # as a data frame writes it
-    max_tokens = int(length) or None if length.isdecimal() else None
+    max_tokens = _count(_first(fields, _LENGTHS)) or None
     system, tools = _first(fields, _SYSTEM), _parsed(_first(fields, _TOOLS))
     if key not in _CHATS and not _is_chat(value):
         if not isinstance(value, str) or not value.strip():

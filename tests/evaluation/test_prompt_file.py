@@ -219,3 +219,27 @@ def test_chats_with_no_user_are_counted_and_left_out(tmp_path, capsys):
     content = json.dumps([{"conversations": chat} for chat in chats])
     assert read_prompts(written(tmp_path, content)) == ["b"]
     assert "left out 2 chats" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("cell", "max_tokens"),
+    [
+        *((cell, 1280) for cell in ("1,280", "1.280", "1 280", "1\u202f280", "1'280", "1.28E+03")),
+        ("1280.0", 1280),
+        ("32,000", 32000),
+        *((no_limit, None) for no_limit in ("", "0", "-1")),
+    ],
+)
+def test_a_length_as_spreadsheets_write_it(tmp_path, capsys, cell, max_tokens):
+    path = tmp_path / "prompts.csv"
+    path.write_text(f"Prompt;Max Tokens\nWhy is the sky blue?;{cell}\n", encoding="utf-8-sig")
+    assert [prompt.max_tokens for prompt in read_requests(path)] == [max_tokens]
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("cell", ["n/a", "NaN", "inf", "12.5", "64.000", "about 64"])
+def test_a_length_that_is_no_count_is_named(tmp_path, capsys, cell):
+    path = tmp_path / "prompts.csv"
+    path.write_text(f"prompt,max_tokens\nFirst,8\nSecond,{cell}\n")
+    assert [prompt.max_tokens for prompt in read_requests(path)] == [8, None]
+    assert f"first at line 3: {cell}." in capsys.readouterr().err
