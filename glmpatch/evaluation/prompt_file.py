@@ -17,7 +17,6 @@ from glmpatch.evaluation.prompt_layouts import (
     names_a_prompt,
     prompt_of,
     records_in,
-    unread_length,
 )
 
 # Three times the ShareGPT file that benchmarks use.
@@ -50,11 +49,12 @@ def read_requests(path: Path) -> list[Prompt]:
     found, unread = [], []
     for where, record in records:
         try:
-            found.append(prompt_of(record))
+            prompt, unread_length = prompt_of(record)
         except LayoutError as error:
             raise GlmpatchError(f"{path}, {where}: {error}") from error
-        if length := unread_length(record):
-            unread.append(f"{where}: {length}")
+        found.append(prompt)
+        if unread_length:
+            unread.append(f"{where}: {unread_length}")
     prompts = [prompt for prompt in found if prompt]
     if not prompts:
         raise GlmpatchError(f"{path} holds no prompts.")

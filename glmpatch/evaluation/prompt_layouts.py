@@ -67,23 +67,23 @@ def records_in(value: object) -> list[Any]:
     return value if isinstance(value, list) and not _is_chat(value) else [value]
 
 
-def prompt_of(record: object) -> Prompt | None:
-    """None for a chat in which no user speaks, as scraped sets have."""
+def prompt_of(record: object) -> tuple[Prompt | None, str | None]:
+    """The prompt, and the output length as it is written if that is no count of tokens.
+
+    The prompt is None for a chat in which no user speaks, as scraped sets have.
+    """
     try:
-        prompt = _prompt(_fields(record))
+        fields = _fields(record)
+        length = _first(fields, _LENGTHS)
+        count = 0 if length is None else _count(length)
+        prompt = _prompt(fields, count or None)
     except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
         raise LayoutError(
             f"a message or a tool is malformed ({printable(repr(error))})."
         ) from error
     if prompt and _SURROGATE.search(json.dumps(prompt.chat(), ensure_ascii=False)):
         raise LayoutError("the prompt holds half of a surrogate pair.")
-    return prompt
-
-
-def unread_length(record: object) -> str | None:
-    """The output length as it is written, if the record has one that is no count of tokens."""
-    length = _first(_fields(record), _LENGTHS)
-    return None if length is None or _count(length) is not None else printable(str(length))
+    return prompt, printable(length) if count is None else None
 
 
 def _count(value: object) -> int | None:
@@ -106,7 +106,7 @@ def _fields(record: object) -> Json:
     return fields
 
 
-def _prompt(fields: Json) -> Prompt | None:
+def _prompt(fields: Json, max_tokens: int | None) -> Prompt | None:
     if not (keys := [key for key in _REQUESTS if key in fields]):
         raise LayoutError(
             f"expected a string, or one of the keys {', '.join(_REQUESTS)}. "
@@ -116,7 +116,6 @@ def _prompt(fields: Json) -> Prompt | None:
     value = _parsed(fields[key]) if key in _CHATS else fields[key]
     if key in _TASKS and isinstance(value, list) and value and not _is_chat(value):
         value = value[0]  # Later turns would need the answers to earlier ones.
-    max_tokens = _count(_first(fields, _LENGTHS)) or None
     system, tools = _first(fields, _SYSTEM), _parsed(_first(fields, _TOOLS))
     if key not in _CHATS and not _is_chat(value):
         if not isinstance(value, str) or not value.strip():
