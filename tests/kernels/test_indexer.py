@@ -95,6 +95,19 @@ def test_draft_tokens_share_their_requests_pages():
     assert reference.error(*query, keys, select(query, keys)) < TOLERANCE
 
 
+@pytest.mark.parametrize("packed_scales", [False, True])
+def test_requests_of_any_size_share_the_passes_over_their_keys(packed_scales):
+    torch.manual_seed(0)
+    # Groups of four tokens that hold three requests, one, and only part of one.
+    contexts = [[9 * K], [K, K + 1], [4 * K + n for n in range(-2, 4)], [5, 0, 0], [12 * K]]
+    keys, query = cases.ragged_keys(contexts, packed_scales, DEVICE), cases.random_query(13, DEVICE)
+    config = replace(CONFIG, blocks=2 * 13)
+    size = op.workspace_bytes(13, keys.longest, K, config)
+    for stale in (0, 255) if ON_GPU else (0,):
+        workspace = torch.full((size,), stale, dtype=torch.uint8, device=DEVICE)
+        assert reference.error(*query, keys, select(query, keys, config, workspace)) < TOLERANCE
+
+
 @gpu_only
 def test_a_graph_follows_a_growing_context():
     keys, query = cases.random_keys([70 * K] * 2, False, DEVICE), cases.random_query(2, DEVICE)

@@ -18,6 +18,8 @@ from glmpatch_kernels.nvfp4_moe import cases as moe
 from glmpatch_kernels.nvfp4_moe.config import MoeConfig
 from glmpatch_kernels.projection import cases as projection
 from glmpatch_kernels.projection.config import GemmConfig, QueryConfig
+from glmpatch_kernels.prompt_attention import cases as prompt
+from glmpatch_kernels.prompt_attention.config import PromptConfig
 from glmpatch_kernels.sparse_mla import cases as mla
 from glmpatch_kernels.sparse_mla.config import SparseMlaConfig
 from support.devices import kernel_names
@@ -36,6 +38,7 @@ def rehearsals(arch):
         partial(moe.rehearse, 8192, MoeConfig(128 if arch == 90 else 64, wgmma=arch == 90)),
         partial(mla.rehearse, 6, SparseMlaConfig(), row, query),
         partial(indexer.rehearse, IndexerConfig(), 2048, blackwell),
+        partial(prompt.rehearse, PromptConfig(), row, blackwell),
         partial(projection.rehearse_queries, 6, QueryConfig(), 6144, row, blackwell),
         partial(projection.rehearse_linear, 6, GemmConfig(), 6144, 2048),
     ]
@@ -75,7 +78,7 @@ def test_the_caches_are_flushed_before_the_next_kernel_may_start(arch):
         assert re.fullmatch("lt" + "t+flt" + "t+flltt" * (caches - 1), order), order
 
 
-@pytest.mark.parametrize("op", ["moe", "sparse_mla", "indexer", "projection"])
+@pytest.mark.parametrize("op", ["moe", "sparse_mla", "indexer", "projection", "prompt_attention"])
 def test_the_gpu_tests_pass_in_the_interpreter(op):
     # In a process of its own, since Triton chooses the interpreter when a kernel is defined.
     command = [sys.executable, "-m", "pytest", "-q", "-W", "ignore", HERE / f"test_{op}.py"]

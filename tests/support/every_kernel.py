@@ -13,6 +13,8 @@ from glmpatch_kernels.nvfp4_moe import op as moe
 from glmpatch_kernels.nvfp4_moe.config import MoeConfig
 from glmpatch_kernels.projection import op as projection
 from glmpatch_kernels.projection.config import GemmConfig, QueryConfig
+from glmpatch_kernels.prompt_attention import cases as prompt_cases
+from glmpatch_kernels.prompt_attention.config import PromptConfig
 from glmpatch_kernels.sparse_mla import cases as mla_cases
 from glmpatch_kernels.sparse_mla import op as mla
 from glmpatch_kernels.sparse_mla.config import SparseMlaConfig
@@ -47,6 +49,14 @@ def run_attention():
             mla.attend(*arguments, rows(2, 2048), config)
 
 
+def run_prompts():
+    step = prompt_cases.random_step([(K + 9, 2), (0, 70), (70, 5)], 80, K, SCALED_ROW, "cuda")
+    step.run(PromptConfig(tiles=16))
+    keys = index_cases.ragged_keys([[5], [K + 1, K + 2], [9 * K, 9 * K + 1]], False, "cuda")
+    out = keys.lengths.new_empty(5, K)
+    indexer.select(*index_cases.random_query(5, "cuda"), keys, out, PromptConfig().indexer(5))
+
+
 def run_projections():
     for case in ((1, SCALED_ROW, False), (3, SCALED_ROW, True), (17, PLAIN_ROW, True)):
         selection = torch.empty(case[0], K, dtype=torch.int32, device="cuda")
@@ -71,7 +81,7 @@ if __name__ == "__main__":
     names = set()
     triton.knobs.runtime.launch_enter_hook.add(lambda launch: names.add(launch.get()["name"]))
     torch.manual_seed(0)
-    for run in (run_indexer, run_attention, run_projections, run_moe):
+    for run in (run_indexer, run_attention, run_prompts, run_projections, run_moe):
         run()
         torch.cuda.synchronize()
         print("ran", run.__name__, flush=True)

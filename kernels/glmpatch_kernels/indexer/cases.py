@@ -1,6 +1,7 @@
 """Seeded caches and queries for checks and benchmarks. They draw from torch's global generator."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
@@ -40,10 +41,22 @@ def random_query(tokens: int, device: str) -> tuple[torch.Tensor, torch.Tensor]:
     return query.to(torch.float8_e4m3fn), torch.randn(tokens, HEADS, device=device) * 1e-4
 
 
-def rehearse(config: IndexerConfig, selected: int, packed_scales: bool) -> None:
+def ragged_keys(lengths: list[list[int]], packed_scales: bool, device: str) -> IndexKeys:
+    """For each request, the contexts of its tokens."""
+    keys = random_keys([max(each) for each in lengths], packed_scales, device)
+    flat = [(request, length) for request, each in enumerate(lengths) for length in each]
+    requests, contexts = (keys.lengths.new_tensor(column) for column in zip(*flat, strict=True))
+    return replace(keys, lengths=contexts, requests=requests)
+
+
+def rehearse(
+    config: IndexerConfig, selected: int, packed_scales: bool, ragged: bool = False
+) -> None:
     """Call the op on meta tensors, which inside `compile_only` compiles its kernels."""
     out = torch.empty(1, selected, dtype=torch.int32, device="meta")
-    select(*random_query(1, "meta"), random_keys([4096], packed_scales, "meta"), out, config)
+    keys = random_keys([4096], packed_scales, "meta")
+    keys = replace(keys, requests=keys.lengths if ragged else None)
+    select(*random_query(1, "meta"), keys, out, config)
 
 
 def self_check() -> Iterator[tuple[str, float]]:

@@ -81,21 +81,34 @@ def select(
         "strands": grid.strands,
         "row_stride": grid.row_words,
     }
-    # Tokens come first in both grids, so that the blocks with no work are the last to start.
-    launch(
-        _score.score,
-        (tokens, grid.blocks),
-        *(query, weights, keys.cache, keys.page_table),
-        **shared,
-        page_stride=keys.cache.stride(0),
-        cache_pages=len(keys.cache),
-        table_stride=keys.page_table.stride(0),
-        tokens_per_request=tokens // len(keys.page_table),
-        SELECTED=selected,
-        PACKED_SCALES=keys.packed_scales,
-        STAGES=config.stages,
-        warps=4,
-    )
+    scoring = {
+        "page_stride": keys.cache.stride(0),
+        "table_stride": keys.page_table.stride(0),
+        "SELECTED": selected,
+        "PACKED_SCALES": keys.packed_scales,
+        "STAGES": config.stages,
+    }
+    # Tokens come first in every grid, so that the blocks with no work are the last to start.
+    if keys.requests is None:
+        launch(
+            _score.score,
+            (tokens, grid.blocks),
+            *(query, weights, keys.cache, keys.page_table),
+            **shared | scoring,
+            cache_pages=len(keys.cache),
+            tokens_per_request=tokens // len(keys.page_table),
+            warps=4,
+        )
+    else:
+        require_tensor("requests", keys.requests, torch.int32, (tokens,))
+        launch(
+            _score.score_groups,
+            (triton.cdiv(tokens, _score.GROUP.value), grid.blocks),
+            *(query, weights, keys.cache, keys.page_table, keys.requests),
+            **shared | scoring,
+            tokens=tokens,
+            warps=4,
+        )
     launch(
         _select.select,
         (tokens, grid.slices),

@@ -1,6 +1,7 @@
 """The indexer in plain FP32 torch."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 
@@ -20,7 +21,10 @@ def decode_pages(pages: torch.Tensor, packed_scales: bool) -> tuple[torch.Tensor
 def scores(query: torch.Tensor, weights: torch.Tensor, keys: IndexKeys, token: int) -> torch.Tensor:
     """FP32 [the token's context]."""
     length = max(0, int(keys.lengths[token]))
-    table = keys.page_table[token * len(keys.page_table) // len(keys.lengths)]
+    if keys.requests is None:
+        table = keys.page_table[token * len(keys.page_table) // len(keys.lengths)]
+    else:
+        table = keys.page_table[keys.requests[token]]
     values, scales = decode_pages(keys.cache[table[: -(-length // PAGE)]], keys.packed_scales)
     return ((values @ query[token].float().T).relu() @ weights[token] * scales)[:length]
 
@@ -30,13 +34,21 @@ def best(scores: torch.Tensor, count: int) -> torch.Tensor:
     return scores.sort(descending=True, stable=True).indices[:count].sort().values
 
 
-def error(query: torch.Tensor, weights: torch.Tensor, keys: IndexKeys, out: torch.Tensor) -> float:
+def error(
+    query: torch.Tensor,
+    weights: torch.Tensor,
+    keys: IndexKeys,
+    out: torch.Tensor,
+    tokens: Sequence[int] | None = None,
+) -> float:
     """How far the worst selected score is below the cut, in standard deviations of the scores.
 
     Another order of sums may rightly swap keys at the cut. A malformed selection gives infinity.
+    `tokens` limits the check to those.
     """
     worst = 0.0
-    for token, row in enumerate(out):
+    for token in range(len(out)) if tokens is None else tokens:
+        row = out[token]
         expected, found = scores(query, weights, keys, token), row[row >= 0].unique()
         count = min(len(expected), len(row))
         if len(found) != count or (row >= 0).sum() != count or (found >= len(expected)).any():

@@ -14,6 +14,7 @@ import triton.language as tl
 from glmpatch_kernels._device import along, index_of, relabel, wait_for_inputs
 from glmpatch_kernels._dialect import INTERPRETED, async_copy, gl, jit, mma_v2
 from glmpatch_kernels.sparse_mla import layout
+from glmpatch_kernels.sparse_mla.heads import Heads
 
 KEYS = gl.constexpr(64)
 _HEADS = gl.constexpr(layout.HEADS)
@@ -27,12 +28,6 @@ _RIGHT = gl.constexpr(gl.DotOperandLayout(1, _MMA.value, 2))
 _SWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(8, 1, 8, [1, 0]))
 # FP16 operands are scaled to peak at 2 to this power, which leaves them 28 bits of range below.
 _PEAK = gl.constexpr(14)
-
-
-class Heads(NamedTuple):
-    data: Any  # [T, heads, n], its last axis contiguous
-    token_stride: int
-    head_stride: int
 
 
 class Selection(NamedTuple):

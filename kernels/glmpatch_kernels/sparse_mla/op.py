@@ -8,6 +8,7 @@ import triton
 from glmpatch_kernels.launching import launch
 from glmpatch_kernels.sparse_mla import _attend
 from glmpatch_kernels.sparse_mla.config import SparseMlaConfig
+from glmpatch_kernels.sparse_mla.heads import Heads
 from glmpatch_kernels.sparse_mla.layout import HEADS, LATENT, PLAIN_ROW, ROPE, SelectedKeys
 
 
@@ -19,12 +20,12 @@ def attend(
     scale: float,
     out: torch.Tensor,
     config: SparseMlaConfig,
-) -> None:
+) -> torch.Tensor:
     """Write softmax(`scale` q K^T) V W_UV to `out`. Safe to capture in a CUDA graph.
 
     q_latent [T, 8, 512] and q_rope [T, 8, 64] are BF16 or E4M3; fold a query's own scale into
     `scale`. w_uv is BF16 [8, 512, V], with any strides. out is BF16 [T, 8 V]. A token with no keys
-    gets zeros.
+    gets zeros. Returns each split's log-sum-exp of the scores, to base 2: FP32 [T, splits, 8].
     """
     tokens, selected = keys.positions.shape
     value = w_uv.shape[2]
@@ -43,8 +44,6 @@ def attend(
             f"w_uv must be [{HEADS}, {LATENT}, a multiple of {config.merge_rows}], "
             f"not {list(w_uv.shape)}"
         )
-    if tokens == 0:
-        return
     row = keys.cache.shape[2]
     cache_scale = keys.cache_scale if row == PLAIN_ROW else 1.0
     splits = triton.cdiv(selected, config.tiles * _attend.KEYS.value)
@@ -52,11 +51,13 @@ def attend(
         out=out.new_empty(tokens, splits, HEADS, LATENT),
         lse=out.new_empty(tokens, splits, HEADS, dtype=torch.float32),
     )
+    if tokens == 0:
+        return partials.lse
     launch(
         _attend.attend_split,
         (splits, tokens),
-        _attend.Heads(q_latent, *q_latent.stride()[:2]),
-        _attend.Heads(q_rope, *q_rope.stride()[:2]),
+        Heads(q_latent, *q_latent.stride()[:2]),
+        Heads(q_rope, *q_rope.stride()[:2]),
         _attend.Selection(keys.positions, keys.positions.stride(0)),
         partials,
         cache=keys.cache,
@@ -85,3 +86,4 @@ def attend(
         TOKENS=block_tokens,
         warps=8 if config.merge_rows > 64 else 4,
     )
+    return partials.lse

@@ -1,0 +1,1 @@
+"""Attention for a step with prompt tokens, in a form that one CUDA graph can replay."""
