@@ -16,6 +16,7 @@ _NAMES = (
     "indexer",
     "projections",
     "o_proj",
+    "prompt_graph",
 )
 
 OPS: dict[str, Op] = {name: importlib.import_module(f"{__name__}.{name}").OP for name in _NAMES}

@@ -4,6 +4,7 @@ from glmpatch.patching.record import Target
 
 ATTENTION = "vllm.models.deepseek_v32.attention"
 MODELOPT = "vllm.model_executor.layers.quantization.modelopt"
+RUNNER = "vllm.v1.worker.gpu.model_runner"
 
 
 def after_loading(replacement: str) -> Target:
@@ -28,6 +29,27 @@ def sparse_attention(replacement: str | None = None) -> Target:
         (
             *("positions", "q_c", "q_nope", "q_pe", "index_q_fp8", "index_k"),
             *("index_weights_out", "kv_c", "k_pe", "ql_nope", "mqa_q", "output"),
+        ),
+        replacement,
+    )
+
+
+def graph_capture(replacement: str) -> Target:
+    return Target(RUNNER, "GPUModelRunner.capture_model", ("profile_only",), replacement)
+
+
+def step_inputs(replacement: str) -> Target:
+    parameters = ("scheduler_output", "batch_req_state", "batch_desc", "num_active_loras")
+    return Target(RUNNER, "GPUModelRunner.prepare_inputs", parameters, replacement)
+
+
+def attention_metadata(replacement: str) -> Target:
+    return Target(
+        "vllm.v1.worker.gpu.model_states.default",
+        "DefaultModelState.prepare_attn",
+        (
+            *("input_batch", "cudagraph_mode", "block_tables", "slot_mappings", "attn_groups"),
+            *("kv_cache_config", "for_capture", "ubatch_idx", "model_specific_attn_metadata"),
         ),
         replacement,
     )

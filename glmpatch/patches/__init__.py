@@ -2,9 +2,17 @@
 
 from glmpatch.frontend import TOKEN_CACHE
 from glmpatch.ops import OPS
-from glmpatch.patches.records import DRAFT_GRAPH, DRAFT_NVFP4, GATE_UP_SCALES
+from glmpatch.patches.records import DRAFT_GRAPH, DRAFT_NVFP4, GATE_UP_SCALES, PADDING
+from glmpatch.patches.step_graph import STEP_GRAPH
 from glmpatch.patching.record import Patch
 from glmpatch.scheduling.records import SCHEDULER_PATCHES
 
-KERNEL_PATCHES = (GATE_UP_SCALES, *(op.patch for op in OPS.values()), DRAFT_NVFP4, DRAFT_GRAPH)
+KERNEL_PATCHES = (
+    GATE_UP_SCALES,
+    *(op.patch for op in OPS.values()),
+    DRAFT_NVFP4,
+    DRAFT_GRAPH,
+    PADDING,
+    STEP_GRAPH,
+)
 PATCHES: tuple[Patch, ...] = (*KERNEL_PATCHES, *SCHEDULER_PATCHES, TOKEN_CACHE)

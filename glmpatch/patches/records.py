@@ -1,7 +1,7 @@
 """The patches on the model that are not tuned."""
 
 from glmpatch.ops.moe import RUN_BLOCK
-from glmpatch.ops.targets import MODELOPT, after_loading, expert_conversion
+from glmpatch.ops.targets import MODELOPT, after_loading, expert_conversion, step_inputs
 from glmpatch.patching.record import Patch, Target
 
 GATE_UP_SCALES = Patch(
@@ -49,4 +49,11 @@ DRAFT_GRAPH = Patch(
         ),
     ),
     remove_when="FlashMLA's sparse backend updates a draft's metadata in place.",
+)
+
+PADDING = Patch(
+    name="padding",
+    reason="Makes the rows that pad a step equal, so that they bring in at most eight experts.",
+    targets=(step_inputs("glmpatch.patches.padding:equal_rows"),),
+    remove_when="Every MoE kernel, ours too, skips padded rows.",
 )

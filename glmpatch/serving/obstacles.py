@@ -22,6 +22,8 @@ from glmpatch.serving.speculation import SPECULATIVE, draft_tokens
 _GLM_5_2 = replace(
     GLM_5_2_RANK, **{name: NODE_GPUS * getattr(GLM_5_2_RANK, name) for name in Shape.SHARDED}
 ).to_config()
+_CONNECTORS = ("--kv-offloading-size", "--kv-transfer-config")
+_NOT_REPLAYED = ("--enable-sleep-mode", "--enable-prompt-embeds", "--enable-batch-sharded-sampling")
 
 
 def switched_off(
@@ -61,7 +63,7 @@ def _table(
 ) -> Iterator[tuple[Iterable[str], Iterable[str]]]:
     """Patches, and what switches them off."""
     flags, config = command.flags, command.model.config_under(command.flags)
-    yield [*OPS, "draft_nvfp4"], _of_every_kernel(command, environment)
+    yield [*OPS, "draft_nvfp4", "step_graph"], _of_every_kernel(command, environment)
     yield ["moe"], _switches(flags, "--enable-return-routed-experts")
     if "model_type" in config and not is_modelopt(config):
         yield ["moe"], ["a checkpoint that is not in modelopt's NVFP4"]
@@ -69,21 +71,27 @@ def _table(
     if "HiSparse" in str(settings_of(flags, "--kv-transfer-config")):
         names = [name for name, op in OPS.items() if op.reads_cache]
         yield [*names, "draft_graph", *steering], ["HiSparse in --kv-transfer-config"]
+    graphs = ["prompt_graph", "step_graph"]
+    yield graphs, _switches(flags, "--enforce-eager")
+    yield graphs, [each for each in _CONNECTORS if has(flags, each)]
+    yield ["step_graph"], _switches(flags, *_NOT_REPLAYED)
     if not draft_tokens(flags):
-        yield ["draft_nvfp4", "draft_length"], ["serving without MTP"]
+        yield ["draft_nvfp4", "draft_length", "step_graph"], ["serving without MTP"]
     else:
         for kind in ("decode", "prefill"):
             yield ["draft_graph"], _above(flags, 1, f"--{kind}-context-parallel-size")
         if (dtype := command.setup.kv_cache_dtype) not in FP8_CACHES:
             yield ["draft_graph"], [f"--kv-cache-dtype {dtype}"]
     yield steering, _of_the_scheduler(flags, environment)
-    if has(flags, "--kv-offloading-size") or has(flags, "--kv-transfer-config"):
+    if any(has(flags, option) for option in _CONNECTORS):
         limits = ("--max-num-inflight-kv-loads", "--max-async-kv-loads-per-step")
         yield ["short_first"], _above(flags, 0, *limits)
     yield ["token_cache"], _of_the_token_cache(flags, environment)
     drafts = settings_of(flags, SPECULATIVE)
     keys = ("num_speculative_tokens_per_batch_size", "enable_adaptive_verification")
     yield ["draft_length"], [f"{key} in {SPECULATIVE}" for key in keys if drafts.get(key)]
+    if drafts.get("enable_adaptive_verification"):
+        yield graphs, [f"enable_adaptive_verification in {SPECULATIVE}"]
     if number(flags, "--max-num-seqs") == 1:
         yield ["draft_length"], ["--max-num-seqs 1"]
 

@@ -76,8 +76,8 @@ def key_caches(layers: list[Any]) -> list[Any]:
 adopt_layers = adopting(_NAME, STATE, _adopt)
 
 
-def _borrowed(size: int, prefill_keys: int) -> torch.Tensor | None:
-    """The buffer in which vLLM gathers a prefill's keys, which is idle in a decode step.
+def borrowed_workspace(size: int, prefill_keys: int) -> torch.Tensor | None:
+    """The buffer in which vLLM gathers a prefill's keys, which is idle while ours runs.
 
     It grows with the model's length twice as fast as ours can, so only a small one does not fit.
     """
@@ -105,7 +105,7 @@ def run_indexer(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Te
         receipts.launched(_NAME, "select")
         size = op.workspace_bytes(tokens, keys.longest, selection.shape[1], config)
         query, weights = given["q_quant"][:tokens], given["weights"][:tokens]
-        workspace = _borrowed(size, given["total_seq_lens"])
+        workspace = borrowed_workspace(size, given["total_seq_lens"])
         op.select(query, weights, keys, selection[:tokens], config, workspace)
         return selection
 

@@ -54,37 +54,40 @@ class Layers:
     @contextmanager
     def step(self, tokens: int, page_table: torch.Tensor, context: int) -> Iterator[torch.Tensor]:
         """A decode step's forward context, which lets layers cache keys. Yields the positions."""
-        positions, slots = _places(tokens, page_table, context)
-        metadata = self.metadata(tokens, page_table, context)
+        batch = _even(tokens, page_table, context)
+        (positions, slots), metadata = _places(*batch), self.ragged_metadata(*batch)
         mapping = dict.fromkeys(metadata, slots)
         with set_forward_context(metadata, self.runner.vllm_config, tokens, slot_mapping=mapping):
             yield positions
 
     def metadata(self, tokens: int, page_table: torch.Tensor, context: int) -> dict[str, Any]:
         """vLLM's metadata, by layer, for requests that share `tokens` and end at `context`."""
-        requests, each = len(page_table), tokens // len(page_table)
-        starts = torch.arange(requests + 1, dtype=torch.int32) * each
-        lengths = torch.full((requests,), context, dtype=torch.int32)
-        positions, slots = _places(tokens, page_table, context)
+        return self.ragged_metadata(*_even(tokens, page_table, context))
+
+    def ragged_metadata(
+        self, starts: torch.Tensor, lengths: torch.Tensor, page_table: torch.Tensor
+    ) -> dict[str, Any]:
+        """`starts` has each request's first row and `lengths` its context, both on the CPU."""
+        positions, slots = _places(starts, lengths, page_table)
         page_table = torch.nn.functional.pad(
             page_table, (0, _LONGEST_CONTEXT // PAGE - page_table.shape[1])
         )
         groups = len(self.runner.kv_cache_config.kv_cache_groups)
         return build_attn_metadata(
             attn_groups=self.runner.attn_groups,
-            num_reqs=requests,
-            num_tokens=tokens,
+            num_reqs=len(lengths),
+            num_tokens=len(positions),
             query_start_loc_gpu=starts.cuda(),
             query_start_loc_cpu=starts,
-            max_query_len=each,
+            max_query_len=int(starts.diff().max()),
             seq_lens=lengths.cuda(),
-            max_seq_len=context,
+            max_seq_len=int(lengths.max()),
             block_tables=[page_table] * groups,
             slot_mappings=slots.expand(groups, -1),
             kv_cache_config=self.runner.kv_cache_config,
             seq_lens_cpu_upper_bound=lengths,
             positions=positions,
-            is_prefilling=torch.zeros(requests, dtype=torch.bool),
+            is_prefilling=starts.diff() > 1 + _DRAFTS,
         )
 
 
@@ -94,13 +97,21 @@ def requests_of(tokens: int) -> int:
     return tokens if rest else requests
 
 
-def _places(
+def _even(
     tokens: int, page_table: torch.Tensor, context: int
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    requests = len(page_table)
+    starts = torch.arange(requests + 1, dtype=torch.int32) * (tokens // requests)
+    return starts, torch.full((requests,), context, dtype=torch.int32), page_table
+
+
+def _places(
+    starts: torch.Tensor, lengths: torch.Tensor, page_table: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each token's position and cache slot, int64 [T]."""
-    each = tokens // len(page_table)
-    positions = torch.arange(context - each, context, device="cuda").repeat(len(page_table))
-    owners = torch.arange(tokens, device="cuda") // each
+    owners = torch.repeat_interleave(starts.diff())
+    positions = (torch.arange(len(owners)) + (lengths - starts[1:])[owners]).cuda()
+    owners = owners.cuda()
     return positions, page_table[owners, positions // PAGE] * PAGE + positions % PAGE
 
 

@@ -1,0 +1,177 @@
+"""Runs a layer's indexer and attention on our kernels, from what the GPU knows of the step."""
+
+import bisect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm.config import get_current_vllm_config
+from vllm.forward_context import get_forward_context
+from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
+
+from glmpatch.ops import attention_layers
+from glmpatch.ops.adoption import Slot, require, require_accuracy
+from glmpatch.ops.choices import Choices
+from glmpatch.ops.indexer import adapter as indexer_adapter
+from glmpatch.ops.prompt_graph import MOST_TOKENS
+from glmpatch.patching import receipts
+from glmpatch_kernels.indexer import cases as index_cases
+from glmpatch_kernels.indexer import layout as index_layout
+from glmpatch_kernels.indexer import op as index_op
+from glmpatch_kernels.indexer import reference as index_reference
+from glmpatch_kernels.prompt_attention import cases, layout, op
+from glmpatch_kernels.prompt_attention.config import PromptConfig
+from glmpatch_kernels.sparse_mla.layout import SelectedKeys
+
+NAME = "prompt_graph"
+STATE = Slot[Choices[PromptConfig]](NAME)
+# Where vLLM's own buffer is smaller. A graph's MoE takes about as much, and at other times.
+_MOST_ALLOCATED = 2**28
+
+
+@dataclass(frozen=True)
+class Step:
+    """The same for all layers of a graph."""
+
+    rows: layout.Rows
+    config: PromptConfig
+    longest: int  # context
+    is_draft: bool = False
+
+    @property
+    def cached(self) -> torch.Tensor:
+        # The later drafts reuse the first one's selection, so that has to hold every key.
+        return self.rows.contexts if self.is_draft else self.rows.cached
+
+
+_step: ContextVar[Step | None] = ContextVar("step", default=None)
+
+
+@contextmanager
+def by_token(step: Step) -> Iterator[None]:
+    """Inside, attention layers run our kernels, and do not break a graph that is being captured."""
+    token = _step.set(step)
+    try:
+        yield
+    finally:
+        _step.reset(token)
+
+
+def longest_context(indexer: Any, tokens: int, config: PromptConfig) -> int:
+    """For which a graph of this size has room: the indexer keeps a score for each pair."""
+    room = max(indexer.max_total_seq_len * index_layout.ROW, _MOST_ALLOCATED)
+
+    def size(longest: int) -> int:
+        return index_op.workspace_bytes(
+            tokens, longest, indexer.topk_tokens, config.indexer(tokens)
+        )
+
+    return bisect.bisect(range(1, indexer.max_model_len + 1), room, key=size)
+
+
+def require_covered(layer: Any) -> None:
+    attention_layers.require_covered(layer)
+    indexer_adapter.require_covered(layer.indexer)
+    widths = (layer.qk_nope_head_dim, layer.v_head_dim)
+    require(widths == (layout.NOPE, layout.VALUE), f"(nope, value) = {widths} is not covered")
+    require(not layer.use_sp_shardq, "sequence-parallel attention is not covered")
+    require(layer.kv_b_proj.weight.dtype == torch.bfloat16, "kv_b_proj is not BF16")
+
+
+def _check(layer: Any, config: PromptConfig) -> None:
+    """Neither kernel has weights of its own. These requests take each of their paths."""
+    device, selected = str(layer.W_UV.device), layer.indexer.topk_tokens
+    requests = [(selected + 9, 3), (0, 66), (70, 9)]
+    step = cases.random_step(requests, 80, selected, attention_layers.row_bytes(layer), device)
+    require_accuracy(step.error(step.run(config), [0, 2, 3, 64, 68, 69, 77, 79]), "attention")
+
+    contexts = [[5], [selected + 1, selected + 2], [9 * selected + n for n in range(3)]]
+    keys = index_cases.ragged_keys(contexts, mqa_logits_use_mx_scales(), device)
+    query = index_cases.random_query(len(keys.lengths), device)
+    out = keys.lengths.new_empty(len(keys.lengths), selected)
+    index_op.select(*query, keys, out, config.indexer(len(out)))
+    require_accuracy(index_reference.error(*query, keys, out), "the selection")
+
+
+def _adopt(layers: list[Any]) -> tuple[Choices[PromptConfig], dict[Any, Choices[PromptConfig]]]:
+    config = get_current_vllm_config()
+    graphs, drafts = config.compilation_config, config.speculative_config
+    sizes = [n for n in graphs.prefill_cudagraph_capture_token_sizes or () if n <= MOST_TOKENS]
+    require(
+        sizes and graphs.cudagraph_mode.has_piecewise_cudagraphs(),
+        f"vLLM captures no graph for a step of up to {MOST_TOKENS} tokens with a prompt",
+    )
+    require(drafts is None or drafts.method == "mtp", "drafts other than MTP's are not covered")
+    require(not (drafts and drafts.enable_adaptive_verification), "adaptive verification is on")
+    require(config.kv_transfer_config is None, "a KV connector may read stock's metadata")
+    require_covered(layers[0])
+    choices = Choices.planned(
+        NAME, PromptConfig, attention_layers.cache_format(layers[0]), max(sizes)
+    )
+    for each in dict.fromkeys(filter(None, map(choices.__getitem__, sizes))):
+        _check(layers[0], each)
+    return choices, dict.fromkeys(layers, choices)
+
+
+adopt_layers = attention_layers.adopting(NAME, STATE, _adopt)
+
+
+def _page_table(name: str) -> torch.Tensor:
+    """The first rows of the runner's own table. The kernels go on into those below."""
+    return get_forward_context().attn_metadata[name].block_table
+
+
+def index_keys(indexer: Any, step: Step) -> index_layout.IndexKeys:
+    return index_layout.IndexKeys(
+        cache=indexer.k_cache.kv_cache.view(torch.uint8),
+        page_table=_page_table(indexer.k_cache.prefix),
+        lengths=step.cached,
+        longest=step.longest,
+        packed_scales=mqa_logits_use_mx_scales(),
+        requests=step.rows.requests,
+    )
+
+
+def _select(layer: Any, step: Step, query: torch.Tensor, weights: torch.Tensor) -> None:
+    indexer, tokens = layer.indexer, len(query)
+    config, selection = step.config.indexer(tokens), layer.topk_indices_buffer[:tokens]
+    size = index_op.workspace_bytes(tokens, step.longest, indexer.topk_tokens, config)
+    workspace = indexer_adapter.borrowed_workspace(size, indexer.max_total_seq_len)
+    index_op.select(query, weights, index_keys(indexer, step), selection, config, workspace)
+
+
+def kernel_arguments(
+    layer: Any, step: Step, tensors: tuple[Any, ...]
+) -> tuple[layout.Queries, SelectedKeys, Any, torch.Tensor, float]:
+    """The arguments of `_sparse_indexer_and_attn` as the first of `op.attend`."""
+    positions, _, q_nope, q_pe, _, _, _, kv_c, k_pe, ql_nope, mqa_q, _ = tensors
+    tokens = len(positions)
+    # With an FP8 query, vLLM has rotated only a quantised copy.
+    q_rope = layer.rotary_emb(positions, q_pe)[0] if layer._fp8_query else mqa_q
+    cached = SelectedKeys(
+        cache=layer.kv_cache.view(torch.uint8),
+        page_table=_page_table(layer.layer_name),
+        requests=step.rows.requests,
+        positions=layer.topk_indices_buffer[:tokens],
+        cache_scale=float(layer._k_scale_float),
+    )
+    own = None
+    if not step.is_draft:
+        heads = layer.kv_b_proj(kv_c)[0].view(tokens, layer.num_local_heads, -1)
+        own = layout.OwnKeys(heads, k_pe, step.rows.first)
+    return layout.Queries(q_nope, ql_nope, q_rope), cached, own, layer.W_UV, float(layer.scale)
+
+
+def run_attention(original: Callable[..., None]) -> Callable[..., None]:
+    def sparse_indexer_and_attn(layer: Any, *tensors: Any) -> None:
+        if (step := _step.get()) is None:
+            return original(layer, *tensors)
+        receipts.launched(NAME, "attend")
+        if layer.indexer is not None and not layer.skip_topk:
+            _select(layer, step, query=tensors[4], weights=tensors[6])
+        op.attend(*kernel_arguments(layer, step, tensors), tensors[-1], step.config)
+
+    return sparse_indexer_and_attn

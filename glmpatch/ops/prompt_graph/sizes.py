@@ -1,0 +1,23 @@
+"""On Hopper vLLM captures steps of up to 512 tokens, and runs a larger one with no graph at all."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from glmpatch.ops.prompt_graph import MOST_TOKENS
+
+
+def capture_longer_prompts(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    def get_cudagraph_capture_defaults(platform: Any, vllm_config: Any) -> Any:
+        defaults, model = original(platform, vllm_config), vllm_config.model_config
+        is_glm = model is not None and model.hf_config.model_type == "glm_moe_dsa"
+        if not is_glm or defaults.max_prefill_tokens is not None:
+            return defaults
+        return replace(
+            defaults,
+            max_prefill_tokens=MOST_TOKENS,
+            max_decode_requests=vllm_config.scheduler_config.max_num_seqs,
+            max_decode_tokens=defaults.legacy_max_tokens,
+        )
+
+    return get_cudagraph_capture_defaults

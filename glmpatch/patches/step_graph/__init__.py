@@ -1,0 +1,56 @@
+"""Replays the work around the model in a decode step with drafts: inputs, verification, drafts."""
+
+from glmpatch.ops.targets import RUNNER, attention_metadata, graph_capture, step_inputs
+from glmpatch.patching.record import Patch, Target
+
+_BINDING = f"{__name__}.binding"
+_GPU = "vllm.v1.worker.gpu"
+
+STEP_GRAPH = Patch(
+    name="step_graph",
+    reason="Replays a decode step's inputs, verification and drafts from CUDA graphs.",
+    targets=(
+        graph_capture(f"{_BINDING}:capture_after_stock"),
+        step_inputs(f"{_BINDING}:advance"),
+        attention_metadata(f"{_BINDING}:known_metadata"),
+        Target(RUNNER, "GPUModelRunner.prepare_attn", ("input_batch",), f"{_BINDING}:known_tables"),
+        Target(
+            RUNNER,
+            "GPUModelRunner._get_num_drafted_and_verified",
+            ("input_batch",),
+            f"{_BINDING}:known_counts",
+        ),
+        Target(
+            RUNNER,
+            "GPUModelRunner.sample",
+            ("hidden_states", "input_batch", "grammar_output"),
+            f"{_BINDING}:verify",
+        ),
+        Target(
+            f"{_GPU}.spec_decode.target_dependent_ar.speculator",
+            "TargetDependentARSpeculator.propose",
+            (
+                *("input_batch", "attn_metadata", "slot_mappings", "last_hidden_states"),
+                *("aux_hidden_states", "num_sampled", "num_rejected", "last_sampled"),
+                *("next_prefill_tokens", "temperature", "seeds", "dp_sync_state", "dummy_run"),
+                *("skip_attn_for_dummy_run", "mm_inputs", "is_profile", "num_speculative_tokens"),
+            ),
+            f"{_BINDING}:draft",
+        ),
+        Target(
+            f"{_GPU}.input_batch",
+            "prepare_pos_seq_lens",
+            ("idx_mapping", "query_start_loc", "num_computed_tokens", "pos", "seq_lens"),
+        ),
+        Target(
+            f"{_GPU}.input_batch",
+            "combine_sampled_and_draft_tokens",
+            (
+                *("input_ids", "idx_mapping", "last_sampled_tokens", "query_start_loc", "seq_lens"),
+                *("prefill_len", "draft_tokens", "cu_num_logits", "num_logits"),
+                "num_new_sampled_tokens",
+            ),
+        ),
+    ),
+    remove_when="vLLM captures these itself.",
+)

@@ -1,0 +1,89 @@
+"""Knows when a step repeats the last one's requests, and may therefore be replayed."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from vllm.config import CUDAGraphMode
+from vllm.distributed.parallel_state import graph_capture
+
+from glmpatch.patches.step_graph import sampling
+from glmpatch.patches.step_graph.capture import Capture, Graph, Mirrors, StepGraphs
+
+# With more, a step takes the GPU longer than stock's takes the host.
+MOST_REQUESTS = 16
+
+
+class Steps:
+    """`batch` is the current step's if that is replayed; then `graphs` are its own."""
+
+    def __init__(self, runner: Any) -> None:
+        self._runner = runner
+        settings = runner.sampler.sampling_states
+        self._blocks = Mirrors(runner.block_tables.num_blocks)
+        self._settings = Mirrors(
+            runner.req_states.prefill_len, settings.temperature, settings.top_p, settings.seeds
+        )
+        capture = Capture(runner, [self._blocks, self._settings])
+        with graph_capture(runner.device):
+            counts = range(min(MOST_REQUESTS, runner.max_num_reqs), 0, -1)
+            self.by_requests = {n: graphs for n in counts if (graphs := capture.step(n))}
+            torch.accelerator.synchronize()
+        self._last: Any = None
+        self.batch: Any = None
+        self.graphs: StepGraphs
+        self.verification: Graph | None = None
+
+    def began_in_stock(self, batch: Any, output: Any, state: Any, shape: Any) -> None:
+        """Stock has written what stays the same while the requests do."""
+        self._last = batch if self._is_plain(output, state, shape) else None
+        self.batch = None
+
+    def advance(self, output: Any, state: Any, shape: Any) -> Any:
+        """Replay the step's inputs and return its `InputBatch`; or None if stock must make them."""
+        runner, last = self._runner, self._last
+        if (
+            last is None
+            or output.scheduled_new_reqs
+            or state.req_ids != last.req_ids
+            or not self._is_plain(output, state, shape)
+        ):
+            return None
+        if self.batch is None:
+            self._take_over(last)
+        # The last step's results leave on that stream, from tensors that the graphs fill again.
+        runner.main_stream.wait_stream(runner.output_copy_stream)
+        self._blocks.refresh()
+        self.graphs.inputs.replay()
+        computed = runner.req_states.num_computed_tokens_np[state.idx_mapping_np]
+        longest = np.zeros(last.num_reqs_after_padding, dtype=np.int32)
+        longest[: last.num_reqs] = computed + state.num_scheduled_tokens
+        self.batch = replace(
+            last,
+            req_ids=state.req_ids,
+            num_computed_tokens_np=computed,
+            seq_lens_cpu_upper_bound=torch.from_numpy(longest),
+            has_structured_output_reqs=output.has_structured_output_requests,
+        )
+        return self.batch
+
+    def _is_plain(self, output: Any, state: Any, shape: Any) -> bool:
+        """Whether every request verifies a full set of drafts, and then gets another."""
+        runner = self._runner
+        return bool(
+            len(state.req_ids) in self.by_requests
+            and shape.cg_mode == CUDAGraphMode.FULL
+            and shape.uniform_token_count == runner.decode_query_len
+            and not (state.has_prefill or output.skip_drafts or state.num_draft_tokens_np is None)
+            and state.num_draft_tokens_np.min() == runner.num_speculative_steps
+            and output.num_spec_tokens_to_schedule == runner.num_speculative_steps
+        )
+
+    def _take_over(self, last: Any) -> None:
+        self.graphs = self.by_requests[last.num_reqs]
+        self.graphs.batch.idx_mapping.copy_(last.idx_mapping)
+        self.graphs.batch.expanded_idx_mapping.copy_(last.expanded_idx_mapping)
+        self._settings.refresh()
+        kind = sampling.kind_of(self._runner.sampler, last.idx_mapping_np)
+        self.verification = self.graphs.verification.get(kind) if kind else None

@@ -1,0 +1,90 @@
+"""`FOLDER`: a real engine answers the same requests with `step_graph` and without, and saves both.
+
+The engine steps in this process, so every run has the same batches and must have the same bits.
+"""
+
+import json
+import os
+import random
+import sys
+from pathlib import Path
+from unittest import mock
+
+os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+
+from vllm import LLM, SamplingParams
+
+import glmpatch
+from glmpatch.checkpoint import configs, generated
+
+# Each is a batch. Its requests end one by one, so that every smaller batch runs too.
+SETTINGS = {
+    "greedy": [{"temperature": 0}] * 5,
+    "sampled": [{}, {"temperature": 0}, {}],
+    "nucleus": [{"temperature": 0.7, "top_p": 0.9}, {"top_p": 0.5}, {"temperature": 1.3}],
+    "stock's sampler": [
+        {"temperature": 0, "logit_bias": {300: 3.0}},
+        {"top_k": 5},
+        {"min_p": 0.2},
+        {"temperature": 0, "logprobs": 2},
+        {"temperature": 0, "frequency_penalty": 1.5, "repetition_penalty": 1.2},
+    ],
+}
+
+
+def answers(llm):
+    rng, found = random.Random(0), {}
+    for name, requests in SETTINGS.items():
+        prompts = [rng.choices(range(300, 19000), k=rng.randint(1, 300)) for _ in requests]
+        settings = [
+            SamplingParams(max_tokens=70 + 20 * n, ignore_eos=True, seed=rng.randrange(99), **each)
+            for n, each in enumerate(requests)
+        ]
+        outputs = llm.generate([{"prompt_token_ids": ids} for ids in prompts], settings)
+        found[name] = [list(output.outputs[0].token_ids) for output in outputs]
+    return found
+
+
+def engine(folder):
+    generated.write_folder(folder / "model", configs.model_config("mini-rank"))
+    return LLM(
+        str(folder / "model"),
+        load_format=generated.LOAD_FORMAT,
+        skip_tokenizer_init=True,
+        kv_cache_dtype="fp8",
+        max_model_len=4096,
+        max_num_seqs=8,
+        max_num_batched_tokens=2048,
+        enable_prefix_caching=False,
+        gpu_memory_utilization=0.05,
+        kv_cache_memory_bytes=200_000_000,
+        speculative_config={
+            "method": "mtp",
+            "num_speculative_tokens": 3,
+            "moe_backend": "triton",
+            # Accepted drafts become the answer, so it shows them too.
+            "rejection_sample_method": "synthetic",
+            "synthetic_acceptance_rates": [0.8, 0.6, 0.4],
+        },
+        compilation_config={
+            "decode_cudagraph_capture_request_sizes": [1, 4, 8],
+            "prefill_cudagraph_capture_token_sizes": [64, 1536],
+        },
+    )
+
+
+def compare(llm):
+    from glmpatch.patches.step_graph.capture import Mirrors
+    from glmpatch.patches.step_graph.steps import Steps
+
+    found = {"replayed": answers(llm), "launches": glmpatch.status()["step_graph"]["launches"]}
+    with mock.patch.object(Steps, "advance", return_value=None):
+        found["stock"] = answers(llm)
+    with mock.patch.object(Mirrors, "refresh"):
+        found["stale"] = answers(llm)
+    return found
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    (folder / "answers.json").write_text(json.dumps(compare(engine(folder))))
