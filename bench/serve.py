@@ -13,7 +13,7 @@ from glmpatch.host.exits import exit_code_of
 Request = tuple[list[int], int]
 """A prompt's tokens, and how many to generate."""
 
-_WARM_UP_TOKENS = 16
+_WARM_UP_TOKENS, _CHUNK = 16, 8192
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,21 @@ class Case:
             server.complete(shared, 1)
 
 
+@dataclass(frozen=True)
+class FirstToken:
+    """A lone prompt of exactly this length, with nothing cached."""
+
+    tokens: int
+
+    def warm_up(self, server: Server) -> None:
+        server.complete(prompt(f"{self} warm", min(self.tokens, _CHUNK + 1)), 1)
+
+    def measure(self, server: Server, turn: int) -> Figures:
+        seeds = [f"{self} {turn} {n}" for n in range(min(max(4096 // self.tokens, 1), 5))]
+        times_us = [server.complete(prompt(seed, self.tokens), 1) for seed in seeds]
+        return {"us": statistics.median(times_us)}
+
+
 CASES = {
     "serve/agent_c1": Case(1, 512, 128, requests=4, agent=True),
     "serve/agent_c8": Case(8, 512, 128, requests=2, agent=True),
@@ -77,9 +92,15 @@ CASES = {
     "serve/c16": Case(16, 1024, 256, requests=2),
     "serve/c64": Case(64, 512, 128, requests=2),
 }
-# A B200's sizes, from the shortest prompt here. Above 2,048 every other one, for a shorter start.
+# On each side of every length at which either side changes its route.
+FIRST_TOKENS = {
+    f"serve/first_token_{tokens}": FirstToken(tokens)
+    for tokens in (1, 8, 64, 256, 257, 512, 1023, 1024, 1500, 2048, 2049, 3072, 4096, 8193, 32_768)
+}
+# A B200's sizes. Few below the shortest prompt of a load and above 2,048, for a shorter start.
 GRAPHS = {
     "prefill_cudagraph_capture_token_sizes": [
+        *(1, 8, 64),
         *range(192, 256, 32),
         *range(256, 512, 64),
         *range(512, 1024, 128),
@@ -90,7 +111,10 @@ GRAPHS = {
 }
 STOCK = Side("stock", {"GLMPATCH": "off"})
 FORCED_MQA = Side(
-    "stock_force_mqa", STOCK.environment, ['--attention-config={"sparse_mla_force_mqa": true}']
+    "stock_force_mqa",
+    STOCK.environment,
+    ['--attention-config={"sparse_mla_force_mqa": true}'],
+    once=True,
 )
 
 
@@ -111,7 +135,8 @@ def main() -> int:
     )
     args = parser.parse_args()
     sides = [serve_sides.ours(), STOCK, *([FORCED_MQA] if args.force_mqa else [])]
-    return serve_sides.run("serve", args, CASES, sides, "ServingWorker", GRAPHS)
+    cases: dict[str, serve_sides.Case] = {**CASES, **FIRST_TOKENS}
+    return serve_sides.run("serve", args, cases, sides, "ServingWorker", GRAPHS)
 
 
 if __name__ == "__main__":

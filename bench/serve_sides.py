@@ -48,6 +48,7 @@ class Side:
     name: str
     environment: Mapping[str, str]
     args: Sequence[str] = ()
+    once: bool = False  # A second rival takes one turn.
 
 
 def ours() -> Side:
@@ -91,7 +92,7 @@ class Server:
     """One side. It imports at once, in the background, but takes the GPU only when told to."""
 
     def __init__(self, side: Side, model: Path, args: Sequence[str], log: Path) -> None:
-        self.name = side.name
+        self.name, self.once = side.name, side.once
         self._gpu_is_free = model.with_name(f"{side.name}.go")
         self._cancel, self._stack = threading.Event(), ExitStack()
         path = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
@@ -217,17 +218,20 @@ def compare(
     found: dict[str, dict[str, list[Figures]]] = {name: defaultdict(list) for name in cases}
     patches: dict[str, list[str]] = {}
     beside_ours: list[str] = []
+    started: dict[str, Figures] = {}
     for group in _groups(servers, list(cases.values()), together):
         patches |= {server.name: server.at_work().patches for server in group}
+        started |= {server.name: server.call_worker("start_up_costs") for server in group}
         beside_ours = beside_ours or [server.name for server in group]
         for name, case in cases.items():
             for turn in range(turns):
-                for server in reversed(group) if turn % 2 else group:
+                due = [server for server in group if not (turn and server.once)]
+                for server in reversed(due) if turn % 2 else due:
                     found[name][server.name].append(figures := case.measure(server, turn))
                     shown = ", ".join(f"{key} {value:.6g}" for key, value in figures.items())
                     say(f"{name}, {server.name}: {shown}")
             if len(found[name]) > 1:
-                record(_row(name, found[name], patches, beside_ours))
+                record(_row(name, found[name], patches, beside_ours) | {"start_up": started})
 
 
 def _groups(

@@ -10,6 +10,20 @@ from bench.scheduler.worker import BenchmarkWorker
 
 
 class ServingWorker(BenchmarkWorker):
+    def compile_or_warm_up_model(self) -> Any:
+        capture = self.model_runner.capture_model
+
+        def timed_capture() -> int:
+            start, size = time.perf_counter(), capture()
+            self._costs = {"capture_s": time.perf_counter() - start, "graph_gib": size / 2**30}
+            return size
+
+        self.model_runner.capture_model = timed_capture
+        return super().compile_or_warm_up_model()
+
+    def start_up_costs(self) -> dict[str, float]:
+        return {name: round(value, 2) for name, value in self._costs.items()}
+
     def free_and_total_bytes(self) -> list[int]:
         return list(torch.cuda.mem_get_info())
 

@@ -105,7 +105,11 @@ def compare(gpu_gib, times_us, ops=("moe",)):
             take_gpu=lambda: on_gpu.add(name),
             stop=lambda: on_gpu.remove(name),
             at_work=lambda: found,
-            call_worker=lambda _: [(gpu_gib - 66 * len(on_gpu)) * GIB, gpu_gib * GIB],
+            once=name == "forced",
+            call_worker=lambda method: {
+                "free_and_total_bytes": [(gpu_gib - 66 * len(on_gpu)) * GIB, gpu_gib * GIB],
+                "start_up_costs": {"capture_s": len(name)},
+            }[method],
         )
 
     def measure(server, turn):
@@ -133,7 +137,8 @@ def test_the_sides_alternate_where_both_fit(gpu_gib, order):
 def test_the_faster_stock_is_the_rival(forced_us, rival):
     (first, last), _ = compare(139, {"glmpatch": 99, "stock": 149, "forced": forced_us})
     assert (first["rival"], last["rival"]) == ("stock", rival)
-    assert last["stock_us"] == min(150, forced_us + 1)
+    assert last["stock_us"] == min(150, forced_us)
+    assert last["start_up"]["forced"] == {"capture_s": 6}
     assert last["alternated"] == (rival == "stock")
 
 
