@@ -12,6 +12,7 @@ from glmpatch.evaluation.gate.measures import distance
 from glmpatch.evaluation.gate.prompts import Batch, PromptSet
 from glmpatch.evaluation.gate.recording import Recording
 from glmpatch.evaluation.gate.verdict import judge
+from glmpatch.ops.prompt_graph import MOST_TOKENS
 from support.openai_server import serving
 
 NOISE = 0.02
@@ -32,6 +33,11 @@ def reference():
     with serving(error=rounding) as server:
         first = recorder.record(Client(server.url), "stock")
     return first.calibrated_by(record_like(first, error=rounding, seed=1))
+
+
+def outside_mixed_steps(verdict):
+    """Those steps hold prefill and decode, so they show the faults of both."""
+    return [failure for failure in verdict.failures if "mixed steps" not in failure]
 
 
 def logs(*probabilities):
@@ -61,7 +67,7 @@ def test_a_correct_server_passes_with_many_positions_in_each_group(reference):
     verdict = judge(reference, record_like(reference, error=rounding, seed=2))
     assert verdict.passed, str(verdict)
     assert 0.5 < verdict.exact_match_rate < 1
-    assert len(verdict.rows) == 6
+    assert len(verdict.rows) == 8
     assert min(row.positions for row in verdict.rows) > 40
 
 
@@ -77,9 +83,29 @@ def test_a_correct_server_passes_with_many_positions_in_each_group(reference):
 )
 def test_a_confined_fault_fails_and_is_located(reference, fault, group):
     candidate = record_like(reference, error=lambda *at: rounding(*at) + fault(*at), seed=2)
-    failures = judge(reference, candidate).failures
+    failures = outside_mixed_steps(judge(reference, candidate))
     assert failures
     assert all(group in failure for failure in failures)
+
+
+@pytest.mark.parametrize("arrival", ["alone", "overlapping"])
+def test_a_fault_in_the_steps_with_prompts_fails_in_their_own_group(reference, arrival):
+    wrong = record_like(reference, error=lambda *at: rounding(*at) + 0.3, seed=2)
+    sides = zip(reference.prompt_set.batches, reference.answers, wrong.answers, strict=True)
+    answers = [bad if batch.arrival == arrival else good for batch, good, bad in sides]
+    candidate = reference.model_copy(update={"answers": answers})
+    verdict = judge(reference, candidate)
+    assert verdict.failures and not outside_mixed_steps(verdict)
+    # Timing decides the last bits of the overlapping batches.
+    assert judge(reference, candidate, exact=True).passed == (arrival == "overlapping")
+
+
+def test_prompts_lie_on_each_side_of_vllms_graph_sizes(reference):
+    from vllm.config.compilation import prefill_cudagraph_capture_grid
+
+    alone = [batch for batch in reference.prompt_set.batches if batch.arrival == "alone"]
+    sizes = prefill_cudagraph_capture_grid(MOST_TOKENS, False)
+    assert {batch.prompts[0][1] for batch in alone} == {*sizes, *(size + 1 for size in sizes)}
 
 
 def test_a_broken_reference_fails_and_says_where(reference):
@@ -87,7 +113,7 @@ def test_a_broken_reference_fails_and_says_where(reference):
         return rounding(context, decode, batch) + 3 * (decode and context > 2048)
 
     shared = record_like(reference, error=broken).calibrated_by(reference)
-    failures = judge(shared, shared).failures
+    failures = outside_mixed_steps(judge(shared, shared))
     assert failures
     assert all("disagree too much" in f and "decode" in f and "over 2048" in f for f in failures)
 
@@ -237,7 +263,7 @@ def test_a_recording_survives_its_file_and_damage_is_named(reference, tmp_path):
     for damaged, message in [
         (text[:5000], "damaged"),
         ('{"passed": true}', "is no recording"),
-        (text.replace("recording/1", "recording/2"), "has format"),
+        (text.replace("recording/2", "recording/3"), "has format"),
         (text.replace("-0.", 'NaN,"x":-0.', 1), "finite"),
         (reference.model_copy(update={"answers": []}).model_dump_json(), "answers are missing"),
     ]:

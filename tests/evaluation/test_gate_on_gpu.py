@@ -23,15 +23,20 @@ from glmpatch.host.files import write_json
 from glmpatch.host.gpus import is_blackwell
 from glmpatch.serving.at_work import at_work
 from glmpatch.serving.process import running_server
-from support import gpu_serving
+from support import gpu_serving, preempting
 from support.gpu_serving import say
 
 pytestmark = pytest.mark.gpu
 
-FAULTS = {"swapped_scales": "moe", "bf16_bias": "moe", "shifted_indices": "sparse_mla"}
+FAULTS = {
+    "swapped_scales": "moe",
+    "bf16_bias": "moe",
+    "shifted_indices": "sparse_mla",
+    "stale_metadata": "prompt_graph",
+}
 GRAPHS = {
     "decode_cudagraph_capture_request_sizes": [1, 4, 8, 16, 32],
-    "prefill_cudagraph_capture_token_sizes": [32, 160],
+    "prefill_cudagraph_capture_token_sizes": [8, 32, 160, 512, 1024, 2048, 3072],
 }
 ARGS = [
     "--tensor-parallel-size=1",
@@ -51,13 +56,14 @@ class Outcome:
     recording: Recording
     checks: list
     receipts: list
+    preempted: Recording | None = None
 
 
 def run_server(folder, out, name, env, args):
     with running_server(
         str(folder),
         args=[*ARGS, *args],
-        env=env,
+        env=env | preempting.ENVIRONMENT,
         log_path=out / f"{name}.log",
         timeout_s=gpu_serving.START_TIMEOUT_S,
     ) as server:
@@ -70,10 +76,11 @@ def run_server(folder, out, name, env, args):
         if name == "stock":
             recording = recorder.with_repeat(client, recording)
             recording.save(out / f"{name}.json")
-        checks, receipts = [], server.receipts()
+        checks, preempted = [], None
         if name == "patched":
             checks = list(sanity.run_checks(client, synthetic=Server(client, name).synthetic))
-        return Outcome(recording, checks, receipts)
+            preempted = preempting.with_preemptions(client, recording)
+        return Outcome(recording, checks, server.receipts(), preempted)
 
 
 @pytest.fixture(scope="module")
@@ -116,10 +123,20 @@ def test_the_patched_server_passes(servers, reference):
     verdict = judge(reference, servers["patched"].result().recording)
     say(verdict)
     assert verdict.passed, str(verdict)
-    assert len(verdict.rows) == 6
+    assert len(verdict.rows) == 8
     assert min(row.positions for row in verdict.rows) >= 40
     assert len(verdict.acceptance) == 3
     assert not verdict.notes
+
+
+def test_requests_that_are_preempted_and_resumed_pass(servers, reference):
+    verdict = judge(reference, servers["patched"].result().preempted)
+    say(verdict)
+    assert verdict.passed, str(verdict)
+
+
+def test_steps_were_replayed(servers):
+    gpu_serving.require_replays(servers["patched"].result().receipts)
 
 
 @pytest.mark.parametrize("name", ["stock", "patched", "draft_nvfp4"])
@@ -143,8 +160,8 @@ def test_a_planted_fault_fails(folder, servers, reference, fault):
     if fault == "swapped_scales" and not read_marker(folder).get("unequal_scales"):
         pytest.skip("gate and up have equal scales in this checkpoint")
     if is_blackwell():
-        entries = gpu_serving.kernel_entries(servers["patched"].result().receipts)
-        if not entries[0, FAULTS[fault]]["launches"]:
+        ops = at_work(servers["patched"].result().receipts).ops
+        if FAULTS[fault] not in ops:
             pytest.skip("the plan keeps stock's kernel, which the fault does not touch")
     error = servers[fault].exception()
     if isinstance(error, ServerError) and " nan" in str(error).lower():

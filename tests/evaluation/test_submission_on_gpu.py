@@ -23,7 +23,7 @@ from glmpatch.host.files import write_json
 from glmpatch.host.gpus import is_blackwell
 from glmpatch.serving.at_work import at_work
 from glmpatch.serving.bundle import write_bundle
-from support import gpu_serving
+from support import gpu_serving, preempting
 from support.eight_ranks import RANKS, eight_ranks, needs_eight_ranks
 from support.gpu_serving import say
 
@@ -31,7 +31,7 @@ pytestmark = [pytest.mark.gpu, needs_eight_ranks]
 
 GRAPHS = {
     "decode_cudagraph_capture_request_sizes": [4, 32],
-    "prefill_cudagraph_capture_token_sizes": [64],
+    "prefill_cudagraph_capture_token_sizes": [64, 1280],
 }
 ARGS = [
     "--max-model-len=4096",
@@ -46,14 +46,25 @@ ARGS = [
 
 
 def prompt_set():
-    """About fifteen steps. The long prompt's first chunk takes the token-sharded prefill."""
+    """About thirty steps. The long prompt's first chunk takes the token-sharded prefill."""
     rng = random.Random(8)
     texts = {f"short {i}": rng.choices(range(256, 19000), k=6 + i // 2) for i in range(27)}
     short = Batch("short", [(name, len(tokens)) for name, tokens in texts.items()])
     texts["long"] = rng.choices(range(256, 19000), k=2200)
     long = Batch("long", [("long", 2200)], 1, echo=True)
     sparse = Batch("sparse decode", [("long", 2177 + i) for i in range(13)])
-    return PromptSet(texts, [short, long, sparse])
+    # From 1,024 tokens the residual is sharded by token, also in a graph of ours.
+    sized = [
+        Batch(f"a step of {n}", [("long", n)], 1, n < 99, "alone") for n in (64, 65, 1280, 1281)
+    ]
+    texts["other"] = rng.choices(range(256, 19000), k=2100)
+    texts["long"] += rng.choices(range(256, 19000), k=600)
+    turns = [("long", 2800, 14), ("other", 1100, 8), ("short 0", 6, 4), ("other", 1200, 4)]
+    turns += [("long", 2500, 10), ("other", 2049, 8)]
+    overlapping = [
+        Batch(f"{n} of {t}", [(t, n)], new, arrival="overlapping") for t, n, new in turns
+    ]
+    return PromptSet(texts, [short, long, sparse, *sized, *overlapping])
 
 
 def without_our_code(path):
@@ -64,20 +75,29 @@ def without_our_code(path):
 
 
 def serve_and_record(folder, out, name, env):
-    with eight_ranks(folder, out, name, env, ARGS) as server:
+    with eight_ranks(folder, out, name, env | preempting.ENVIRONMENT, ARGS) as server:
         log = server.log_path.read_text(errors="replace").splitlines()
         (ready,) = (line for line in log if "glmpatch: ready" in line)
         say(f"{name}: {ready}")
         client = Client(server.url, timeout_s=240)
         recording = recorder.record_prompts(client, name, prompt_set())
         recording.save(out / f"{name}.json")
-        write_json(out / f"{name}.receipts.json", receipts := server.receipts())
         say(f"{name} is recorded; drafts: {recording.acceptance}")
+        preempted = tokens = None
         if env is STOCK:
             recording = recorder.with_repeat(client, recording)
             recording.save(out / f"{name}.json")
             say(f"{name} is calibrated")
-    return SimpleNamespace(ready=ready, recording=recording, receipts=receipts)
+        else:
+            preempted = preempting.with_preemptions(client, recording)
+            # Without log-probabilities, verification is replayed too.
+            body = {"prompt": recording.prompt_set.texts["short 26"], "max_tokens": 10}
+            body |= {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
+            replies = (client.json("/v1/completions", body | {"logprobs": n}) for n in (None, 1))
+            tokens = [reply["choices"][0]["token_ids"] for reply in replies]
+        write_json(out / f"{name}.receipts.json", receipts := server.receipts())
+    found = {"recording": recording, "preempted": preempted, "tokens": tokens}
+    return SimpleNamespace(ready=ready, receipts=receipts, **found)
 
 
 @pytest.fixture(scope="module")
@@ -110,8 +130,16 @@ def test_the_ready_line_names_our_kernels(sides):
     assert "stock vLLM" in sides["stock"].result().ready
 
 
-def test_the_gate_passes_against_stock_with_accepted_drafts(sides):
-    reference, candidate = (sides[name].result().recording for name in ("stock", "patched"))
+def test_every_rank_replays_its_steps(sides):
+    patched = sides["patched"].result()
+    gpu_serving.require_replays(patched.receipts)
+    assert patched.tokens[0] == patched.tokens[1]
+
+
+@pytest.mark.parametrize("kind", ["recording", "preempted"])
+def test_the_gate_passes_against_stock_with_accepted_drafts(sides, kind):
+    reference = sides["stock"].result().recording
+    candidate = getattr(sides["patched"].result(), kind)
     verdict = judge(reference, candidate)
     say(verdict)
     assert verdict.passed, str(verdict)

@@ -61,6 +61,24 @@ def _shifted_indices(_model):
     op.attend = functools.partial(shifted, op.attend)
 
 
+def _stale_metadata(_model):
+    """A step's graph learns its contexts from the step before it."""
+    import torch
+
+    from glmpatch_kernels.prompt_attention.layout import Rows
+
+    of, earlier = Rows.of, torch.zeros(1024, dtype=torch.int32, device="cuda")
+
+    def stale(starts, lengths, *rest):
+        known = earlier[: len(lengths)]
+        # Never more keys than there are, so that answers go wrong and nothing crashes.
+        rows = of(starts, known.clamp(starts.diff(), lengths), *rest)
+        known.copy_(lengths)
+        return rows
+
+    Rows.of = stale
+
+
 def _misrouted_draft(draft):
     """The target verifies every draft, so this changes no answer."""
     (block,) = draft.moe_mlp_layers
@@ -92,7 +110,7 @@ def _trace_routing(_model):
                     "routing",
                     table.experts[: len(pairs)],
                     pairs,
-                    table.shares[: len(pairs)][pairs >= 0],
+                    table.routing_weights[: len(pairs)][pairs >= 0],
                 )
             return out
 
@@ -112,6 +130,7 @@ _FAULTS = {
     "swapped_scales": _swapped_scales,
     "bf16_bias": _bf16_bias,
     "shifted_indices": _shifted_indices,
+    "stale_metadata": _stale_metadata,
     "misrouted_draft": _misrouted_draft,
     "trace_routing": _trace_routing,
 }

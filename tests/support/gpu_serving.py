@@ -49,3 +49,12 @@ def kernel_entries(receipts):
     workers = [receipt for receipt in receipts if receipt["role"] == "worker"]
     assert workers, "no worker left a receipt"
     return {(w["rank"], name): w["patches"][name] for w in workers for name in KERNEL_PATCHES}
+
+
+def require_replays(receipts):
+    """Every rank has served steps from the graphs of `prompt_graph` and of `step_graph`."""
+    for receipt in (each for each in receipts if each["role"] == "worker"):
+        prompts, steps = (receipt["patches"][name] for name in ("prompt_graph", "step_graph"))
+        say(f"rank {receipt['rank']} replayed {prompts['launches']} and {steps['launches']}")
+        assert "replay" in prompts["launches"], prompts
+        assert set(steps["launches"]) == {"inputs", "verification", "drafts"}, steps

@@ -4,12 +4,17 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from glmpatch.evaluation.gate.prompts import LONG_BEYOND, SPARSE_BEYOND, PromptSet
 from glmpatch.evaluation.gate.recording import Answer, Answers, Distribution
 
-PREFILL, ALONE, BATCHED = PHASES = ("prefill", "decode alone", "decode batched")
+PREFILL, ALONE, BATCHED, MIXED = PHASES = (
+    "prefill",
+    "decode alone",
+    "decode batched",
+    "mixed steps",
+)
 _TINY = 1e-6  # FP32 log-probabilities do not resolve a smaller remainder.
 
 
@@ -83,7 +88,9 @@ def distances_by_group(
         decode = ALONE if len(batch.prompts) == 1 else BATCHED
         for (_, length), first, second in zip(batch.prompts, expected, actual, strict=True):
             for group, p, q in _comparable(length, decode, first, second):
-                groups[group].append(distance(p, q))
+                groups[replace(group, phase=MIXED) if batch.arrival else group].append(
+                    distance(p, q)
+                )
     return dict(sorted(groups.items(), key=lambda item: (item[0].long, item[0])))
 
 

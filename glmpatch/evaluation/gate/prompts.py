@@ -5,10 +5,12 @@ short continuations, from many prefixes of one text. The prefix cache makes thos
 request depends on another server's answer, so a recording can be compared with any other.
 """
 
+import itertools
 import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation import texts
@@ -28,6 +30,13 @@ _LONG_STRIDE = 131_072  # A request prefills no more than this, to stay inside i
 _LONGEST_ECHO = SPARSE_BEYOND + 384
 # Most fall between the sizes of the CUDA graphs, so their batches have padded rows.
 _BATCH_SIZES = (3, 5, 7, 13, 27)
+# vLLM's sizes of graphs for a step with a prompt, as far as `prompt_graph` follows them.
+_GRAPH_SIZES = (
+    *(1, 2, 4, *range(8, 64, 8)),
+    *(quarters * 2**power for power in range(4, 9) for quarters in (4, 5, 6, 7)),
+    *range(2048, 3073, 256),
+)
+_CONVERSATION = 6000
 _MIXED = ("prose", "code", "scripts", "noise")
 # A repeated token repeats any rounding accident too, so these stay short.
 _ODD_LENGTH = 32
@@ -56,13 +65,16 @@ Own = Sequence[str | Prompt]
 class Batch:
     """One request. Each prompt is (a text's name, how many of its tokens).
 
-    With `echo`, the prompts' own positions are scored too, which covers prefill.
+    With `echo`, the prompts' own positions are scored too, which covers prefill. `arrival` marks
+    a batch that is there for the steps which hold its prompt: it comes "alone" with nothing cached,
+    so that its step has a known size, or "overlapping" others, so that it meets their decodes.
     """
 
     name: str
     prompts: list[tuple[str, int]]
     new_tokens: int = _NEW_TOKENS
     echo: bool = False
+    arrival: Literal["alone", "overlapping"] | None = None
 
     @property
     def is_long(self) -> bool:
@@ -130,6 +142,10 @@ def build(client: Client, own: Own = (), long_context: float | None = None) -> P
         Batch("all lengths", [(f"{n} tokens", len(pool[f"{n} tokens"])) for n in fitting])
     )
 
+    conversations = ["first conversation", "second conversation"]
+    pool |= {name: prose(min(_CONVERSATION, room)) for name in conversations}
+    batches += _step_batches({name: len(pool[name]) for name in conversations})
+
     if long_context:
         longest = _longest(client, long_context, room)
         pool["long"] = prose(_LENGTHS[-1])
@@ -146,6 +162,21 @@ def build(client: Client, own: Own = (), long_context: float | None = None) -> P
             raise GlmpatchError(f"Your prompt {number} has {length:,} tokens; {room:,} would fit.")
         batches.append(Batch(name, [(name, length)], 4 * _NEW_TOKENS, length <= _LONGEST_ECHO))
     return PromptSet(pool, batches, notes)
+
+
+def _step_batches(conversations: dict[str, int]) -> Iterator[Batch]:
+    """Prompts on each side of every graph's size, then turns that arrive while others decode."""
+    rng, (first, second), room = random.Random(_SEED), conversations, min(conversations.values())
+    for length in sorted({size + over for size in _GRAPH_SIZES for over in (0, 1)}):
+        if length <= room:
+            yield Batch(f"a step of {length}", [(first, length)], 2, arrival="alone")
+    ends = {SPARSE_BEYOND + over for over in (-1, 0, 1)}
+    for _ in conversations:
+        ends.update(itertools.accumulate(rng.randint(1, 600) for _ in range(20)))
+    for turn, end in enumerate(sorted(end for end in ends if end <= room)):
+        prompts = [(second if turn % 2 else first, end)]
+        prompts += [(rng.choice(_MIXED), 1)] * (turn % 5 == 0)
+        yield Batch(f"a turn to {end}", prompts, rng.randint(8, 24), arrival="overlapping")
 
 
 def _longest(client: Client, wanted: float, room: int) -> int:

@@ -2,6 +2,7 @@
 
 import math
 import secrets
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -13,7 +14,7 @@ from glmpatch.evaluation.gate.recording import Answer, Calibration, Distribution
 
 _TOP = 5  # The most that OpenAI's completions API allows.
 _IMPOSSIBLE = -9999.0  # How that API spells minus infinity.
-_REPEAT_THREADS = 6
+_REPEAT_THREADS, _USERS = 6, 4
 
 
 def record(
@@ -31,19 +32,24 @@ def record_like(client: Client, source: str, reference: Recording) -> Recording:
 def record_prompts(
     client: Client, source: str, prompt_set: PromptSet, token_ids: bool | None = None
 ) -> Recording:
-    """Send one batch at a time. Tokens are ids if the server can, unless `token_ids` says."""
+    """Send one batch at a time, or a few that overlap.
+
+    Tokens are ids if the server can, unless `token_ids` says.
+    """
     if client.context is not None and prompt_set.context_needed > client.context:
         raise GlmpatchError(
             f"The reference needs a context of {prompt_set.context_needed:,} tokens, but "
             f"{client.url} takes {client.context:,}. Give both servers the same --max-model-len."
         )
     session = _Session(client, prompt_set, token_ids)
-    answers, drafts = {}, {}
+    answers: dict[int, list[Answer]] = {}
+    drafts = {}
     for long in sorted({batch.is_long for batch in prompt_set.batches}):
         before = acceptance.read_counters(client)
-        for number, batch in enumerate(prompt_set.batches):
-            if batch.is_long == long:
-                answers[number] = session.ask(batch)
+        due = {n: batch for n, batch in enumerate(prompt_set.batches) if batch.is_long == long}
+        overlapping = {n: batch for n, batch in due.items() if batch.arrival == "overlapping"}
+        answers |= {n: session.ask(batch) for n, batch in due.items() if n not in overlapping}
+        answers |= zip(overlapping, session.ask_at_once(overlapping.values(), _USERS), strict=True)
         drafts[long] = acceptance.between(before, acceptance.read_counters(client))
     return Recording(
         source=source,
@@ -58,11 +64,7 @@ def record_prompts(
 def with_repeat(client: Client, recording: Recording) -> Recording:
     """Calibrate with no restart: overlapping batches change the kernels' sizes and sums."""
     session = _Session(client, recording.prompt_set, recording.token_ids)
-    pool = ThreadPoolExecutor(_REPEAT_THREADS)
-    try:
-        answers = list(pool.map(session.ask, recording.prompt_set.batches))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    answers = session.ask_at_once(recording.prompt_set.batches, _REPEAT_THREADS)
     calibration = Calibration("the same server, batched differently", answers)
     return recording.model_copy(update={"calibration": calibration})
 
@@ -93,6 +95,13 @@ class _Session:
                 "Record this server as the reference, and compare the other with it."
             )
 
+    def ask_at_once(self, batches: Iterable[Batch], threads: int) -> list[list[Answer]]:
+        pool = ThreadPoolExecutor(threads)
+        try:
+            return list(pool.map(self.ask, batches))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
     def ask(self, batch: Batch) -> list[Answer]:
         prompts = self._prompt_set.prompts(batch)
         body = {
@@ -102,8 +111,11 @@ class _Session:
             "logprobs": _TOP,
             "echo": batch.echo,
         }
+        body |= self._options
+        if batch.arrival == "alone" and "cache_salt" in body:
+            body["cache_salt"] = secrets.token_hex(16)
         try:
-            reply = self._client.json("/v1/completions", body | self._options)
+            reply = self._client.json("/v1/completions", body)
             choices = sorted(reply["choices"], key=lambda choice: choice["index"])
             if len(choices) != len(prompts):
                 raise ServerError(f"{len(choices)} answers came for {len(prompts)} prompts.")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, Field, FiniteFloat, model_validator
 
@@ -13,7 +13,6 @@ from glmpatch.host import stored
 from glmpatch.host.files import write_atomically
 
 FILE = "reference.json"
-_FORMAT = "glmpatch-recording/1"
 
 Distribution = Annotated[dict[str, FiniteFloat], Field(min_length=1)]
 """The likeliest tokens at one position, with their log-probabilities."""
@@ -47,7 +46,8 @@ class Recording(BaseModel):
     are those at work, or None where nobody could tell.
     """
 
-    format: str = _FORMAT
+    # The first has no `arrival` in its batches.
+    format: Literal["glmpatch-recording/1", "glmpatch-recording/2"] = "glmpatch-recording/2"
     source: str
     token_ids: bool
     bf16: bool = False

@@ -1,7 +1,8 @@
 """Holds a recording against the reference, and says whether it passes and why."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import compress
 
 from glmpatch.errors import printable
 from glmpatch.evaluation.gate import acceptance
@@ -89,6 +90,8 @@ class Verdict:
 
 def judge(reference: Recording, candidate: Recording, *, exact: bool = False) -> Verdict:
     reference.check_comparable(candidate)
+    if exact:
+        reference, candidate = map(_repeatable, (reference, candidate))
     tolerance = EXACT if exact else tolerance_for(reference)
     groups = distances_by_group(reference.prompt_set, reference.answers, candidate.answers)
     rows = _rows(groups, tolerance)
@@ -131,6 +134,18 @@ def judge(reference: Recording, candidate: Recording, *, exact: bool = False) ->
         acceptance=drafts,
         stock_against_stock=candidate.patches == [] and not reference.patches,
     )
+
+
+def _repeatable(recording: Recording) -> Recording:
+    """Without the batches that overlap: timing decides their steps, and so their last bits."""
+    prompts, second = recording.prompt_set, recording.calibration
+    kept = [batch.arrival != "overlapping" for batch in prompts.batches]
+    changes = {
+        "prompt_set": replace(prompts, batches=list(compress(prompts.batches, kept))),
+        "answers": list(compress(recording.answers, kept)),
+        "calibration": second and replace(second, answers=list(compress(second.answers, kept))),
+    }
+    return recording.model_copy(update=changes)
 
 
 def reference_failures(reference: Recording) -> list[str]:
