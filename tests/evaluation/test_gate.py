@@ -35,9 +35,9 @@ def reference():
     return first.calibrated_by(record_like(first, error=rounding, seed=1))
 
 
-def outside_mixed_steps(verdict):
+def outside_prompt_steps(verdict):
     """Those steps hold prefill and decode, so they show the faults of both."""
-    return [failure for failure in verdict.failures if "mixed steps" not in failure]
+    return [failure for failure in verdict.failures if "steps" not in failure]
 
 
 def logs(*probabilities):
@@ -67,7 +67,7 @@ def test_a_correct_server_passes_with_many_positions_in_each_group(reference):
     verdict = judge(reference, record_like(reference, error=rounding, seed=2))
     assert verdict.passed, str(verdict)
     assert 0.5 < verdict.exact_match_rate < 1
-    assert len(verdict.rows) == 8
+    assert len(verdict.rows) == 10
     assert min(row.positions for row in verdict.rows) > 40
 
 
@@ -83,7 +83,7 @@ def test_a_correct_server_passes_with_many_positions_in_each_group(reference):
 )
 def test_a_confined_fault_fails_and_is_located(reference, fault, group):
     candidate = record_like(reference, error=lambda *at: rounding(*at) + fault(*at), seed=2)
-    failures = outside_mixed_steps(judge(reference, candidate))
+    failures = outside_prompt_steps(judge(reference, candidate))
     assert failures
     assert all(group in failure for failure in failures)
 
@@ -95,15 +95,17 @@ def test_a_fault_in_the_steps_with_prompts_fails_in_their_own_group(reference, a
     answers = [bad if batch.arrival == arrival else good for batch, good, bad in sides]
     candidate = reference.model_copy(update={"answers": answers})
     verdict = judge(reference, candidate)
-    assert verdict.failures and not outside_mixed_steps(verdict)
+    assert verdict.failures and not outside_prompt_steps(verdict)
     # Timing decides the last bits of the overlapping batches.
     assert judge(reference, candidate, exact=True).passed == (arrival == "overlapping")
 
 
-def test_prompts_lie_on_each_side_of_vllms_graph_sizes(reference):
+def test_prompts_lie_on_each_side_of_vllms_graph_sizes():
     from vllm.config.compilation import prefill_cudagraph_capture_grid
 
-    alone = [batch for batch in reference.prompt_set.batches if batch.arrival == "alone"]
+    with serving(context=4096) as server:
+        batches = prompts.build(Client(server.url)).batches
+    alone = [batch for batch in batches if batch.arrival == "alone"]
     sizes = prefill_cudagraph_capture_grid(MOST_TOKENS, False)
     assert {batch.prompts[0][1] for batch in alone} == {*sizes, *(size + 1 for size in sizes)}
 
@@ -113,7 +115,7 @@ def test_a_broken_reference_fails_and_says_where(reference):
         return rounding(context, decode, batch) + 3 * (decode and context > 2048)
 
     shared = record_like(reference, error=broken).calibrated_by(reference)
-    failures = outside_mixed_steps(judge(shared, shared))
+    failures = outside_prompt_steps(judge(shared, shared))
     assert failures
     assert all("disagree too much" in f and "decode" in f and "over 2048" in f for f in failures)
 

@@ -123,7 +123,7 @@ def test_the_patched_server_passes(servers, reference):
     verdict = judge(reference, servers["patched"].result().recording)
     say(verdict)
     assert verdict.passed, str(verdict)
-    assert len(verdict.rows) == 8
+    assert len(verdict.rows) == 10
     assert min(row.positions for row in verdict.rows) >= 40
     assert len(verdict.acceptance) == 3
     assert not verdict.notes

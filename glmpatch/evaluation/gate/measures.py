@@ -9,12 +9,9 @@ from dataclasses import dataclass, replace
 from glmpatch.evaluation.gate.prompts import LONG_BEYOND, SPARSE_BEYOND, PromptSet
 from glmpatch.evaluation.gate.recording import Answer, Answers, Distribution
 
-PREFILL, ALONE, BATCHED, MIXED = PHASES = (
-    "prefill",
-    "decode alone",
-    "decode batched",
-    "mixed steps",
-)
+PREFILL, ALONE, BATCHED = "prefill", "decode alone", "decode batched"
+_BY_ARRIVAL = {"alone": "steps by size", "overlapping": "mixed steps"}
+PHASES = (PREFILL, ALONE, BATCHED, *_BY_ARRIVAL.values())
 _TINY = 1e-6  # FP32 log-probabilities do not resolve a smaller remainder.
 
 
@@ -88,9 +85,8 @@ def distances_by_group(
         decode = ALONE if len(batch.prompts) == 1 else BATCHED
         for (_, length), first, second in zip(batch.prompts, expected, actual, strict=True):
             for group, p, q in _comparable(length, decode, first, second):
-                groups[replace(group, phase=MIXED) if batch.arrival else group].append(
-                    distance(p, q)
-                )
+                phase = _BY_ARRIVAL[batch.arrival] if batch.arrival else group.phase
+                groups[replace(group, phase=phase)].append(distance(p, q))
     return dict(sorted(groups.items(), key=lambda item: (item[0].long, item[0])))
 
 

@@ -168,8 +168,9 @@ def _step_batches(conversations: dict[str, int]) -> Iterator[Batch]:
     """Prompts on each side of every graph's size, then turns that arrive while others decode."""
     rng, (first, second), room = random.Random(_SEED), conversations, min(conversations.values())
     for length in sorted({size + over for size in _GRAPH_SIZES for over in (0, 1)}):
+        new_tokens = _NEW_TOKENS if length >= SPARSE_BEYOND else 2  # Those sizes are few.
         if length <= room:
-            yield Batch(f"a step of {length}", [(first, length)], 2, arrival="alone")
+            yield Batch(f"a step of {length}", [(first, length)], new_tokens, arrival="alone")
     ends = {SPARSE_BEYOND + over for over in (-1, 0, 1)}
     for _ in conversations:
         ends.update(itertools.accumulate(rng.randint(1, 600) for _ in range(20)))
