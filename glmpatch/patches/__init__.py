@@ -2,7 +2,14 @@
 
 from glmpatch.frontend import TOKEN_CACHE
 from glmpatch.ops import OPS
-from glmpatch.patches.records import DRAFT_GRAPH, DRAFT_NVFP4, GATE_UP_SCALES, PADDING
+from glmpatch.patches.records import (
+    DRAFT_GRAPH,
+    DRAFT_NVFP4,
+    DRAFT_ROWS,
+    DRAFT_SHARDS,
+    GATE_UP_SCALES,
+    PADDING,
+)
 from glmpatch.patches.step_graph import STEP_GRAPH
 from glmpatch.patching.record import Patch
 from glmpatch.scheduling.records import SCHEDULER_PATCHES
@@ -11,6 +18,8 @@ KERNEL_PATCHES = (
     GATE_UP_SCALES,
     *(op.patch for op in OPS.values()),
     DRAFT_NVFP4,
+    DRAFT_ROWS,
+    DRAFT_SHARDS,
     DRAFT_GRAPH,
     PADDING,
     STEP_GRAPH,

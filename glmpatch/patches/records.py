@@ -1,8 +1,19 @@
 """The patches on the model that are not tuned."""
 
+from dataclasses import replace
+
 from glmpatch.ops.moe import RUN_BLOCK
 from glmpatch.ops.targets import MODELOPT, after_loading, expert_conversion, step_inputs
 from glmpatch.patching.record import Patch, Target
+
+_SPECULATION = "vllm.v1.worker.gpu.spec_decode"
+
+
+def _draft_loading(replacement: str) -> Target:
+    parameters = ("target_model", "target_attn_layer_names")
+    method = "MTPSpeculator.load_draft_model"
+    return Target(f"{_SPECULATION}.mtp.speculator", method, parameters, replacement)
+
 
 GATE_UP_SCALES = Patch(
     name="gate_up_scales",
@@ -24,6 +35,41 @@ DRAFT_NVFP4 = Patch(
     reason="Quantises the MTP draft's BF16 experts to NVFP4. It may lower acceptance.",
     targets=(after_loading("glmpatch.patches.draft_nvfp4:quantise_draft"), RUN_BLOCK),
     remove_when="Checkpoints store the draft's experts in NVFP4.",
+    default_on=False,
+)
+
+DRAFT_ROWS = Patch(
+    name="draft_rows",
+    reason="Runs the first draft's experts on each request's last accepted row alone.",
+    targets=(
+        _draft_loading("glmpatch.patches.draft_rows:adopt_draft"),
+        Target(
+            f"{_SPECULATION}.target_dependent_ar.speculator",
+            "TargetDependentARSpeculator._prefill",
+            (
+                *("num_reqs", "num_tokens", "attn_metadata", "slot_mappings"),
+                *("num_tokens_across_dp", "cudagraph_runtime_mode", "mm_inputs", "skip_sample"),
+            ),
+            "glmpatch.patches.draft_rows:name_rows",
+        ),
+        replace(RUN_BLOCK, replacement="glmpatch.patches.draft_rows:run_rows"),
+    ),
+    remove_when="GLM's draft model has set_prefill_rows.",
+    default_on=False,
+)
+
+DRAFT_SHARDS = Patch(
+    name="draft_shards",
+    reason="Splits the draft's eh_proj among the ranks, and gathers only each one's best token.",
+    targets=(
+        _draft_loading("glmpatch.patches.draft_shards:shard_draft"),
+        Target(
+            "vllm.models.deepseek_v32.nvidia.model",
+            "DeepseekV32DecoderLayer.forward",
+            ("positions", "hidden_states", "residual", "attn_in"),
+        ),
+    ),
+    remove_when="vLLM shards eh_proj.",
     default_on=False,
 )
 

@@ -82,6 +82,12 @@ SCHEDULER_PATCHES = (
                 ("self",),
                 "glmpatch.scheduling.binding.graphs:check_graphs",
             ),
+            Target(
+                "vllm.v1.executor.abstract",
+                "Executor.compile_or_warm_up_model",
+                ("self",),
+                "glmpatch.scheduling.binding.graphs:ask_workers",
+            ),
         ),
         remove_when="vLLM chooses the draft length from acceptance.",
         default_on=False,

@@ -22,6 +22,7 @@ from glmpatch.serving.speculation import SPECULATIVE, draft_tokens
 _GLM_5_2 = replace(
     GLM_5_2_RANK, **{name: NODE_GPUS * getattr(GLM_5_2_RANK, name) for name in Shape.SHARDED}
 ).to_config()
+_OF_DRAFTS = ("draft_nvfp4", "draft_rows", "draft_shards", "step_graph")
 _CONNECTORS = ("--kv-offloading-size", "--kv-transfer-config")
 _NOT_REPLAYED = ("--enable-sleep-mode", "--enable-prompt-embeds", "--enable-batch-sharded-sampling")
 
@@ -63,7 +64,7 @@ def _table(
 ) -> Iterator[tuple[Iterable[str], Iterable[str]]]:
     """Patches, and what switches them off."""
     flags, config = command.flags, command.model.config_under(command.flags)
-    yield [*OPS, "draft_nvfp4", "step_graph"], _of_every_kernel(command, environment)
+    yield [*OPS, *_OF_DRAFTS], _of_every_kernel(command, environment)
     yield ["moe"], _switches(flags, "--enable-return-routed-experts")
     if "model_type" in config and not is_modelopt(config):
         yield ["moe"], ["a checkpoint that is not in modelopt's NVFP4"]
@@ -76,12 +77,14 @@ def _table(
     yield graphs, [each for each in _CONNECTORS if has(flags, each)]
     yield ["step_graph"], _switches(flags, *_NOT_REPLAYED)
     if not draft_tokens(flags):
-        yield ["draft_nvfp4", "draft_length", "step_graph"], ["serving without MTP"]
+        yield [*_OF_DRAFTS, "draft_length"], ["serving without MTP"]
     else:
         for kind in ("decode", "prefill"):
             yield ["draft_graph"], _above(flags, 1, f"--{kind}-context-parallel-size")
         if (dtype := command.setup.kv_cache_dtype) not in FP8_CACHES:
             yield ["draft_graph"], [f"--kv-cache-dtype {dtype}"]
+    if number(flags, "--tensor-parallel-size") == 1:
+        yield ["draft_shards"], ["--tensor-parallel-size 1"]
     yield steering, _of_the_scheduler(flags, environment)
     if any(has(flags, option) for option in _CONNECTORS):
         limits = ("--max-num-inflight-kv-loads", "--max-async-kv-loads-per-step")

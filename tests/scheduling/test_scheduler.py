@@ -207,6 +207,23 @@ def test_the_draft_length_declines_alone_and_changes_nothing(part, field, value,
     assert (patch, reason in found) == ("draft_length", True)
 
 
+def test_the_draft_length_stays_fixed_where_the_workers_lack_a_graph(monkeypatch):
+    reason = "1 requests with 2 drafts have no full CUDA graph for the later drafts"
+
+    def after_the_workers_answer(*args, **kwargs):
+        config = build_config(*args, **kwargs)
+        monkeypatch.setitem(scheduler_graphs._missing_graphs, config.instance_id, reason)
+        return config
+
+    monkeypatch.setattr("bench.scheduler.simulation.build_config", after_the_workers_answer)
+    with only_patches(["draft_length"]):
+        engine = Engine(Setting(["draft_length"], drafts=5))
+        assert glmpatch.status()["draft_length"]["declined"] == [reason]
+    engine.acceptance = ACCEPTANCE["collapsed"]
+    start_streams(engine, 2)
+    assert {each.num_spec_tokens_to_schedule for each in steps(engine, 100)} == {5}
+
+
 def test_without_mtp_the_draft_length_says_so_and_the_others_work():
     with only_patches(ALL):
         Engine(Setting())

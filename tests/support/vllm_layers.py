@@ -5,6 +5,7 @@ Importing this tells vLLM that it has a GPU, which changes the process for good.
 
 import contextlib
 import importlib
+import multiprocessing
 import os
 from dataclasses import asdict
 
@@ -118,6 +119,7 @@ def rank(folder, *, major=9, index=0, layout="nvidia", model=None, **engine_args
         distributed.init_distributed_environment(ranks, index, f"file://{folder}/meet", 0, "gloo")
         try:
             distributed.initialize_model_parallel(ranks, backend="gloo")
+            distributed.get_tp_group().use_custom_op_call = False  # Those ops are CUDA's alone.
             init_workspace_manager(torch.device("cpu"))
             yield Rank(config)
         finally:
@@ -127,3 +129,25 @@ def rank(folder, *, major=9, index=0, layout="nvidia", model=None, **engine_args
 
 def receipt(patch):
     return glmpatch.status()[patch]
+
+
+def on_two_ranks(run):
+    """What `run(index, engine_args)` returns in each of two processes, in the ranks' order."""
+    # Forked, since importing vLLM again would take most of a minute.
+    context = multiprocessing.get_context("fork")
+    results, two = (
+        context.Queue(),
+        {"tensor_parallel_size": 2, "distributed_executor_backend": "mp"},
+    )
+
+    def report(index):
+        results.put((index, run(index, two)))
+
+    ranks = [context.Process(target=report, args=(index,), daemon=True) for index in (0, 1)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join(240)
+    assert [process.exitcode for process in ranks] == [0, 0]
+    found = dict(results.get() for _ in ranks)
+    return found[0], found[1]

@@ -7,10 +7,12 @@ it. So we give it a table that names every candidate. The scheduler never follow
 from collections.abc import Callable
 from typing import Any
 
-from glmpatch.errors import GlmpatchError
 from glmpatch.patching import receipts
 from glmpatch.scheduling.binding.obstacles import first_obstacle, steering_obstacle
 from glmpatch.scheduling.drafts import candidate_lengths
+
+# What the workers found after their capture, by the engine's `instance_id`.
+_missing_graphs: dict[str, str] = {}
 
 
 def draft_obstacle(config: Any) -> str | None:
@@ -23,7 +25,8 @@ def draft_obstacle(config: Any) -> str | None:
         "adaptive verification sets the draft length": spec.enable_adaptive_verification,
         "--max-num-seqs 1 leaves room for one draft length only": len(_table(config)) == 1,
     }
-    return steering_obstacle(config) or first_obstacle(obstacles)
+    found = steering_obstacle(config) or first_obstacle(obstacles)
+    return found or _missing_graphs.get(config.instance_id)
 
 
 def draft_lengths(config: Any) -> list[int]:
@@ -77,17 +80,41 @@ def largest_graph_batches(config: Any) -> dict[int, int]:
 def check_graphs(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def compile_or_warm_up_model(worker: Any) -> Any:
         result = original(worker)
-        largest = largest_graph_batches(worker.vllm_config)
-        for length, most in largest.items():
-            for requests in {1, most} if most else ():
-                _require_full_graphs(worker.model_runner, requests, length)
-        receipts.note("draft_length", "full_graphs_up_to_requests", largest)
+        if reason := _missing_graph(worker):
+            receipts.declined("draft_length", reason)
+        else:
+            largest = largest_graph_batches(worker.vllm_config)
+            receipts.note("draft_length", "full_graphs_up_to_requests", largest)
         return result
 
     return compile_or_warm_up_model
 
 
-def _require_full_graphs(runner: Any, requests: int, length: int) -> None:
+def ask_workers(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """In the engine, before it builds its scheduler."""
+
+    def compile_or_warm_up_model(executor: Any) -> Any:
+        result, config = original(executor), executor.vllm_config
+        if draft_lengths(config):
+            for reason in filter(None, executor.collective_rpc(_missing_graph)):
+                _missing_graphs[config.instance_id] = reason
+        return result
+
+    return compile_or_warm_up_model
+
+
+def _missing_graph(worker: Any) -> str | None:
+    for length, most in largest_graph_batches(worker.vllm_config).items():
+        for requests in (1, most) if most else ():
+            if missing := _without_full_graph(worker.model_runner, requests, length):
+                return (
+                    f"{requests} requests with {length} drafts have no full CUDA graph for the "
+                    f"{' or the '.join(missing)}"
+                )
+    return None
+
+
+def _without_full_graph(runner: Any, requests: int, length: int) -> list[str]:
     """Asks the dispatchers what they will answer when such a batch arrives."""
     batch = (requests, requests * (length + 1), length + 1, 0)
     draft = runner.speculator
@@ -99,11 +126,7 @@ def _require_full_graphs(runner: Any, requests: int, length: int) -> None:
         manager = draft.decode_cudagraph_manager
         later = manager.dispatch(requests, requests, 1, 0)
         graphs["later drafts"] = manager.specialize_spec_tokens(later, length)
-    if missing := [name for name, graph in graphs.items() if graph.cg_mode.name != "FULL"]:
-        raise GlmpatchError(
-            f"{requests} requests with {length} drafts have no full CUDA graph for the "
-            f"{' or the '.join(missing)}. Leave draft_length out of GLMPATCH_ENABLE."
-        )
+    return [name for name, graph in graphs.items() if graph.cg_mode.name != "FULL"]
 
 
 def _table(config: Any) -> list[tuple[int, int, int]]:

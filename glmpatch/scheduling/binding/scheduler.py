@@ -11,7 +11,11 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from glmpatch.patching import is_applied, receipts
-from glmpatch.scheduling.binding.graphs import draft_obstacle, largest_graph_batches
+from glmpatch.scheduling.binding.graphs import (
+    draft_lengths,
+    draft_obstacle,
+    largest_graph_batches,
+)
 from glmpatch.scheduling.binding.metrics import attach_decisions
 from glmpatch.scheduling.binding.obstacles import (
     decline_all,
@@ -88,6 +92,8 @@ class SteeredScheduler(AsyncScheduler):
             self._order = ShortFirst(self)
         if _acts("draft_length", obstacles):
             self._drafts = DraftPolicy(largest_graph_batches(self.vllm_config))
+        elif is_applied("draft_length") and draft_lengths(self.vllm_config):
+            self.dynamic_sd_lookup = None  # Our table only names the graphs to capture.
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         prefilling = self.running if self._inflight_prefills else ()

@@ -1,11 +1,16 @@
 """The moe and gate_up_scales patches on vLLM's own MoE block and post-load step."""
 
-import multiprocessing
-
 import pytest
 import torch
 
-from support.vllm_layers import EXPERTS, HIDDEN, interleave_scales_on_cpu, rank, receipt
+from support.vllm_layers import (
+    EXPERTS,
+    HIDDEN,
+    interleave_scales_on_cpu,
+    on_two_ranks,
+    rank,
+    receipt,
+)
 
 # isort: split
 from vllm.model_executor.models.deepseek_v2 import DeepseekV2MoE
@@ -101,27 +106,17 @@ def zero_kernel(x, _weights, _config):
 
 
 def test_one_ranks_failure_sends_all_ranks_to_stock(tmp_path):
-    def run(index, results):
+    def run(index, two):
         op.moe_block = zero_kernel if index == 1 else fp32_kernel
-        two = {"tensor_parallel_size": 2, "distributed_executor_backend": "mp"}
         with rank(
             tmp_path, index=index, model={"moe_intermediate_size": 512}, **two, **OWN_ORDER
         ) as r:
             r.plan("moe", {1: QUICK})
             block = Block(r)
             r.finish_loading(block.model)
-            results.put((block.adopted, block.has_order(ours=False), reason()))
+            return block.adopted, block.has_order(ours=False), reason()
 
-    # Forked, since importing vLLM again would take most of a minute.
-    context = multiprocessing.get_context("fork")
-    results = context.Queue()
-    ranks = [context.Process(target=run, args=(index, results), daemon=True) for index in (0, 1)]
-    for process in ranks:
-        process.start()
-    for process in ranks:
-        process.join(120)
-    assert [process.exitcode for process in ranks] == [0, 0]
-    for adopted, restored, text in (results.get(), results.get()):
+    for adopted, restored, text in on_two_ranks(run):
         assert restored and not adopted
         assert text.startswith("on rank 1, the block at 1 tokens differs from FP32")
 

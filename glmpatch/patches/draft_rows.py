@@ -1,0 +1,57 @@
+"""Runs the experts of the first draft on each request's last accepted row alone.
+
+That pass takes all of the step's rows, since each must leave its keys in the draft's cache. The
+keys are written before the experts run, and vLLM reads only one row of each request's output.
+"""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from vllm.config import CUDAGraphMode
+
+from glmpatch.ops.adoption import Slot
+from glmpatch.patches.mtp import adopts
+from glmpatch.patching import receipts
+
+_NAME = "draft_rows"
+_ADOPTED = Slot[bool](_NAME)
+_rows: ContextVar[torch.Tensor | None] = ContextVar("rows", default=None)
+
+
+def adopt_draft(original: Callable[..., Any]) -> Callable[..., Any]:
+    def load_draft_model(speculator: Any, *args: Any, **kwargs: Any) -> Any:
+        model = original(speculator, *args, **kwargs)
+        _ADOPTED.set(speculator, adopts(_NAME, speculator, model))
+        return model
+
+    return load_draft_model
+
+
+def name_rows(original: Callable[..., None]) -> Callable[..., None]:
+    def prefill(speculator: Any, requests: int, tokens: int, *args: Any, **kwargs: Any) -> None:
+        rows = None
+        if _ADOPTED.get(speculator):
+            mode = args[3] if len(args) > 3 else kwargs.get("cudagraph_runtime_mode")
+            # A piecewise graph serves any number of requests. vLLM gives those it lacks row 0.
+            most = tokens if mode == CUDAGraphMode.PIECEWISE else requests
+            rows = speculator.last_token_indices[:most]
+        token = _rows.set(rows)
+        try:
+            original(speculator, requests, tokens, *args, **kwargs)
+        finally:
+            _rows.reset(token)
+
+    return prefill
+
+
+def run_rows(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def forward(block: Any, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if (rows := _rows.get()) is None:
+            return original(block, hidden_states, *args, **kwargs)
+        receipts.launched(_NAME, "select")
+        chosen = original(block, hidden_states[rows], *args, **kwargs)
+        return torch.zeros_like(hidden_states).index_copy_(0, rows, chosen)
+
+    return forward
