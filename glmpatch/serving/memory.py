@@ -38,6 +38,8 @@ _BLACKWELL_DECODE_LOGITS = 2 * _GIB
 _FIXED_OVERHEAD = 0.85 * _GIB
 _ACTIVATIONS_PER_VALUE = 70  # bytes, per batched token and hidden channel
 _GRAPHS_PER_LAYER = 2**25
+# Those of prompt_graph and step_graph: with them, `rank` left 0.4 GiB less free on an H200.
+_OUR_GRAPHS_PER_LAYER = 0.4 * _GIB / 79
 
 
 class NotCoveredError(Exception):
@@ -122,14 +124,14 @@ def plan_memory(config: Config, gpu: Gpu, flags: Sequence[Flag]) -> Memory:
     fixed_cache = int(_number(flags, "--kv-cache-memory-bytes", 0)) or None
     share = 1.0 if fixed_cache else _number(flags, "--gpu-memory-utilization", 1.0)
     automatic = (value_of(flags, "--max-model-len") or "").lower() in ("auto", "-1")
-    eager = is_on(flags, "--enforce-eager")
+    graphs = 0 if is_on(flags, "--enforce-eager") else _GRAPHS_PER_LAYER + _OUR_GRAPHS_PER_LAYER
     activations = _ACTIVATIONS_PER_VALUE * batched * config["hidden_size"]
     ranks = int(_number(flags, "--tensor-parallel-size", 1)) or 1
     return Memory(
         gpu=gpu,
         allowed=int(share * gpu.total_bytes),
         weights=schema.weight_bytes(config, ranks, mtp=bool(drafts)),
-        overhead=int(_FIXED_OVERHEAD + activations + (not eager) * _GRAPHS_PER_LAYER * len(layers)),
+        overhead=int(_FIXED_OVERHEAD + activations + graphs * len(layers)),
         token_bytes=len(layers) * _row_bytes(config, gpu, flags) + indexers * index_key,
         index_key_bytes=index_key,
         decode_rows=min(sequences, batched) * (1 + drafts),

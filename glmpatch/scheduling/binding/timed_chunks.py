@@ -13,7 +13,7 @@ from glmpatch.scheduling.variables import target_seconds
 
 _logger = init_logger("vllm.glmpatch")
 _DENSE_ADVICE = (
-    " Short prompts are slow with vLLM's dense attention: "
+    " If prompt_graph is not at work, short prompts are slow with vLLM's dense attention: "
     "try --attention-config.sparse_mla_force_mqa=true."
 )
 
