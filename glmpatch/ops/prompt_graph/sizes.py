@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from glmpatch.ops.prompt_graph import MOST_TOKENS
+# Beyond it the GPU bounds a step there, and padding to a graph's size would add up to a quarter.
+_LARGEST_GRAPH = 1024
 
 
 def capture_longer_prompts(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
@@ -15,7 +16,7 @@ def capture_longer_prompts(original: Callable[[Any, Any], Any]) -> Callable[[Any
             return defaults
         return replace(
             defaults,
-            max_prefill_tokens=MOST_TOKENS,
+            max_prefill_tokens=_LARGEST_GRAPH,
             max_decode_requests=vllm_config.scheduler_config.max_num_seqs,
             max_decode_tokens=defaults.legacy_max_tokens,
         )
