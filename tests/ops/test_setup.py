@@ -20,7 +20,12 @@ ON_ATTENTION = {"sparse_mla", "projections", "prompt_graph"}
         (Setup(GLM_WIDTHS, 8, moe_backend="flashinfer_cutlass"), None, {"moe"}, "--moe-backend"),
         (Setup(GLM_WIDTHS, 4), 10, {"moe", *ON_ATTENTION}, "--tensor-parallel-size 4"),
         (Setup(GLM_WIDTHS, 8, "bfloat16"), 9, ON_ATTENTION, "--kv-cache-dtype bfloat16"),
-        (Setup(GLM_WIDTHS | {"index_topk": 512}, 8), 9, {"indexer", "prompt_graph"}, "is 512"),
+        (
+            Setup(GLM_WIDTHS | {"index_topk": 512}, 8),
+            9,
+            {"indexer", "prompt_graph"},
+            "index_topk is 512",
+        ),
     ],
 )
 def test_an_obstacle_names_its_cause(setup, generation, ops, named):
