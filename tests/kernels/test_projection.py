@@ -21,7 +21,8 @@ CONFIG = QueryConfig() if ON_GPU else QueryConfig(a_rows=32, a_warps=16, b_rows=
 def test_queries_and_caches_match_fp32(tokens, row, indexer):
     arguments = step(tokens, row, indexer)
     selection = torch.zeros(tokens + 1, 2048, dtype=torch.int32, device=DEVICE)
-    queries = op.prepare_attention(*arguments, selection, CONFIG)
+    config = replace(CONFIG, b_blocks=132 if ON_GPU else 17) if tokens == 3 else CONFIG
+    queries = op.prepare_attention(*arguments, selection, config)
     assert reference.error(*arguments, queries) < TOLERANCE
     # A layer without an indexer must leave an earlier layer's selection alone.
     assert selection[:-1].unique().tolist() == [-1 if indexer else 0]
@@ -44,6 +45,14 @@ def test_padding_writes_nothing_and_spoils_nothing():
 def test_linear_matches_fp32(tokens, rows):
     x, weight = cases.random_matrix(tokens, 2048, DEVICE), cases.random_matrix(96, 2048, DEVICE)
     out = op.linear(x, weight, GemmConfig(rows=rows, warps=4))
+    assert worst_row_error(out, x.float() @ weight.float().T) < TOLERANCE
+
+
+@pytest.mark.parametrize(("tokens", "warps", "depth"), [(1, 8, 4), (9, 4, 3), (32, 8, 9)])
+def test_staged_linear_matches_fp32(tokens, warps, depth):
+    """Seven parts among three blocks: two of them have nothing to do in the last turn."""
+    x, weight = cases.random_matrix(tokens, 2048, DEVICE), cases.random_matrix(112, 2048, DEVICE)
+    out = op.linear(x, weight, GemmConfig(warps=warps, depth=depth, blocks=3))
     assert worst_row_error(out, x.float() @ weight.float().T) < TOLERANCE
 
 

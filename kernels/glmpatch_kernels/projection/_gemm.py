@@ -1,7 +1,52 @@
-"""A GEMM for a few tokens, which is a read of its weights."""
+"""GEMMs for a few tokens, which are a read of their weights.
 
-from glmpatch_kernels._device import along, dense_product, index_of, tile_layout
-from glmpatch_kernels._dialect import gl, jit
+out [T, OUT_ROWS] = x @ [first; second]^T. The first NORMED_ROWS outputs get half of an RMSNorm: its
+weight. Their squares, summed for each ROWS of them, go to `sum_squares` [T, parts]. What follows is
+linear, so the division can come later.
+"""
+
+from glmpatch_kernels._device import (
+    along,
+    dense_product,
+    index_of,
+    multiply,
+    product_layout,
+    sum_over_warps,
+    tile_layout,
+    wait_for_inputs,
+)
+from glmpatch_kernels._dialect import async_copy, gl, jit
+
+_CHUNK = gl.constexpr(128)
+
+
+@jit
+def _row(first, second, row, K: gl.constexpr, FIRST_ROWS: gl.constexpr):
+    return first + row * K if row < FIRST_ROWS else second + (row - FIRST_ROWS) * K
+
+
+@jit
+def _store(
+    y,
+    start,
+    norm_weight,
+    out,
+    sum_squares,
+    tokens,
+    OUT_ROWS: gl.constexpr,
+    NORMED_ROWS: gl.constexpr,
+    ROWS: gl.constexpr,
+):
+    """`y` is what `sum_over_warps` makes of ROWS rows from `start`."""
+    row, token = index_of(y, 0), index_of(y, 1)
+    if NORMED_ROWS > 0:  # noqa: SIM102 (the outer test is for the compiler)
+        if start < NORMED_ROWS:
+            total = gl.sum(gl.where(row < ROWS, y * y, 0.0), 0)[None, :]
+            part = token * (NORMED_ROWS // ROWS) + start // ROWS
+            gl.store(sum_squares + part, total, mask=token < tokens)
+            y *= gl.load(norm_weight + start + row % ROWS).to(gl.float32)
+    place = token * OUT_ROWS + start + row
+    gl.store(out + place, y.to(gl.bfloat16), mask=(token < tokens) & (row < ROWS))
 
 
 @jit(do_not_specialize=["tokens"])
@@ -23,24 +68,76 @@ def project(
     WARPS: gl.constexpr,
     PREFETCH: gl.constexpr,
 ):
-    """out [T, OUT_ROWS] = x @ [first; second]^T.
-
-    The first NORMED_ROWS outputs get half of an RMSNorm: its weight. Their squares, summed for each
-    block, go to `sum_squares` [T, blocks]. What follows is linear, so the division can come later.
-    """
+    """A block takes ROWS rows, which wait in registers."""
     TILE: gl.constexpr = tile_layout(WARPS, 8)
-    block = gl.program_id(0)
-    start = block * ROWS
-    weights = first + start * K if start < FIRST_ROWS else second + (start - FIRST_ROWS) * K
-    rows = weights + along(1, ROWS, TILE) * K + along(0, WARPS, TILE) * 0
-    y = dense_product(rows, x, x_stride, tokens, K, TOKENS, PREFETCH)
-    row, token = index_of(y, 0), index_of(y, 1)
-    if NORMED_ROWS > 0:  # noqa: SIM102 (the outer test is for the compiler)
-        if start < NORMED_ROWS:
-            total = gl.sum(gl.where(row < ROWS, y * y, 0.0), 0)[None, :]
-            gl.store(
-                sum_squares + token * (NORMED_ROWS // ROWS) + block, total, mask=token < tokens
+    start = gl.program_id(0) * ROWS
+    rows = _row(first, second, start, K, FIRST_ROWS) + along(1, ROWS, TILE) * K
+    y = dense_product(rows + along(0, WARPS, TILE) * 0, x, x_stride, tokens, K, TOKENS, PREFETCH)
+    _store(y, start, norm_weight, out, sum_squares, tokens, OUT_ROWS, NORMED_ROWS, ROWS)
+
+
+@jit(do_not_specialize=["tokens"])
+def project_staged(
+    x,
+    first,
+    second,
+    norm_weight,
+    out,
+    sum_squares,
+    tokens,
+    x_stride,
+    K: gl.constexpr,
+    FIRST_ROWS: gl.constexpr,
+    OUT_ROWS: gl.constexpr,
+    NORMED_ROWS: gl.constexpr,
+    TOKENS: gl.constexpr,
+    ROWS: gl.constexpr,
+    WARPS: gl.constexpr,
+    PREFETCH: gl.constexpr,
+    TURNS: gl.constexpr,
+):
+    """A block takes ROWS rows TURNS times. It reads x once, and keeps all of it in registers.
+
+    Weights pass through a ring in shared memory, whose PREFETCH stages fill before the wait.
+    """
+    STRIDE: gl.constexpr = WARPS * _CHUNK
+    STEPS: gl.constexpr = K // STRIDE
+    STAGES: gl.constexpr = PREFETCH if PREFETCH < TURNS * STEPS else TURNS * STEPS
+    TILE: gl.constexpr = tile_layout(WARPS, 8)
+    LINES: gl.constexpr = gl.BlockedLayout([1, 1, 8], [1, 2, 16], [WARPS, 1, 1], [2, 1, 0])
+    SWIZZLED: gl.constexpr = gl.SwizzledSharedLayout(32, 1, 2, [2, 1, 0])
+    gl.static_assert(K % STRIDE == 0 and ROWS >= 16)
+    ring = gl.allocate_shared_memory(gl.bfloat16, [STAGES, WARPS, ROWS, _CHUNK], SWIZZLED)
+    places = along(1, ROWS, LINES) * K + along(0, WARPS, LINES) * _CHUNK + along(2, _CHUNK, LINES)
+    starts, sources = (), ()
+    for turn in gl.static_range(TURNS):
+        starts += ((gl.program_id(0) + turn * gl.num_programs(0)) * ROWS,)
+        within = gl.minimum(starts[turn], OUT_ROWS - ROWS)
+        sources += (_row(first, second, within, K, FIRST_ROWS) + places,)
+    for i in gl.static_range(STAGES):
+        async_copy.async_load(ring.index(i), sources[i // STEPS] + i % STEPS * STRIDE)
+        async_copy.commit_group()
+
+    wait_for_inputs()
+    k = along(0, WARPS, TILE) * _CHUNK + along(2, _CHUNK, TILE)
+    x_rows, inputs = x + gl.minimum(along(1, TOKENS, TILE), tokens - 1) * x_stride + k, ()
+    for step in gl.static_range(STEPS):
+        inputs += (gl.load(x_rows + step * STRIDE),)
+
+    for turn in gl.static_range(TURNS):
+        product = gl.zeros([WARPS, ROWS, TOKENS], gl.float32, product_layout(WARPS))
+        for i in gl.static_range(turn * STEPS, (turn + 1) * STEPS):
+            async_copy.wait_group(STAGES - 1)
+            gl.barrier()
+            weights = ring.index(i % STAGES).load(TILE)
+            if i + STAGES < TURNS * STEPS:
+                gl.barrier()
+                source = sources[(i + STAGES) // STEPS] + (i + STAGES) % STEPS * STRIDE
+                async_copy.async_load(ring.index(i % STAGES), source)
+            async_copy.commit_group()
+            product = multiply(weights, inputs[i % STEPS], product, 8)
+        y = sum_over_warps(product)
+        if starts[turn] < OUT_ROWS:
+            _store(
+                y, starts[turn], norm_weight, out, sum_squares, tokens, OUT_ROWS, NORMED_ROWS, ROWS
             )
-            y *= gl.load(norm_weight + start + row % ROWS).to(gl.float32)
-    place = token * OUT_ROWS + start + row
-    gl.store(out + place, y.to(gl.bfloat16), mask=(token < tokens) & (row < ROWS))

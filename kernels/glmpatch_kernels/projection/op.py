@@ -112,19 +112,24 @@ def _project(
             )
     out = x.new_empty(tokens, sum(map(len, matrices)))
     norm_weight, sum_squares = norm or (None, None)
-    launch(
-        _gemm.project,
-        (out.shape[1] // config.rows,),
-        *(x, first, matrices[-1], norm_weight, out, sum_squares, tokens, x.stride(0)),
-        K=k,
-        FIRST_ROWS=len(first),
-        OUT_ROWS=out.shape[1],
-        NORMED_ROWS=0 if norm_weight is None else len(norm_weight),
-        TOKENS=max(8, triton.next_power_of_2(tokens)),
-        ROWS=config.rows,
-        WARPS=config.warps,
-        PREFETCH=config.depth,
-        maxnreg=config.registers,
-        warps=config.warps,
-    )
+    arguments = (x, first, matrices[-1], norm_weight, out, sum_squares, tokens, x.stride(0))
+    constants = {
+        "K": k,
+        "FIRST_ROWS": len(first),
+        "OUT_ROWS": out.shape[1],
+        "NORMED_ROWS": 0 if norm_weight is None else len(norm_weight),
+        "TOKENS": max(8, triton.next_power_of_2(tokens)),
+        "ROWS": config.rows,
+        "WARPS": config.warps,
+        "PREFETCH": config.depth,
+        "maxnreg": config.registers,
+        "warps": config.warps,
+    }
+    parts = out.shape[1] // config.rows
+    if config.blocks:
+        turns = triton.cdiv(parts, config.blocks)
+        grid = (triton.cdiv(parts, turns),)
+        launch(_gemm.project_staged, grid, *arguments, **constants, TURNS=turns)
+    else:
+        launch(_gemm.project, (parts,), *arguments, **constants)
     return out
