@@ -16,8 +16,9 @@ WRONG = "was wrong"
 class Result:
     """What one config did at one token count."""
 
-    # "search"; "confirm": the fastest config, timed in turn with stock; or "layers": whole layers
-    # with a config for each op, timed in turn with the same less this op's
+    # "search"; "confirm": the fastest config, timed in turn with stock; "search_layers": whole
+    # layers with a config for each op; or "layers": the fastest of those, timed in turn with the
+    # same less this op's
     stage: str
     tokens: int
     config: Config

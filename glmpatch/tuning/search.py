@@ -85,6 +85,14 @@ class Search:
         )
         return Entry(self._key, tuple(marked))
 
+    def right(self, tokens: int) -> list[Result]:
+        """The configs that were right at this count, in the order in which they were tried."""
+        return [result for result in self._results[tokens] if result.failure is None]
+
+    def checked(self, tokens: int, config: Config) -> Result:
+        """The search's result for one more config."""
+        return self._verdict("search", tokens, config)
+
     def _obstacle(self) -> str | None:
         if self._key.world_size > 1:
             return "it exchanges data between ranks, and trials run on one GPU"
@@ -109,7 +117,7 @@ class Search:
         shown_at = time.monotonic()
         for index, (tokens, config) in enumerate(pending):
             late = time.monotonic() > until
-            if self._given_up(tokens) or (late and self._right(tokens)):
+            if self._given_up(tokens) or (late and self.right(tokens)):
                 self._open.add(tokens)
                 continue
             earlier = self._journal.get(self._key, "search", tokens, config)
@@ -128,12 +136,12 @@ class Search:
             say(f"{self._key.op}: skipped {skipped} cases, for lack of time or after crashes")
 
     def _combine(self, tokens: int) -> None:
-        timed = [(result.config, result.time_us or math.inf) for result in self._right(tokens)]
+        timed = [(result.config, result.time_us or math.inf) for result in self.right(tokens)]
         if not timed or self._given_up(tokens):
             return
         config = combined(timed)
         if all(result.config != config for result in self._results[tokens]):
-            self._results[tokens].append(self._verdict("search", tokens, config))
+            self._results[tokens].append(self.checked(tokens, config))
 
     def _prepare(self, cases: list[tuple[int, Config]]) -> None:
         say(f"{self._key.op}: compiling {len(cases)} cases")
@@ -144,7 +152,7 @@ class Search:
             say(f"{self._key.op}: compiling ahead {error}; going on without it")
 
     def _best_row(self, tokens: int) -> Row:
-        if right := self._right(tokens):
+        if right := self.right(tokens):
             config = min(right, key=lambda result: result.time_us or math.inf).config
             best = self._verdict("confirm", tokens, config)
             if best.failure is None:
@@ -192,9 +200,6 @@ class Search:
 
     def _call(self, method: str, *arguments: object) -> Any:
         return self._supervisor.call(self._key.op, method, *arguments, timeout_s=self._hang_s)
-
-    def _right(self, tokens: int) -> list[Result]:
-        return [result for result in self._results[tokens] if result.failure is None]
 
     def _fatal(self) -> list[Result]:
         return [result for result in itertools.chain(*self._results.values()) if result.fatal]

@@ -24,7 +24,7 @@ TIME_LIMIT_S = 580.0  # with the shutdown, ten minutes
 _OPENER = "glmpatch.tuning.trials:open_trials"
 _HANG_S = 60.0  # a call may include one cold compile
 _SHUTDOWN_S = 5.0
-_LAYERS_SHARE = 0.25  # of an op's time, for each op that whole layers must judge
+_LAYERS_SHARE = 0.4  # of an op's time, for each op that whole layers must judge
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ def _measure(
             search = Search(job.key(op), job.counts(op), supervisor, journal, _HANG_S)
             if _is_judged_in_layers(op):
                 entry = search.run(seconds * (1 - _LAYERS_SHARE))
-                entry = judged(entry, _others(job, op), supervisor, journal, _HANG_S)
+                entry = judged(entry, search, _others(job, op), supervisor, journal, _HANG_S)
             else:
                 entry = search.run(seconds)
             entries[op] = _mended(retried[op], entry) if op in retried else entry

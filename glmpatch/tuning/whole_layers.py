@@ -1,63 +1,106 @@
-"""Gives whole decoder layers the last word on the ops that interact."""
+"""Gives whole decoder layers the last word on the ops that interact, and the choice of config."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from glmpatch.plan import Config, Entry, Row
+from glmpatch.plan.entry import Key
+from glmpatch.tuning.combining import combined
 from glmpatch.tuning.journal import Journal, Result
 from glmpatch.tuning.protocol import WHOLE_LAYERS
-from glmpatch.tuning.search import say, timed_in_turn
+from glmpatch.tuning.search import Search, say, timed_in_turn
 from glmpatch.tuning.supervisor import Supervisor, TrialError
 from glmpatch.tuning.verdict import decide_in_layers
+
+_SEARCH = "search_layers"
 
 
 def judged(
     entry: Entry,
+    search: Search,
     others: Mapping[str, Entry],
     supervisor: Supervisor,
     journal: Journal,
     hang_s: float,
 ) -> Entry:
     """Times the layers with and without the op, beside `others`, at each size that it won alone."""
-    op, rows = entry.key.op, list[Row]()
-    failure: Result | None = None
-    for row in entry.rows:
-        if row.config is None:
-            rows.append(row)
-            continue
-        without = _configs(others, row.tokens)
-        result = Result(WHOLE_LAYERS, row.tokens, without | {op: row.config})
-        known = journal.get(entry.key, WHOLE_LAYERS, row.tokens, result.config)
-        if known and known.failure is None:
-            result = known
-        elif failure:  # each crash would cost a restart
-            result = replace(result, failure=failure.failure)
-        else:
-            result = _measured(result, without, supervisor, hang_s)
-            journal.add(entry.key, result)
-            failure = result if result.fatal else None
-        if result.failure is None:
-            assert result.time_us and result.stock_us
-            times = f"{result.time_us:.1f} us with it and {result.stock_us:.1f} without"
-            say(f"{op}: {row.tokens} tokens: a whole layer takes {times}")
-            row = replace(row, layers_us=result.time_us, layers_without_us=result.stock_us)
-            rows.append(decide_in_layers(row))
-        else:
-            reason = f"the trial of whole layers {result.first_line}"
-            rows.append(replace(row, config=None, reason=reason, unsettled=True))
+    layers = _Layers(entry.key, others, supervisor, journal, hang_s)
+    rows = (layers.judged(layers.fastest(row, search)) if row.config else row for row in entry.rows)
     return replace(entry, rows=tuple(rows))
 
 
-def _configs(entries: Mapping[str, Entry], tokens: int) -> dict[str, Config]:
-    covering = {op: entry for op, entry in entries.items() if tokens <= entry.rows[-1].tokens}
-    return {op: config for op, entry in covering.items() if (config := entry.config_for(tokens))}
+class _Layers:
+    def __init__(
+        self,
+        key: Key,
+        others: Mapping[str, Entry],
+        supervisor: Supervisor,
+        journal: Journal,
+        hang_s: float,
+    ) -> None:
+        self._key, self._others = key, others
+        self._supervisor, self._journal, self._hang_s = supervisor, journal, hang_s
+        self._crash: str | None = None
 
+    def fastest(self, row: Row, search: Search) -> Row:
+        """Alone a kernel follows itself, which favours other configs than its real neighbours."""
+        if len(right := search.right(row.tokens)) < 2:
+            return row
+        timed = self._timed(right)
+        if timed and (best := combined(timed)) not in [each.config for each in right]:
+            right.append(checked := search.checked(row.tokens, best))
+            timed += self._timed([] if checked.failure else [checked])
+        config = min(timed, key=lambda each: each[1])[0] if timed else row.config
+        if config == row.config:
+            return row
+        alone = next(each for each in right if each.config == config)
+        return replace(row, config=config, glmpatch_us=alone.time_us, error=alone.error)
 
-def _measured(result: Result, without: Config, supervisor: Supervisor, hang_s: float) -> Result:
-    def time_us(config: Config | None) -> float:
-        return supervisor.call(WHOLE_LAYERS, "time_us", result.tokens, config, timeout_s=hang_s)
+    def judged(self, row: Row) -> Row:
+        assert row.config is not None
+        without = self._other_configs(row.tokens)
 
-    try:
-        return timed_in_turn(result, without, time_us)
-    except TrialError as error:
-        return replace(result, failure=str(error), fatal=error.fatal)
+        def in_turn(result: Result) -> Result:
+            return timed_in_turn(result, without, lambda config: self._time(row.tokens, config))
+
+        result = self._result(WHOLE_LAYERS, row.tokens, row.config, in_turn)
+        if result.failure is not None:
+            reason = f"the trial of whole layers {result.first_line}"
+            return replace(row, config=None, reason=reason, unsettled=True)
+        assert result.time_us and result.stock_us
+        times = f"{result.time_us:.1f} us with it and {result.stock_us:.1f} without"
+        say(f"{self._key.op}: {row.tokens} tokens: a whole layer takes {times}")
+        row = replace(row, layers_us=result.time_us, layers_without_us=result.stock_us)
+        return decide_in_layers(row)
+
+    def _timed(self, right: list[Result]) -> list[tuple[Config, float]]:
+        def once(result: Result) -> Result:
+            return replace(result, time_us=self._time(result.tokens, result.config))
+
+        results = [self._result(_SEARCH, each.tokens, each.config, once) for each in right]
+        return [(each.config[self._key.op], each.time_us) for each in results if each.time_us]
+
+    def _result(
+        self, stage: str, tokens: int, config: Config, measure: Callable[[Result], Result]
+    ) -> Result:
+        result = Result(stage, tokens, self._other_configs(tokens) | {self._key.op: config})
+        known = self._journal.get(self._key, stage, tokens, result.config)
+        if known and known.failure is None:
+            return known
+        if self._crash:  # each would cost a restart
+            return replace(result, failure=self._crash)
+        try:
+            result = measure(result)
+        except TrialError as error:
+            result = replace(result, failure=str(error), fatal=error.fatal)
+            self._crash = result.failure if error.fatal else None
+        self._journal.add(self._key, result)
+        return result
+
+    def _time(self, tokens: int, configs: Config | None) -> float:
+        timeout_s = self._hang_s
+        return self._supervisor.call(WHOLE_LAYERS, "time_us", tokens, configs, timeout_s=timeout_s)
+
+    def _other_configs(self, tokens: int) -> dict[str, Config]:
+        covering = {op: each for op, each in self._others.items() if tokens <= each.rows[-1].tokens}
+        return {op: config for op, each in covering.items() if (config := each.config_for(tokens))}

@@ -1,10 +1,11 @@
 """CPU trials with planted faults, for the tuner's tests.
 
-PLANTED holds JSON: {op: [config, ...]}, and optionally "boot" and "owns_layout". A config's
-"fault" is what its kernel does, at its "only" token count if it has one. Its "us" is its time;
-stock's is 100. Each boot and each check is appended to the file PLANTED_CALLS.
+PLANTED holds JSON: {op: [config, ...]}, and optionally "boot", "owns_layout" and "wrong" configs. A
+config's "fault" is what its kernel does, at its "only" token count if it has one. Its "us" is its
+time; stock's is 100. Each boot and each check is appended to the file PLANTED_CALLS.
 
-A whole layer takes 1,000 us, less what each config saves: its "saves", or else its lead over stock.
+A whole layer takes 1,000 us, less what each config saves: its "saves", or else its lead over stock,
+and the "a_saves" or "b_saves" of its kernels.
 PLANTED_GPU is the machine's GPU, as "name, capability".
 """
 
@@ -66,6 +67,7 @@ class _Trial:
         fault = config.get("fault") if config.get("only", tokens) == tokens else None
         _act(fault or os.environ.get(f"PLANTED_AT_{self._op}_{tokens}"))
         time.sleep(config.get("sleep", 0))
+        fault = "wrong" if config in self._settings.get("wrong", ()) else fault
         return {"wrong": 0.5, "nan": math.nan}.get(fault, 0.001)
 
     def time_us(self, tokens, config):
@@ -80,7 +82,8 @@ class _WholeLayers:
     def time_us(self, tokens, configs):
         _record("layers", tokens, configs)
         _act(self._fault)
-        return 1000.0 - sum(each.get("saves", 100 - each["us"]) for each in configs.values())
+        savings = [{"saves": 100 - each["us"]} | each for each in configs.values()]
+        return 1000.0 - sum(us for each in savings for k, us in each.items() if k.endswith("saves"))
 
 
 @contextlib.contextmanager

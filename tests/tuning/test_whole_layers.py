@@ -55,3 +55,20 @@ def test_an_op_that_exchanges_data_is_not_taken_on_the_word_of_one_gpu(bench, mo
     monkeypatch.setitem(OPS, "moe", replace(OPS["moe"], exchanges=True))
     row, _ = tuned(bench, "moe", world_size=8)["moe"].rows
     assert row.config is None and "trials run on one GPU" in row.reason
+
+
+def test_whole_layers_choose_among_the_right_configs(bench):
+    alone, in_layers = {"us": 50, "saves": 10}, {"us": 60, "saves": 30}
+    bench.plant(o_proj=[alone, {"us": 1, "saves": 99, "fault": "wrong"}, in_layers])
+    row, _ = tuned(bench, "o_proj")["o_proj"].rows
+    assert (row.config, row.glmpatch_us, row.layers_us) == (in_layers, 60, 970)
+
+
+@pytest.mark.parametrize("right", [True, False])
+def test_the_best_changes_in_layers_are_combined_and_checked(bench, right):
+    base = {"us": 50, "saves": 10, "a_saves": 0, "b_saves": 0}
+    both = base | {"a_saves": 5, "b_saves": 7}
+    changes = [base | {name: both[name]} for name in ("a_saves", "b_saves")]
+    bench.plant(o_proj=[base, *changes], wrong=[] if right else [both])
+    row, _ = tuned(bench, "o_proj")["o_proj"].rows
+    assert (row.config, row.layers_us) == ((both, 978) if right else (changes[1], 983))
