@@ -46,7 +46,11 @@ def _cases() -> Iterator[tuple[str, Case]]:
                 }
             else:
                 down = f"tiles{each.down_tiles}_warps{each.down_warps}_chunk{each.down_chunk}"
-                shapes = {"down_gemv": f"t{tokens}_{down}"}
+                shapes = {"down_gemv": f"t{tokens}_{down}_sets{each.down_sets}"}
+                if each.down_stages:
+                    shapes = {
+                        "down_cute": f"t{tokens}_warps{each.down_warps}_stages{each.down_stages}"
+                    }
                 if each.up_stages:
                     shapes["gate_up_cute"] = f"{up}_stages{each.up_stages}"
                 else:
@@ -95,6 +99,8 @@ def main_loop(sass: str) -> tuple[int, int]:
 def _cubin(case: Case, folder: str) -> Path:
     if case.kernel == "gate_up_cute":
         cases.dump_cute_gate_up(_ARCH, case.config, folder, _HIDDEN)
+    elif case.kernel == "down_cute":
+        cases.dump_cute_down(_ARCH, case.tokens, case.config, folder, _HIDDEN)
     else:
         with compile_only(_ARCH) as kernels:
             cases.rehearse(case.tokens, case.config, hidden=_HIDDEN)

@@ -65,9 +65,9 @@ def test_the_main_loop_is_the_smallest_with_the_most_conversions():
 
 
 def test_a_compiled_loop_converts_the_weights_that_its_config_gives_a_thread():
-    case = instructions.CASES["instructions/down_gemv/t4_tiles3_warps8_chunk128"]
+    case = instructions.CASES["instructions/down_gemv/t4_tiles3_warps8_chunk128_sets2"]
     found = instructions.count(case)
-    assert found["loop_weights"] == 3 * 16 * 128 // 32
+    assert found["loop_weights"] == 2 * 3 * 16 * 128 // 32
     assert found["loop_instructions"] > found["loop_weights"]  # a conversion and a product a pair
     assert found["registers"] > 0
 

@@ -62,10 +62,10 @@ class Choices(Generic[KernelConfig]):
         return self._found[tokens]
 
     def to_compile(self) -> list[tuple[int, KernelConfig]]:
-        """Cases that reach every kernel, since kernels change only at powers of two and at rows."""
+        """Cases that reach every kernel: kernels change only at rows, powers of two and 96."""
         budget = get_current_vllm_config().scheduler_config.max_num_batched_tokens
         largest = int(min(budget, self._most_tokens))
-        counts = {row.tokens for row in self._rows} | {2**i for i in range(12)}
+        counts = {row.tokens for row in self._rows} | {2**i for i in range(12)} | {96}
         reachable = sorted({min(tokens, largest) for tokens in counts})
         return [(tokens, config) for tokens in reachable if (config := self[tokens])]
 

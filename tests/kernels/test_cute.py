@@ -7,6 +7,7 @@ import triton
 
 from glmpatch_kernels.checking import TOLERANCE, worst_row_error
 from glmpatch_kernels.nvfp4_moe._cute import compile_gate_up, launch_gate_up
+from glmpatch_kernels.nvfp4_moe._cute_down import compile_down
 from glmpatch_kernels.nvfp4_moe._routing import Table
 from glmpatch_kernels.nvfp4_moe.cases import random_weights
 from glmpatch_kernels.nvfp4_moe.layout import TOP_K, WIDTH, to_checkpoint_order
@@ -19,19 +20,46 @@ shapes = pytest.mark.parametrize(
 )
 
 
-@shapes
-@pytest.mark.parametrize("arch", [90, 100])
-def test_compiles_with_no_spills(tmp_path, arch, rows, warps, stages):
-    options = f"--keep-cubin --dump-dir {tmp_path}"
-    compile_gate_up(
-        arch, HIDDEN, arch == 100, rows=rows, warps=warps, stages=stages, options=options
-    )
-    (cubin,) = tmp_path.glob("*.cubin")
+def sass_with_no_spills(folder, arch, compile_kernel, **shape):
+    compile_kernel(arch, HIDDEN, arch == 100, **shape, options=f"--keep-cubin --dump-dir {folder}")
+    (cubin,) = folder.glob("*.cubin")
     dump = subprocess.check_output(
         [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin], text=True
     )
     assert re.search(r"STACK:0 SHARED:\d+ LOCAL:0 ", dump)
     assert ("BF16.E2M1" in dump) == (arch == 100)
+    return dump
+
+
+@pytest.mark.parametrize(("tokens", "warps", "stages"), [(8, 12, 2), (32, 16, 2), (96, 8, 3)])
+@pytest.mark.parametrize("arch", [90, 100])
+def test_down_compiles(tmp_path, arch, tokens, warps, stages):
+    shape = {"tokens": tokens, "warps": warps, "stages": stages}
+    before, after = sass_with_no_spills(tmp_path, arch, compile_down, **shape).split("ACQBULK")
+    # Its ring fills with weights before the wait, and it writes only after it.
+    assert before.count("LDGSTS.E.BYPASS.LTC256B") == 6 * stages
+    assert not re.search(r"\bSTG", before) and re.search(r"\bSTG", after)
+
+
+@pytest.mark.parametrize(
+    ("hidden", "warps", "stages", "reason"),
+    [
+        (2048, 8, 2, "cannot cover 2048"),
+        (HIDDEN, 4, 2, "warps must be"),
+        (HIDDEN, 9, 2, "warps must be"),
+        (HIDDEN, 16, 3, "bytes of shared memory"),
+    ],
+)
+def test_down_refuses_shapes_that_cannot_run(hidden, warps, stages, reason):
+    with pytest.raises(ValueError, match=reason):
+        compile_down(90, hidden, False, 8, warps, stages)
+
+
+@shapes
+@pytest.mark.parametrize("arch", [90, 100])
+def test_gate_up_compiles(tmp_path, arch, rows, warps, stages):
+    shape = {"rows": rows, "warps": warps, "stages": stages}
+    dump = sass_with_no_spills(tmp_path, arch, compile_gate_up, **shape)
     # After the wait, the table's three loads leave together, before the first exit.
     assert re.findall(r"ACQBULK|LDG|\bEXIT", dump)[:5] == ["ACQBULK", "LDG", "LDG", "LDG", "EXIT"]
 

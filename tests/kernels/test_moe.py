@@ -7,7 +7,7 @@ from glmpatch_kernels.checking import TOLERANCE, worst_row_error
 from glmpatch_kernels.nvfp4_moe import reference
 from glmpatch_kernels.nvfp4_moe.cases import random_weights
 from glmpatch_kernels.nvfp4_moe.config import MoeConfig
-from glmpatch_kernels.nvfp4_moe.op import moe_block
+from glmpatch_kernels.nvfp4_moe.op import _Call, moe_block
 from support.devices import DEVICE, MARKS, ON_GPU, captured, gpu_only, is_hopper
 
 pytestmark = MARKS
@@ -17,10 +17,15 @@ DECODE = (
     MoeConfig() if ON_GPU else MoeConfig(up_rows=512, up_chunk=256, down_tiles=4, down_chunk=256)
 )
 GROUPED = MoeConfig(slots=16, turns_per_block=8, combine_columns=256)
+CUTE = MoeConfig(up_stages=3, down_warps=16, down_stages=2)
 # The grouped kernels take the interpreter most of a minute a call.
-both_paths = pytest.mark.parametrize(
+every_path = pytest.mark.parametrize(
     "config",
-    [pytest.param(DECODE, id="decode"), pytest.param(GROUPED, id="grouped", marks=gpu_only)],
+    [
+        pytest.param(DECODE, id="decode"),
+        pytest.param(CUTE, id="cute", marks=gpu_only),
+        pytest.param(GROUPED, id="grouped", marks=gpu_only),
+    ],
 )
 
 
@@ -61,6 +66,11 @@ def assert_matches(x, weights, config, rows=None):
         pytest.param(32, replace(DECODE, down_tiles=3, router_warps=8), marks=gpu_only),
         pytest.param(128, DECODE, marks=gpu_only),
         pytest.param(19, replace(DECODE, up_stages=3), marks=gpu_only),  # CuTe DSL
+        (11, replace(DECODE, down_sets=3, down_tiles=1 if ON_GPU else 4, router_fused=False)),
+        *(
+            pytest.param(n, replace(CUTE, down_warps=warps, down_stages=stages), marks=gpu_only)
+            for n, warps, stages in ((1, 16, 2), (11, 12, 2), (32, 16, 2), (64, 8, 3), (90, 8, 2))
+        ),
         pytest.param(1000, replace(GROUPED, slots=64), marks=gpu_only),
     ],
 )
@@ -75,7 +85,7 @@ def test_all_tokens_on_the_same_experts(weights, config):
     assert_matches(inputs(19), favouring(weights, range(EXPERTS - 8, EXPERTS)), config)
 
 
-@both_paths
+@every_path
 def test_ties_go_to_the_lowest_expert(weights, config):
     """Nine experts have one router row and one bias, so the last of them must lose."""
     tied = range(3, 30, 3)
@@ -103,7 +113,7 @@ def test_the_bias_keeps_its_fp32_bits(weights):
     assert_matches(inputs(1), flat, DECODE)
 
 
-@both_paths
+@every_path
 def test_gate_and_up_keep_their_own_scales(weights, config):
     scales = weights.global_scales.clone()
     scales[:, 1] = (
@@ -119,13 +129,43 @@ def test_subnormal_and_zero_block_scales(weights):
     assert_matches(inputs(1), replace(weights, **small, global_scales=scales), DECODE)
 
 
-@both_paths
+@every_path
 def test_padding_rows_do_not_reach_real_ones(weights, config):
     # Rows of NaN choose experts 0 to 7, so make the real rows share their items.
     weights, x = favouring(weights, range(8)), inputs(5)
     clean = moe_block(x, weights, config)
     x[1], x[3], x[4] = torch.nan, torch.inf, 1e30
     assert torch.equal(moe_block(x, weights, config)[[0, 2]], clean[[0, 2]])
+
+
+@pytest.mark.parametrize(
+    "config",
+    [DECODE, replace(GROUPED, slots=64, wgmma=is_hopper()), pytest.param(CUTE, marks=gpu_only)],
+    ids=["decode", "grouped", "cute"],
+)
+def test_marked_rows_bring_in_no_expert(weights, config):
+    x = inputs(4)
+    padding = torch.tensor([False, True, False, True], device=DEVICE)
+    call = _Call(x, weights, config, padding)
+    out = call.decode() if config.slots == 8 else call.grouped()
+    read = call.table.experts[: call.table.size.item()]
+    assert read.tolist() == reference.route(x[~padding], weights)[0].unique().tolist()
+    assert worst_row_error(out[~padding], reference.moe_block(x[~padding], weights)) < TOLERANCE
+    assert out.isfinite().all()
+
+
+@every_path
+def test_a_step_of_nothing_but_padding_runs(weights, config):
+    """vLLM captures its graphs on such steps."""
+    padding = torch.ones(2, dtype=torch.bool, device=DEVICE)
+    assert moe_block(inputs(2), weights, config, padding).isfinite().all()
+
+
+@gpu_only
+@pytest.mark.parametrize("tokens", [32, 33, 64, 65, 97])
+def test_items_on_each_side_of_half_full(weights, tokens):
+    config = replace(GROUPED, slots=64, wgmma=is_hopper())
+    assert_matches(inputs(tokens), favouring(weights, range(8)), config)
 
 
 @gpu_only
@@ -138,7 +178,8 @@ def test_offsets_past_2_to_the_31(weights):
 
 @gpu_only
 @pytest.mark.parametrize(
-    ("tokens", "config"), [(1, replace(DECODE, lone_token=True)), (6, DECODE), (96, GROUPED)]
+    ("tokens", "config"),
+    [(1, replace(DECODE, lone_token=True)), (6, DECODE), (6, CUTE), (96, GROUPED)],
 )
 def test_a_graph_follows_new_inputs_bit_for_bit(weights, tokens, config):
     x = inputs(tokens)
@@ -157,5 +198,7 @@ def test_no_tokens_and_bad_input(weights):
         moe_block(inputs(1).float(), weights, DECODE)
     with pytest.raises(ValueError, match="up to 128 tokens"):
         moe_block(inputs(129), weights, DECODE)
+    with pytest.raises(ValueError, match="padding must be"):
+        moe_block(inputs(2), weights, DECODE, torch.ones(1, dtype=torch.bool, device=DEVICE))
     with pytest.raises(ValueError, match="router_bias must be"):
         replace(weights, router_bias=weights.router_bias.bfloat16())

@@ -40,7 +40,7 @@ def rehearsals(arch):
         partial(indexer.rehearse, IndexerConfig(), 2048, blackwell),
         partial(prompt.rehearse, PromptConfig(), row, blackwell),
         partial(projection.rehearse_queries, 6, QueryConfig(), 6144, row, blackwell),
-        partial(projection.rehearse_linear, 6, GemmConfig(), 6144, 2048),
+        partial(projection.rehearse_linear, 6, GemmConfig(depth=4, blocks=132), 6144, 2048),
     ]
 
 

@@ -17,7 +17,7 @@ gpu_only = pytest.mark.skipif(not ON_GPU, reason="too large for the interpreter,
 def kernel_names():
     """Of every Triton kernel that an op launches."""
     ops = (Path(__file__).parents[2] / "kernels").rglob("op.py")
-    return {name for op in ops for name in re.findall(r"launch\(\s+_\w+\.(\w+),", op.read_text())}
+    return {name for op in ops for name in re.findall(r"launch\(\s*_\w+\.(\w+),", op.read_text())}
 
 
 def is_hopper():

@@ -61,7 +61,8 @@ def run_projections():
     for case in ((1, SCALED_ROW, False), (3, SCALED_ROW, True), (17, PLAIN_ROW, True)):
         selection = torch.empty(case[0], K, dtype=torch.int32, device="cuda")
         projection.prepare_attention(*step(*case), selection, QueryConfig())
-    projection.linear(rows(3, 2048), rows(96, 2048), GemmConfig())
+    for config in (GemmConfig(), GemmConfig(depth=3, blocks=3)):
+        projection.linear(rows(3, 2048), rows(112, 2048), config)
 
 
 def run_moe():
@@ -69,12 +70,14 @@ def run_moe():
     for tokens, config in (
         (1, MoeConfig(lone_token=True, prefetch_down=True, down_tiles=3)),
         (2, MoeConfig()),
-        (2, MoeConfig(up_stages=3)),  # CuTe DSL
+        (2, MoeConfig(up_stages=3, down_stages=2)),  # CuTe DSL
+        (9, MoeConfig(down_sets=3)),
         (1, grouped),
-        (1, replace(grouped, wgmma=is_hopper())),
+        (1, replace(grouped, slots=64, wgmma=is_hopper())),
         (33, MoeConfig()),  # routed in three launches
     ):
-        moe.moe_block(rows(1).repeat(tokens, 1) if tokens > 2 else rows(tokens), weights, config)
+        x = rows(1).repeat(tokens, 1) if tokens > 2 else rows(tokens)
+        moe.moe_block(x, weights, config, torch.arange(tokens, device="cuda") == 5)
 
 
 if __name__ == "__main__":

@@ -27,6 +27,11 @@ OP = Op(
             f"{_ADAPTER}:hide_quant_config",
         ),
         RUN_BLOCK,
+        Target(
+            "vllm.model_executor.layers.fused_moe.router.base_router",
+            "get_moe_padding_mask",
+            ("num_tokens",),
+        ),
     ),
     packages=("glmpatch_kernels.nvfp4_moe",),
     trial=f"{__name__}.trial:MoeTrial",

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
 from vllm.model_executor.models.deepseek_v2 import DeepseekV2MoE
 from vllm.platforms import current_platform
 
@@ -165,6 +166,7 @@ def run_block(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tens
         if state is None or (config := state.choices[max(1, len(hidden_states))]) is None:
             return original(block, hidden_states, *args, **kwargs)
         receipts.launched(_NAME, "decode" if config.slots == 8 else "grouped")
-        return op.moe_block(hidden_states, state.weights, config)
+        padding = get_moe_padding_mask(len(hidden_states))
+        return op.moe_block(hidden_states, state.weights, config, padding)
 
     return forward

@@ -1,25 +1,24 @@
-"""Decode's gate/up in CuTe DSL: `_decode.gate_up_gemv` with a table, fed another way.
-
-Loads in flight wait in shared memory and cost no registers. Each warp has its own ring of stages,
-filled by cp.async, so the warps of a block meet only to add their sums. Lane (g, t) =
-(lane // 4, lane % 4) multiplies rows g and g + 8 of each 16-row tile, and slot g, over 32 of a
-stage's 128 values of K.
-"""
+"""Decode's gate/up in CuTe DSL: `_decode.gate_up_gemv` with a table, fed another way."""
 
 from functools import cache
 
 import cutlass
 import torch
 from cutlass import BFloat16, Float32, Int32, Int64, Uint8, Uint32, cute
-from cutlass.cute.runtime import make_fake_compact_tensor, make_fake_stream
 
 from glmpatch_kernels.launching import target_arch
-from glmpatch_kernels.nvfp4_moe._cute_ptx import (
-    copy_async,
-    expand_scales,
-    expand_word,
-    load_now,
-    mma,
+from glmpatch_kernels.nvfp4_moe._cute_ptx import copy_async, load_now
+from glmpatch_kernels.nvfp4_moe._cute_tiles import (
+    CHUNK,
+    INPUT_BYTES,
+    LINE,
+    add_tile,
+    compiled,
+    copy_inputs,
+    fake,
+    read_inputs,
+    require_room,
+    shared,
 )
 from glmpatch_kernels.nvfp4_moe._fp4 import SHORTFALL
 from glmpatch_kernels.nvfp4_moe._routing import Table
@@ -28,11 +27,6 @@ from glmpatch_kernels.toolchain import NATIVE_FP4_RELEASE
 
 HAS_NATIVE_FP4 = (cutlass.CUDA_VERSION.major, cutlass.CUDA_VERSION.minor) >= NATIVE_FP4_RELEASE
 """CuTe DSL has an assembler built in, and uses no ptxas."""
-_CHUNK = 128
-_LINE = 32 * 16  # bytes that a warp moves with one instruction
-# Inputs are written along lines and read across them: the padding spreads both over all banks.
-_INPUT_LINE = _LINE + 16
-_SHARED_LIMIT = 227 * 1024
 
 
 def launch_gate_up(
@@ -51,9 +45,8 @@ def launch_gate_up(
     Empty slots get zeros. Launches on torch's current stream as a programmatic dependent. The first
     call compiles, and with meta tensors does no more.
     """
-    kernel = compile_gate_up(
-        target_arch(), reordered.shape[1], native_fp4, rows=rows, warps=warps, stages=stages
-    )
+    shape = {"rows": rows, "warps": warps, "stages": stages}
+    kernel = compile_gate_up(target_arch(), reordered.shape[1], native_fp4, **shape)
     if not reordered.is_meta:
         experts = weights.gate_up, weights.gate_up_scales, weights.global_scales
         kernel(reordered, *experts, *table, intermediate)
@@ -76,31 +69,18 @@ def compile_gate_up(
     """
     kernel = _GateUp(native_fp4, hidden_size, rows, warps, stages)
     experts, items = cute.sym_int(), cute.sym_int()
-
-    def tensor(dtype, *shape, align=16):
-        order = tuple(reversed(range(len(shape))))
-        return make_fake_compact_tensor(dtype, shape, stride_order=order, assumed_align=align)
-
-    return cute.compile(
-        kernel.launch,
-        tensor(BFloat16, cute.sym_int(), hidden_size),
-        tensor(Uint8, experts, 2 * WIDTH, hidden_size // 2),
-        tensor(Uint8, experts, 2 * WIDTH, hidden_size // 16),
-        tensor(Float32, cute.sym_int(), 3, align=4),
-        tensor(Int32, 1, align=4),
-        tensor(Int32, items, align=4),
-        tensor(Int32, items, 8, align=4),
-        tensor(Float32, items, 8, align=4),
-        tensor(BFloat16, items, 8, WIDTH),
-        make_fake_stream(use_tvm_ffi_env_stream=True),
-        options=f"--enable-tvm-ffi --gpu-arch sm_{arch}a {options}",
+    arguments = (
+        fake(BFloat16, cute.sym_int(), hidden_size),
+        fake(Uint8, experts, 2 * WIDTH, hidden_size // 2),
+        fake(Uint8, experts, 2 * WIDTH, hidden_size // 16),
+        fake(Float32, cute.sym_int(), 3, align=4),
+        fake(Int32, 1, align=4),
+        fake(Int32, items, align=4),
+        fake(Int32, items, 8, align=4),
+        fake(Float32, items, 8, align=4),
+        fake(BFloat16, items, 8, WIDTH),
     )
-
-
-def _shared(address, dtype, count):
-    """`count` 32-bit values at a shared address that is a multiple of their size."""
-    pointer = cute.make_ptr(dtype, address, cute.AddressSpace.smem, assumed_align=4 * count)
-    return cute.make_tensor(pointer, count)
+    return compiled(kernel.launch, arguments, arch, options)
 
 
 def _first_row(tile):
@@ -117,28 +97,22 @@ class _GateUp:
     def __init__(self, native, hidden_size, rows, warps, stages):
         if rows not in (16, 32, 64):
             raise ValueError(f"rows must be 16, 32 or 64, not {rows}")
-        if not 1 <= warps <= 16 or hidden_size % (warps * _CHUNK):
-            raise ValueError(f"{warps} warps cannot split {hidden_size} columns by {_CHUNK}")
-        if stages < 2:
-            raise ValueError(f"stages must be at least 2, not {stages}")
+        if not 1 <= warps <= 16 or hidden_size % (warps * CHUNK):
+            raise ValueError(f"{warps} warps cannot split {hidden_size} columns by {CHUNK}")
         self.native, self.hidden_size, self.warps, self.tiles = (
             native,
             hidden_size,
             warps,
             rows // 16,
         )
-        self.steps = hidden_size // (warps * _CHUNK)
+        self.steps = hidden_size // (warps * CHUNK)
         self.stages = min(stages, self.steps)
         self.scale_bytes = 4 * self.tiles  # of one row of each tile, over 64 values of K
-        self.scales_at = 2 * self.tiles * _LINE
+        self.scales_at = 2 * self.tiles * LINE
         self.inputs_at = self.scales_at + 32 * self.scale_bytes
-        self.stage_bytes = self.inputs_at + 4 * _LINE + 128
+        self.stage_bytes = self.inputs_at + INPUT_BYTES
         self.ring_bytes = self.stages * self.stage_bytes
-        if warps * self.ring_bytes > _SHARED_LIMIT:
-            raise ValueError(
-                f"{warps} warps with {stages} stages of {rows} rows need "
-                f"{warps * self.ring_bytes} bytes of shared memory; a block has {_SHARED_LIMIT}"
-            )
+        require_room(warps * self.ring_bytes, warps, self.stages)
         # Blocks that an SM's registers should hold: 128 or 80 a thread, the least with no spills.
         self.resident = (16 if rows == 64 else 24) // warps
 
@@ -170,12 +144,12 @@ class _GateUp:
 
         # The bytes at which this lane's copies start, within an expert and a token. Shifts stand
         # for divisions where the compiler would allow for negative numbers.
-        value_place = (first_row + g) * (self.hidden_size // 2) + warp * (_CHUNK // 2) + t * 16
+        value_place = (first_row + g) * (self.hidden_size // 2) + warp * (CHUNK // 2) + t * 16
         scale_tile = (first_row >> 7) * (self.hidden_size // 64) + warp * 2 + lane % 2
         scale_place = (
             scale_tile * 512 + ((first_row & 16) + lane // 2) * 16 + (first_row >> 5 & 3) * 4
         )
-        input_place = warp * (2 * _CHUNK) + t * 16
+        input_place = warp * (2 * CHUNK) + t * 16
 
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
@@ -200,10 +174,10 @@ class _GateUp:
 
             sums = self.multiply(ring, sources, lane, live)
             for tile in cutlass.range_constexpr(self.tiles):
-                _shared(ring + tile * _LINE + lane * 16, Float32, 4).store(sums[None, tile].load())
+                shared(ring + tile * LINE + lane * 16, Float32, 4).store(sums[None, tile].load())
             cute.arch.sync_threads()
             for mine in cutlass.range(warp, self.tiles, self.warps, unroll=1):
-                total = self.sum_over_warps(rings + mine * _LINE + lane * 16)
+                total = self.sum_over_warps(rings + mine * LINE + lane * 16)
                 channel = self.channel(first_row + 32 * mine, g)
                 for i in cutlass.range_constexpr(2):
                     # Of a tile's rows, the first 8 are up and the others their gates.
@@ -218,17 +192,15 @@ class _GateUp:
     def fill(self, stage, sources, step, lane, live):
         """Start the copies of this warp's `step`-th chunk. Empty slots copy no inputs."""
         values, scales, inputs = sources
-        k = step * (self.warps * _CHUNK)
+        k = step * (self.warps * CHUNK)
         for line in cutlass.range_constexpr(2 * self.tiles):
             row = line // 2 * 32 + line % 2 * 8
             source = values + k // 2 + row * (self.hidden_size // 2)
-            copy_async(stage + lane * 16 + line * _LINE, source, 16, streaming=True)
+            copy_async(stage + lane * 16 + line * LINE, source, 16, streaming=True)
         size = self.scale_bytes
         copy_async(stage + self.scales_at + lane * size, scales + k * 8, size)
         if live:
-            for line in cutlass.range_constexpr(4):
-                place = self.inputs_at + line * _INPUT_LINE
-                copy_async(stage + lane * 16 + place, inputs + k * 2 + line * 64, 16)
+            copy_inputs(stage + self.inputs_at, inputs + k * 2, lane)
 
     @cute.jit
     def multiply(self, ring, sources, lane, live):
@@ -243,9 +215,9 @@ class _GateUp:
             cute.arch.sync_warp()  # scales and inputs were copied by other lanes
             words, scales = self.read_weights(stage, lane)
             if live:
-                mine = stage + self.inputs_at + lane % 4 * _INPUT_LINE + lane // 4 * 64
+                found = read_inputs(stage + self.inputs_at, lane)
                 for i in cutlass.range_constexpr(4):
-                    inputs[None, i].store(_shared(mine + i * 16, Int32, 4).load())
+                    inputs[None, i].store(found[i])
             # Refill before the arithmetic, so that every stage is in flight during it.
             cute.arch.sync_warp()
             if step + self.stages < self.steps:
@@ -259,34 +231,27 @@ class _GateUp:
 
     def read_weights(self, stage, lane):
         """Four words for each line, and a word of scales for each tile of rows g and g + 8."""
-        lines = [stage + lane * 16 + line * _LINE for line in range(2 * self.tiles)]
+        lines = [stage + lane * 16 + line * LINE for line in range(2 * self.tiles)]
         first = stage + self.scales_at + lane // 2 * self.scale_bytes
         halves = [first, first + 16 * self.scale_bytes]
         return (
-            [_shared(line, Int32, 4).load() for line in lines],
-            [_shared(half, Int32, self.tiles).load() for half in halves],
+            [shared(line, Int32, 4).load() for line in lines],
+            [shared(half, Int32, self.tiles).load() for half in halves],
         )
 
     def accumulate(self, sums, words, scales, inputs, lane):
+        inputs = [inputs[None, word].load() for word in range(4)]
         for tile in range(self.tiles):
-            factors = [expand_scales(half[tile] >> lane % 2 * 16, self.native) for half in scales]
             total = [sums[i, tile] for i in range(4)]
-            for word in range(4):
-                up, gate = (
-                    expand_word(words[2 * tile + half][word], factors[half][word // 2], self.native)
-                    for half in range(2)
-                )
-                # A dot product is the same in any order of K that both sides share.
-                for i in (0, 2):
-                    a = up[i], gate[i], up[i + 1], gate[i + 1]
-                    total = mma(a, (inputs[i, word], inputs[i + 1, word]), total)
+            mine = words[2 * tile : 2 * tile + 2], [half[tile] for half in scales]
+            total = add_tile(total, *mine, inputs, lane, self.native)
             for i in range(4):
                 sums[i, tile] = total[i]
 
     def sum_over_warps(self, address):
-        total = _shared(address, Float32, 4).load()
+        total = shared(address, Float32, 4).load()
         for warp in range(1, self.warps):
-            total += _shared(address + warp * self.ring_bytes, Float32, 4).load()
+            total += shared(address + warp * self.ring_bytes, Float32, 4).load()
         return total
 
     def channel(self, first_row, g):

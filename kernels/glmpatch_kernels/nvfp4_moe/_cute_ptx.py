@@ -1,4 +1,4 @@
-"""The single instructions that the CuTe DSL kernel is made of. Addresses are plain integers."""
+"""The single instructions that the CuTe DSL kernels are made of. Addresses are plain integers."""
 
 from cutlass import Float32, Int16, Int32, Int64
 from cutlass._mlir.dialects import llvm
@@ -30,12 +30,44 @@ def load_now(pointer):
     return _ptx("ld.relaxed.gpu.global.b32 $0, [$1];", [Int32], [pointer.toint()], pure=False)[0]
 
 
-def copy_async(shared, source, size, *, streaming=False):
-    """Start copying 4, 8 or 16 bytes. With `streaming`, L2 fetches 256 bytes at a time."""
+def load_words(pointer):
+    """The four Int32 at a global pointer, past L1."""
+    text = "ld.global.cg.v4.b32 {$0, $1, $2, $3}, [$4];"
+    return _ptx(text, [Int32] * 4, [pointer.toint()], pure=False)
+
+
+def store_word(pointer, word):
+    _ptx("st.global.b32 [$0], $1;", [], [pointer.toint(), word], pure=False)
+
+
+def copy_async(shared, source, size, *, streaming=False, filled=None):
+    """Start copying 4, 8 or 16 bytes, or only `filled` of them and then zeros.
+
+    With `streaming`, L2 fetches 256 bytes at a time.
+    """
     cache = "cg" if size == 16 else "ca"  # only whole 16 bytes can bypass L1
     prefetch = ".L2::256B" if streaming else ""
-    text = f"cp.async.{cache}.shared.global{prefetch} [$0], [$1], {size};"
-    _ptx(text, [], [Int32(shared), Int64(source)], pure=False)
+    last = [] if filled is None else [filled]
+    text = f"cp.async.{cache}.shared.global{prefetch} [$0], [$1], {size}{', $2' * len(last)};"
+    _ptx(text, [], [Int32(shared), Int64(source), *last], pure=False)
+
+
+def pack(first, second):
+    """Two Float32 as a BF16 pair."""
+    return _ptx("cvt.rn.bf16x2.f32 $0, $2, $1;", [Int32], [first, second], pure=True)[0]
+
+
+def split(first, second):
+    """Two Float32 as two BF16 pairs, whose sum has 16 of their bits."""
+    text = """{ .reg .b32 a, b;
+        and.b32 a, $2, 0xFFFF0000; and.b32 b, $3, 0xFFFF0000; prmt.b32 $0, a, b, 0x7632;
+        sub.f32 a, $2, a; sub.f32 b, $3, b; cvt.rn.bf16x2.f32 $1, b, a; }"""
+    return _ptx(text, [Int32] * 2, [first, second], pure=True)
+
+
+def equal(pair, other):
+    """Of two BF16 pairs: 1 where they are equal, and 0 elsewhere."""
+    return _ptx("set.eq.bf16x2.bf16x2 $0, $1, $2;", [Int32], [pair, other], pure=True)[0]
 
 
 def expand_scales(pair, native):

@@ -17,7 +17,7 @@ from glmpatch_kernels._device import (
     tile_layout,
     wait_for_inputs,
 )
-from glmpatch_kernels._dialect import gl, jit, mma_v2
+from glmpatch_kernels._dialect import INTERPRETED, gl, jit, mma_v2
 from glmpatch_kernels.nvfp4_moe._fp4 import (
     RUN,
     SHORTFALL,
@@ -93,7 +93,7 @@ def gate_up_gemv(
     PRODUCT: gl.constexpr = product_layout(WARPS)
     tile, item = gl.program_id(0), gl.program_id(1)
     warp = along(0, WARPS, TILE)
-    pointers = tile_pointers(w13, tile * ROWS + along(1, ROWS, TILE) + warp * 0, HIDDEN, CHUNK)
+    pointers = tile_pointers(w13, tile * ROWS, warp * CHUNK, HIDDEN)
     if LONE_TOKEN:
         expert, routing_weight = _route_lone_token(logits, router, table, EXPERTS, WARPS)
         token = along(1, 8, TILE) * 0
@@ -107,9 +107,9 @@ def gate_up_gemv(
         routing_weight = gl.load(table.routing_weights + item * 8 + along(2, 8, PRODUCT))
         token = gl.where(pair < 0, gl.load(table.pairs + item * 8, volatile=True), pair) // TOP_K
     if item < size:
-        first_row = expert * (2 * WIDTH)
+        first_row = expert * (2 * WIDTH) + warp * 0
         x_rows = _words(reordered, token * (HIDDEN // 2) + warp * (CHUNK // 2), CHUNK)
-        packed, inputs = load_tile(pointers, first_row, warp * CHUNK, HIDDEN), gl.load(x_rows)
+        packed, inputs = load_tile(pointers, first_row, ROWS, CHUNK, HIDDEN), gl.load(x_rows)
         if PREFETCH_DOWN:
             # DRAM would idle between the two kernels: queue this block's part of the next one's.
             PART: gl.constexpr = HIDDEN * ROWS // 2
@@ -126,12 +126,12 @@ def gate_up_gemv(
         other, other_inputs = packed, inputs
         for k in range(0, HIDDEN, 2 * STRIDE):
             if k + STRIDE < HIDDEN:
-                other = load_tile(pointers, first_row, warp * CHUNK + k + STRIDE, HIDDEN)
+                other = load_tile(pointers, first_row, ROWS, CHUNK, HIDDEN, k + STRIDE)
                 other_inputs = gl.load(x_rows + (k + STRIDE) // 2)
             if k < hidden_size:
                 product = multiply(expand(packed, NATIVE_FP4), halves(inputs), product, RUN)
             if k + 2 * STRIDE < HIDDEN:
-                packed = load_tile(pointers, first_row, warp * CHUNK + k + 2 * STRIDE, HIDDEN)
+                packed = load_tile(pointers, first_row, ROWS, CHUNK, HIDDEN, k + 2 * STRIDE)
                 inputs = gl.load(x_rows + k // 2 + STRIDE)
             if k + STRIDE < hidden_size:
                 product = multiply(expand(other, NATIVE_FP4), halves(other_inputs), product, RUN)
@@ -155,20 +155,28 @@ def _output_column(stored_row):
 
 
 @jit
-def _read_item(table, item, size):
-    """For items [warps, 1, 1]: the clamped item, its expert, and its tokens [warps, 8, 1] or -1."""
+def _read_item(table, item, size, BY_TOKEN: gl.constexpr):
+    """For items [warps, 1, 1]: the clamped item, its expert, and its pairs or -1.
+
+    The pairs are [warps, 8, 1], or BY_TOKEN [warps, 1, 8].
+    """
     within = gl.minimum(item, size - 1)
-    slots = table.pairs + within * 8 + along(1, 8, item.type.layout)
     # Read past L1, since this may run while the previous kernel is still going.
     expert = gl.load(table.experts + within, cache_modifier=".cg")
-    return within, expert, gl.load(slots, mask=item < size, other=-1, cache_modifier=".cg")
+    if BY_TOKEN:
+        PAIRS: gl.constexpr = tile_layout(item.shape[0], 2)
+        slots = relabel(within, PAIRS) * 8 + along(2, 8, PAIRS)
+        listed = relabel(item, PAIRS) < size
+    else:
+        slots, listed = within * 8 + along(1, 8, item.type.layout), item < size
+    return within, expert, gl.load(table.pairs + slots, listed, -1, cache_modifier=".cg")
 
 
 @jit
-def _load_rows(pointers, expert, k, HIDDEN: gl.constexpr):
+def _load_rows(pointers, expert, HIDDEN: gl.constexpr, CHUNK: gl.constexpr):
     tiles = ()
     for i in gl.static_range(len(pointers)):
-        tiles += (load_tile(pointers[i], expert * HIDDEN, k, WIDTH),)
+        tiles += (load_tile(pointers[i], expert * HIDDEN, 16, CHUNK, WIDTH),)
     return tiles
 
 
@@ -181,21 +189,68 @@ def _load_slots(intermediate, item, pair, CHUNK: gl.constexpr):
 
 
 @jit
+def _load_tokens(intermediate, item, pair, CHUNK: gl.constexpr, TOKENS: gl.constexpr):
+    """Each token's slot of the item, and zeros for a token that has none."""
+    is_mine = pair >> 3 == along(1, TOKENS, pair.type.layout)
+    slot = gl.max(gl.where(is_mine, index_of(pair, 2), -1), 2)[:, :, None]
+    slot = relabel(slot, item.type.layout)
+    k = index_of(item, 0) % (WIDTH // CHUNK) * (CHUNK // 2)
+    return gl.load(_words(intermediate, (item * 8 + slot) * (WIDTH // 2) + k, CHUNK), slot >= 0, 0)
+
+
+@jit
+def _load_inputs(intermediate, item, pair, CHUNK: gl.constexpr, TOKENS: gl.constexpr):
+    if pair.shape[1] == 1:
+        inputs = _load_tokens(intermediate, item, pair, CHUNK, TOKENS)
+    else:
+        inputs = _load_slots(intermediate, item, pair, CHUNK)
+    return inputs
+
+
+@jit
 def _slot_selector(pair, TOKENS: gl.constexpr):
     """The 0/1 matrix [warps, 2 x 8 slots, TOKENS] that `_add_to_tokens` multiplies by."""
     OPERAND: gl.constexpr = gl.DotOperandLayout(1, product_layout(pair.shape[0]), 2)
     twice = gl.join(pair, pair).permute(0, 3, 1, 2).reshape(pair.shape[0], 16, 1)
     token = gl.convert_layout(twice, OPERAND) >> 3
-    return gl.where(token == along(2, TOKENS, OPERAND), 1.0, 0.0).to(gl.bfloat16)
+    column = along(2, TOKENS, OPERAND)
+    if INTERPRETED:
+        selector = gl.where(token == column, 1.0, 0.0).to(gl.bfloat16)
+    else:
+        # One instruction for each register: a lane's columns are 8 apart.
+        sides = [(token - column % 8).to(gl.bfloat16), (column // 8 * 8).to(gl.bfloat16)]
+        selector = gl.inline_asm_elementwise(
+            "set.eq.bf16x2.bf16x2 $0, $1, $2;", "=r,r,r", sides, gl.bfloat16, True, 2
+        )
+    return selector
 
 
 @jit
 def _add_to_tokens(total, y, selector):
     """Add slots y [warps, 16, 8] to their tokens' columns. Two BF16 parts carry 16 bits of y."""
-    high = y.to(gl.bfloat16)
-    low = (y - high.to(gl.float32)).to(gl.bfloat16)
+    bits = y.to(gl.int32, bitcast=True)  # Cutting is cheaper than rounding.
+    high = (bits >> 16).to(gl.int16).to(gl.bfloat16, bitcast=True)
+    low = (y - (bits & -65536).to(gl.float32, bitcast=True)).to(gl.bfloat16)
     parts = gl.join(high, low).permute(0, 1, 3, 2).reshape(y.shape[0], 16, 16)
     return mma_v2(relabel(parts, gl.DotOperandLayout(0, total.type.layout, 2)), selector, total)
+
+
+@jit
+def _accumulate(totals, tiles, inputs, pair, NATIVE_FP4: gl.constexpr):
+    """Add each warp's item to its totals, which are [warps, 16, tokens] for each tile."""
+    BY_TOKEN: gl.constexpr = pair.shape[1] == 1
+    if not BY_TOKEN:
+        selector = _slot_selector(pair, totals[0].shape[2])
+    updated = ()
+    for i in gl.static_range(len(tiles)):
+        weights = expand(tiles[i], NATIVE_FP4)
+        if BY_TOKEN:
+            total = multiply(weights, halves(inputs), totals[i], RUN)
+        else:
+            y = gl.zeros([pair.shape[0], 16, 8], gl.float32, totals[i].type.layout)
+            total = _add_to_tokens(totals[i], multiply(weights, halves(inputs), y, RUN), selector)
+        updated += (total,)
+    return updated
 
 
 @jit(do_not_specialize=["tokens"])
@@ -211,6 +266,7 @@ def down_gemv(
     TILES: gl.constexpr,
     WARPS: gl.constexpr,
     CHUNK: gl.constexpr,
+    SETS: gl.constexpr,
     TABLE_IS_EARLY: gl.constexpr,
     NATIVE_FP4: gl.constexpr,
 ):
@@ -221,6 +277,7 @@ def down_gemv(
     gl.static_assert(TOP_K == 8)
     SPLITS: gl.constexpr = WIDTH // CHUNK
     AT_ONCE: gl.constexpr = WARPS // SPLITS
+    BY_TOKEN: gl.constexpr = TOKENS == 8
     TILE: gl.constexpr = tile_layout(WARPS, RUN // 2)
     PRODUCT: gl.constexpr = product_layout(WARPS)
     first_row = gl.program_id(0) * TILES * 16
@@ -236,37 +293,39 @@ def down_gemv(
     totals, pointers = (), ()
     for i in gl.static_range(TILES):
         column = _output_column(first_row + i * 16 + along(1, 16, SHARED))
-        weights = gl.load(shared.w2 + column * WIDTH + shared_k)
+        dense = gl.load(shared.w2 + column * WIDTH + shared_k)
         zeros = gl.zeros([WARPS, 16, TOKENS], gl.float32, PRODUCT)
-        totals += (multiply(weights, shared_inputs, zeros, SHARED_RUN),)
-        rows = first_row + i * 16 + along(1, 16, TILE) + warp * 0
-        pointers += (tile_pointers(w2, rows, WIDTH, CHUNK),)
+        totals += (multiply(dense, shared_inputs, zeros, SHARED_RUN),)
+        pointers += (tile_pointers(w2, first_row + i * 16, k, WIDTH),)
 
     if not TABLE_IS_EARLY:
         wait_for_inputs()
     size = gl.load(table.size, cache_modifier=".cg")
-    item, expert, pair = _read_item(table, warp // SPLITS, size)
-    next_item, next_expert, next_pair = _read_item(table, warp // SPLITS + AT_ONCE, size)
-    tiles = _load_rows(pointers, expert, k, HIDDEN)
+    mine, rows, weights, queue = warp // SPLITS, (), (), ()
+    for i in gl.static_range(SETS):
+        rows += (_read_item(table, mine + i * AT_ONCE, size, BY_TOKEN),)
+    for i in gl.static_range(SETS - 1):
+        weights += (_load_rows(pointers, rows[i][1], HIDDEN, CHUNK),)
     if TABLE_IS_EARLY:
         wait_for_inputs()
-    inputs = _load_slots(intermediate, item, pair, CHUNK)
+    for i in gl.static_range(SETS - 1):
+        inputs = _load_inputs(intermediate, rows[i][0], rows[i][2], CHUNK, TOKENS)
+        queue += ((weights[i], inputs, rows[i][2]),)
 
-    # Weights are loaded one round ahead, and so the table two.
-    for start in range(0, size, AT_ONCE):
-        current, current_inputs, selector = tiles, inputs, _slot_selector(pair, TOKENS)
-        pair = next_pair
-        if start + AT_ONCE < size:
-            tiles = _load_rows(pointers, next_expert, k, HIDDEN)
-            inputs = _load_slots(intermediate, next_item, pair, CHUNK)
-            after = start + 2 * AT_ONCE + warp // SPLITS
-            next_item, next_expert, next_pair = _read_item(table, after, size)
-        updated = ()
-        for i in gl.static_range(TILES):
-            y = gl.zeros([WARPS, 16, 8], gl.float32, PRODUCT)
-            y = multiply(expand(current[i], NATIVE_FP4), halves(current_inputs), y, RUN)
-            updated += (_add_to_tokens(totals[i], y, selector),)
-        totals = updated
+    # SETS sets of registers take turns, so that no value is ever moved.
+    upcoming, spare = rows[SETS - 1], queue[0]
+    for start in range(0, size, SETS * AT_ONCE):
+        for i in gl.static_range(SETS):
+            if start + (i + SETS - 1) * AT_ONCE < size:
+                item, expert, pair = upcoming
+                # Loads return in order, so behind the weights this would hold up the next round.
+                upcoming = _read_item(table, mine + start + (i + SETS) * AT_ONCE, size, BY_TOKEN)
+                tiles = _load_rows(pointers, expert, HIDDEN, CHUNK)
+                spare = (tiles, _load_inputs(intermediate, item, pair, CHUNK, TOKENS), pair)
+            queue += (spare,)
+            spare, queue = queue[0], queue[1:]
+            if start + i * AT_ONCE < size:
+                totals = _accumulate(totals, spare[0], spare[1], spare[2], NATIVE_FP4)
 
     for i in gl.static_range(TILES):
         total = sum_over_warps(totals[i])

@@ -88,27 +88,34 @@ def scale_place(row, pair, K: gl.constexpr):
 
 
 @jit
-def tile_pointers(matrix, rows, K: gl.constexpr, CHUNK: gl.constexpr):
-    """Pointers to the first CHUNK weights of stored rows [warps, rows, 1] of a [*, K] matrix."""
-    WORDS: gl.constexpr = tile_layout(rows.shape[0], 4)
-    PAIRS: gl.constexpr = tile_layout(rows.shape[0], 1)
-    words = relabel(rows, WORDS) * (K // 8) + along(2, CHUNK // 8, WORDS)
-    pairs = scale_place(relabel(rows, PAIRS), along(2, CHUNK // 32, PAIRS), K)
-    words = matrix.packed.to(gl.pointer_type(gl.int32)) + words
-    return words, matrix.scales.to(gl.pointer_type(gl.int16)) + pairs
+def tile_pointers(matrix, row, k, K: gl.constexpr):
+    """Pointers to each lane's first word and first scales, in a [*, K] matrix.
+
+    They start at a stored row that is a multiple of 16, and at `k` [warps, 1, 1], one of 64.
+    """
+    WORDS: gl.constexpr = tile_layout(k.shape[0], 4)
+    PAIRS: gl.constexpr = tile_layout(k.shape[0], 1)
+    words = matrix.packed.to(gl.pointer_type(gl.int32)) + row * (K // 8) + relabel(k, WORDS) // 8
+    pairs = matrix.scales.to(gl.pointer_type(gl.int16)) + scale_place(row, 0, K)
+    return words, pairs + relabel(k, PAIRS) * 4
 
 
 @jit
-def load_tile(pointers, row, k, K: gl.constexpr):
-    """The packed tile `row` rows and `k` weights on from `pointers`.
+def load_tile(pointers, row, ROWS: gl.constexpr, CHUNK: gl.constexpr, K: gl.constexpr, k=0):
+    """The packed tile [warps, ROWS, CHUNK], `row` rows and `k` weights on from `pointers`.
 
-    `row` is a multiple of 128, and `k` [warps, 1, 1] of 64.
+    `row` [warps, 1, 1] is a multiple of 128, and `k` of 64.
     """
     words, pairs = pointers
-    word_offset = row * (K // 8) + k // 8
-    pair_offset = row * (K // 32) + k * 4
-    words += relabel(word_offset, words.type.layout)
-    return stream(words), gl.load(pairs + relabel(pair_offset, pairs.type.layout))
+    # What is the same in every lane comes last, so that it becomes each load's own offset.
+    r, word = along(1, ROWS, words.type.layout), along(2, CHUNK // 8, words.type.layout)
+    words += r % 8 * (K // 8) + word % 16
+    words += relabel(row * (K // 8) + k // 8, words.type.layout)
+    words += r // 8 * K + word // 16 * 16
+    r, pair = along(1, ROWS, pairs.type.layout), along(2, CHUNK // 32, pairs.type.layout)
+    pairs += scale_place(r % 8, pair % 4, K)
+    pairs += relabel(row * (K // 32) + k * 4, pairs.type.layout)
+    return stream(words), gl.load(pairs + scale_place(r // 8 * 8, pair // 4 * 4, K))
 
 
 @jit

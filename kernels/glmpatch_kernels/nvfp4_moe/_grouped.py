@@ -2,7 +2,8 @@
 
 A block of 8 warps takes 256 stored rows. Each warp expands its own 32 straight into MMA registers,
 in two halves, so that the tensor cores work on one while it expands the other. Activations arrive
-already in `pair_order` and `mma_order`.
+already in `pair_order` and `mma_order`. With HALVES, an item that is at most half full takes MMAs
+of half the width.
 """
 
 import triton
@@ -28,7 +29,7 @@ from glmpatch_kernels.nvfp4_moe._fp4 import (
     scale_place,
     swiglu,
 )
-from glmpatch_kernels.nvfp4_moe._routing import SharedExpert, Table
+from glmpatch_kernels.nvfp4_moe._routing import SharedExpert, Table, TopK
 
 _CHUNK = gl.constexpr(128)
 _ROW_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [8, 1], [1, 0]))
@@ -144,6 +145,77 @@ def _fetch_stage(
 
 
 @jit
+def _read_pairs(table, first_slot, SLOTS: gl.constexpr):
+    """Past L1, and ahead of any branch, in one round trip. Past the table's end they are junk."""
+    return gl.load(table.pairs + first_slot + along(0, SLOTS, _ROW_LAYOUT, 2), volatile=True)
+
+
+@jit
+def _read_item(table, item, SLOTS: gl.constexpr, HALVES: gl.constexpr):
+    """Its expert, how many slots it needs (none, half or all), and the pairs of half and of all."""
+    size = gl.load(table.size, cache_modifier=".cg")
+    expert = gl.load(table.experts + item, volatile=True)
+    pairs = _read_pairs(table, item * SLOTS, SLOTS)
+    half, needed = pairs, SLOTS
+    if HALVES:
+        half = _read_pairs(table, item * SLOTS, SLOTS // 2)
+        middle = gl.load(table.pairs + item * SLOTS + SLOTS // 2, volatile=True)
+        needed = gl.where(middle < 0, SLOTS // 2, SLOTS)
+    return expert, gl.where(item < size, needed, 0), half, pairs
+
+
+@jit
+def _gate_up(
+    tensors,
+    expert,
+    pair,
+    HIDDEN: gl.constexpr,
+    STAGES: gl.constexpr,
+    SPAN: gl.constexpr,
+    WGMMA: gl.constexpr,
+    NATIVE_FP4: gl.constexpr,
+):
+    SLOTS: gl.constexpr = pair.shape[0]
+    STEPS: gl.constexpr = HIDDEN // (SPAN * _CHUNK)
+    # One stage is being read, and an asynchronous MMA may still be reading the one before it.
+    AHEAD: gl.constexpr = STAGES - 2 if WGMMA else STAGES - 1
+    reordered, w13, global_scales, routing_weights, intermediate = tensors
+    side = gl.program_id(0)
+    row = expert * (2 * WIDTH) + side * 256
+    column = along(1, _CHUNK, _ROW_LAYOUT, 2)
+    x_rows = reordered + (gl.maximum(pair, 0) // TOP_K).to(gl.int64) * HIDDEN + column
+    inputs = gl.allocate_shared_memory(gl.bfloat16, [STAGES * SPAN, SLOTS, _CHUNK], _SWIZZLED)
+    weights = _weight_buffers(STAGES * SPAN)
+    sources = (x_rows, pair >= 0, w13, row)
+    for early in gl.static_range(AHEAD):
+        _fetch_stage(inputs, weights, sources, gl.to_tensor(early), HIDDEN, STAGES, SPAN)
+
+    first, second = _zeros(SLOTS, WGMMA), _zeros(SLOTS, WGMMA)
+    for step in range(STEPS):
+        async_copy.wait_group(AHEAD - 1)
+        gl.barrier()
+        _fetch_stage(inputs, weights, sources, step + AHEAD, HIDDEN, STAGES, SPAN)
+        for i in gl.static_range(SPAN):
+            index = step % STAGES * SPAN + i
+            first, second = _accumulate(
+                first, second, weights, index, inputs.index(index), WGMMA, NATIVE_FP4
+            )
+    y = _in_source_order(_finished(first, 0, WGMMA), _finished(second, 0, WGMMA), SLOTS)
+    async_copy.wait_group(0)
+
+    up, gate = y.reshape(SLOTS, 128, 2).split()
+    gate *= gl.load(global_scales + expert * 3) * SHORTFALL
+    up *= gl.load(global_scales + expert * 3 + 1) * SHORTFALL
+    routing_weight = gl.load(routing_weights + index_of(up, 0))
+    routing_weight *= gl.load(global_scales + expert * 3 + 2) * SHORTFALL
+    result = mma_order(
+        pair_order(swiglu(gate, up * routing_weight).to(gl.bfloat16), NATIVE_FP4), RUN
+    )
+    place = pair * WIDTH + side * 128 + column
+    gl.store(intermediate + place, gl.convert_layout(result, _ROW_LAYOUT), mask=pair >= 0)
+
+
+@jit
 def gate_up_gemm(
     reordered,
     w13: Nvfp4,
@@ -152,6 +224,7 @@ def gate_up_gemm(
     intermediate,
     HIDDEN: gl.constexpr,
     SLOTS: gl.constexpr,
+    HALVES: gl.constexpr,
     STAGES: gl.constexpr,
     SPAN: gl.constexpr,
     WGMMA: gl.constexpr,
@@ -161,47 +234,61 @@ def gate_up_gemm(
 
     A stage of the pipeline holds SPAN chunks.
     """
-    STEPS: gl.constexpr = HIDDEN // (SPAN * _CHUNK)
-    # One stage is being read, and an asynchronous MMA may still be reading the one before it.
-    AHEAD: gl.constexpr = STAGES - 2 if WGMMA else STAGES - 1
-    side, item = gl.program_id(0), gl.program_id(1)
+    item = gl.program_id(1)
     wait_for_inputs()
-    size = gl.load(table.size)
-    expert = gl.load(table.experts + item, volatile=True)
-    pair = gl.load(table.pairs + item * SLOTS + along(0, SLOTS, _ROW_LAYOUT, 2), volatile=True)
-    if item < size:
-        row = expert * (2 * WIDTH) + side * 256
-        column = along(1, _CHUNK, _ROW_LAYOUT, 2)
-        x_rows = reordered + (gl.maximum(pair, 0) // TOP_K).to(gl.int64) * HIDDEN + column
-        inputs = gl.allocate_shared_memory(gl.bfloat16, [STAGES * SPAN, SLOTS, _CHUNK], _SWIZZLED)
-        weights = _weight_buffers(STAGES * SPAN)
-        sources = (x_rows, pair >= 0, w13, row)
-        for early in gl.static_range(AHEAD):
-            _fetch_stage(inputs, weights, sources, gl.to_tensor(early), HIDDEN, STAGES, SPAN)
+    expert, needed, half, pairs = _read_item(table, item, SLOTS, HALVES)
+    tensors = (reordered, w13, global_scales, table.routing_weights + item * SLOTS, intermediate)
+    if needed == SLOTS:
+        _gate_up(tensors, expert, pairs, HIDDEN, STAGES, SPAN, WGMMA, NATIVE_FP4)
+    elif HALVES and needed > 0:
+        _gate_up(tensors, expert, half, HIDDEN, STAGES, SPAN, WGMMA, NATIVE_FP4)
 
-        first, second = _zeros(SLOTS, WGMMA), _zeros(SLOTS, WGMMA)
-        for step in range(STEPS):
-            async_copy.wait_group(AHEAD - 1)
-            gl.barrier()
-            _fetch_stage(inputs, weights, sources, step + AHEAD, HIDDEN, STAGES, SPAN)
-            for i in gl.static_range(SPAN):
-                index = step % STAGES * SPAN + i
-                first, second = _accumulate(
-                    first, second, weights, index, inputs.index(index), WGMMA, NATIVE_FP4
-                )
-        y = _in_source_order(_finished(first, 0, WGMMA), _finished(second, 0, WGMMA), SLOTS)
+
+@jit
+def _down(
+    tensors,
+    expert,
+    pair,
+    HIDDEN: gl.constexpr,
+    TURNS: gl.constexpr,
+    WGMMA: gl.constexpr,
+    NATIVE_FP4: gl.constexpr,
+):
+    SLOTS: gl.constexpr = pair.shape[0]
+    intermediate, w2, expert_outputs = tensors
+    start = gl.program_id(0) * TURNS * 256
+    row = expert * HIDDEN + start
+    weights = _weight_buffers(4)
+    for i in gl.static_range(2):
+        _fetch_weights(weights, i, w2, row, i * _CHUNK, expert >= 0, WIDTH)
+    owners = gl.allocate_shared_memory(gl.int32, [SLOTS, 1], _PLAIN_ROWS, pair)
+    wait_for_inputs()
+    inputs = gl.allocate_shared_memory(gl.bfloat16, [2, SLOTS, _CHUNK], _SWIZZLED)
+    rows = intermediate + pair * WIDTH + along(1, _CHUNK, _ROW_LAYOUT, 2)
+    for i in gl.static_range(2):
+        async_copy.async_load(inputs.index(i), rows + i * _CHUNK, pair >= 0)
+    async_copy.commit_group()
+
+    for turn in range(TURNS):
         async_copy.wait_group(0)
-
-        up, gate = y.reshape(SLOTS, 128, 2).split()
-        gate *= gl.load(global_scales + expert * 3) * SHORTFALL
-        up *= gl.load(global_scales + expert * 3 + 1) * SHORTFALL
-        routing_weight = gl.load(table.routing_weights + item * SLOTS + index_of(up, 0))
-        routing_weight *= gl.load(global_scales + expert * 3 + 2) * SHORTFALL
-        result = mma_order(
-            pair_order(swiglu(gate, up * routing_weight).to(gl.bfloat16), NATIVE_FP4), RUN
-        )
-        place = pair * WIDTH + side * 128 + column
-        gl.store(intermediate + place, gl.convert_layout(result, _ROW_LAYOUT), mask=pair >= 0)
+        gl.barrier()
+        row += 256
+        for j in gl.static_range(2):
+            index = (turn + 1) % 2 * 2 + j
+            _fetch_weights(weights, index, w2, row, j * _CHUNK, turn + 1 < TURNS, WIDTH)
+        async_copy.commit_group()
+        first, second = _zeros(SLOTS, WGMMA), _zeros(SLOTS, WGMMA)
+        for j in gl.static_range(2):
+            index = turn % 2 * 2 + j
+            first, second = _accumulate(
+                first, second, weights, index, inputs.index(j), WGMMA, NATIVE_FP4
+            )
+        y = _in_source_order(_finished(first, 0, WGMMA), _finished(second, 0, WGMMA), SLOTS)
+        y = relabel(y.to(gl.bfloat16), _output_layout(SLOTS))
+        owner = owners.load(y.type.layout)  # read again each turn: no registers to spare
+        columns = expert_outputs + start + turn * 256 + index_of(y, 1)
+        gl.store(columns + owner.to(gl.int64) * HIDDEN, y, mask=owner >= 0)
+    async_copy.wait_group(0)
 
 
 @jit
@@ -212,58 +299,27 @@ def down_gemm(
     expert_outputs,
     HIDDEN: gl.constexpr,
     SLOTS: gl.constexpr,
+    HALVES: gl.constexpr,
     TURNS: gl.constexpr,
     WGMMA: gl.constexpr,
     NATIVE_FP4: gl.constexpr,
 ):
     """expert_outputs [pairs, HIDDEN]. A block keeps its item's activations for TURNS x 256 rows."""
     gl.static_assert(WIDTH == 2 * _CHUNK)
-    item = gl.program_id(1)
-    start = gl.program_id(0) * TURNS * 256
     # The table was complete before the previous kernel started its work.
-    size = gl.load(table.size, cache_modifier=".cg")
-    expert = gl.load(table.experts + item, cache_modifier=".cg")
-    slot = item * SLOTS + along(0, SLOTS, _ROW_LAYOUT, 2)
-    pair = gl.load(table.pairs + slot, cache_modifier=".cg")
-    if item < size:
-        row = expert * HIDDEN + start
-        weights = _weight_buffers(4)
-        for i in gl.static_range(2):
-            _fetch_weights(weights, i, w2, row, i * _CHUNK, item < size, WIDTH)
-        owners = gl.allocate_shared_memory(gl.int32, [SLOTS, 1], _PLAIN_ROWS, pair)
-        wait_for_inputs()
-        inputs = gl.allocate_shared_memory(gl.bfloat16, [2, SLOTS, _CHUNK], _SWIZZLED)
-        rows = intermediate + pair * WIDTH + along(1, _CHUNK, _ROW_LAYOUT, 2)
-        for i in gl.static_range(2):
-            async_copy.async_load(inputs.index(i), rows + i * _CHUNK, pair >= 0)
-        async_copy.commit_group()
-
-        for turn in range(TURNS):
-            async_copy.wait_group(0)
-            gl.barrier()
-            row += 256
-            for j in gl.static_range(2):
-                index = (turn + 1) % 2 * 2 + j
-                _fetch_weights(weights, index, w2, row, j * _CHUNK, turn + 1 < TURNS, WIDTH)
-            async_copy.commit_group()
-            first, second = _zeros(SLOTS, WGMMA), _zeros(SLOTS, WGMMA)
-            for j in gl.static_range(2):
-                index = turn % 2 * 2 + j
-                first, second = _accumulate(
-                    first, second, weights, index, inputs.index(j), WGMMA, NATIVE_FP4
-                )
-            y = _in_source_order(_finished(first, 0, WGMMA), _finished(second, 0, WGMMA), SLOTS)
-            y = relabel(y.to(gl.bfloat16), _output_layout(SLOTS))
-            owner = owners.load(y.type.layout)  # read again each turn: no registers to spare
-            columns = expert_outputs + start + turn * 256 + index_of(y, 1)
-            gl.store(columns + owner.to(gl.int64) * HIDDEN, y, mask=owner >= 0)
-        async_copy.wait_group(0)
+    expert, needed, half, pairs = _read_item(table, gl.program_id(1), SLOTS, HALVES)
+    tensors = (intermediate, w2, expert_outputs)
+    if needed == SLOTS:
+        _down(tensors, expert, pairs, HIDDEN, TURNS, WGMMA, NATIVE_FP4)
+    elif HALVES and needed > 0:
+        _down(tensors, expert, half, HIDDEN, TURNS, WGMMA, NATIVE_FP4)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def combine(
     expert_outputs,
     shared: SharedExpert,
+    topk: TopK,
     out,
     tokens,
     HIDDEN: tl.constexpr,
@@ -274,6 +330,8 @@ def combine(
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     token = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)[:, None]
     within = tl.minimum(token, tokens - 1).to(tl.int64)
+    # A row of padding has no experts, and takes the first row's.
+    source = tl.where(tl.load(topk.ids + within * TOP_K, cache_modifier=".cg") < 0, 0, within)
     total = tl.zeros([TOKENS, COLUMNS], tl.float32)
     for start in range(0, WIDTH, 64):
         k = start + tl.arange(0, 64)
@@ -282,5 +340,5 @@ def combine(
     wait_for_inputs()
     routed = tl.zeros([TOKENS, COLUMNS], tl.float32)
     for nth in tl.static_range(TOP_K):
-        routed += tl.load(expert_outputs + (within * TOP_K + nth) * HIDDEN + column).to(tl.float32)
+        routed += tl.load(expert_outputs + (source * TOP_K + nth) * HIDDEN + column).to(tl.float32)
     tl.store(out + within * HIDDEN + column, (routed + total).to(tl.bfloat16), mask=token < tokens)

@@ -46,9 +46,15 @@ class SharedExpert(NamedTuple):
 
 
 class TopK(NamedTuple):
-    ids: Any  # bytes [T, TOP_K]
+    ids: Any  # int16 [T, TOP_K]; -1 for a row of padding
     weights: Any  # FP32 [T, TOP_K]
     counts: Any  # int32 [E]: the tokens of each expert
+
+
+def most_items(tokens: int, experts: int, slots: int) -> int:
+    """Each expert can leave one item part empty."""
+    pairs = tokens * TOP_K.value
+    return min(pairs, (pairs + experts * (slots - 1)) // slots)
 
 
 @triton.constexpr_function
@@ -77,6 +83,12 @@ def select_experts(logits, bias, routed_scale):
     scores = gl.where(taken, scores, 0.0)
     routing_weights = scores / (gl.sum(scores, 1)[:, None] + 1e-20) * routed_scale
     return gl.where(taken, keys & (TOP_K - 1), -1), routing_weights
+
+
+@jit
+def _is_padding(padding, marked, token):
+    """The first row never is, so that the table has an item to clamp to."""
+    return gl.load(padding + token, mask=(token > 0) & (token < marked), other=0) != 0
 
 
 @jit
@@ -111,7 +123,7 @@ def _reorder(x, reordered, place, mask, FOR_GROUPED: gl.constexpr, NATIVE_FP4: g
     gl.store(reordered + place, gl.convert_layout(values, place.type.layout), mask)
 
 
-@jit(do_not_specialize=["tokens"])
+@jit(do_not_specialize=["tokens", "marked"], do_not_specialize_on_alignment=["padding"])
 def route_few(
     x,
     router: Router,
@@ -122,6 +134,8 @@ def route_few(
     arrivals,
     table: Table,
     tokens,
+    padding,
+    marked,
     HIDDEN: gl.constexpr,
     EXPERTS: gl.constexpr,
     TOKENS: gl.constexpr,
@@ -187,10 +201,9 @@ def route_few(
                 token = along(0, TOKENS, SCORES, 2)
                 rows = logits + gl.minimum(token, tokens - 1) * EXPERTS
                 scores = gl.load(rows + expert, cache_modifier=".cg")
+                skipped = (token >= tokens) | _is_padding(padding, marked, token)
                 topk_place, routing_weights = select_experts(scores, biases, router.routed_scale)
-                _write_table(
-                    table, gl.where(token < tokens, topk_place, -1), routing_weights, WARPS
-                )
+                _write_table(table, gl.where(skipped, -1, topk_place), routing_weights, WARPS)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -236,7 +249,7 @@ def _summed(sums, column, STRIDE: gl.constexpr, SPLITS: gl.constexpr):
     return total
 
 
-@jit
+@jit(do_not_specialize=["marked"], do_not_specialize_on_alignment=["padding"])
 def route_token(
     x,
     sums,
@@ -245,6 +258,8 @@ def route_token(
     global_scales,
     topk: TopK,
     reordered,
+    padding,
+    marked,
     HIDDEN: gl.constexpr,
     EXPERTS: gl.constexpr,
     SPLITS: gl.constexpr,
@@ -264,12 +279,14 @@ def route_token(
     if job == 0:
         expert = along(1, EXPERTS, SCORES, 2)
         logits = _summed(sums, expert, STRIDE, SPLITS)
+        skipped = _is_padding(padding, marked, token)
         topk_place, routing_weights = select_experts(
             logits, gl.load(router.bias + expert), router.routed_scale
         )
-        gl.store(topk.ids + token * TOP_K + topk_place, expert.to(gl.uint8), mask=topk_place >= 0)
+        ids = gl.where(skipped, -1, expert).to(gl.int16)
+        gl.store(topk.ids + token * TOP_K + topk_place, ids, mask=topk_place >= 0)
         gl.store(topk.weights + token * TOP_K + topk_place, routing_weights, mask=topk_place >= 0)
-        gl.atomic_add(topk.counts + expert, 1, mask=topk_place >= 0, sem="relaxed")
+        gl.atomic_add(topk.counts + expert, 1, mask=(topk_place >= 0) & (ids >= 0), sem="relaxed")
     elif job == 1:
         channel = along(1, WIDTH, score_layout(WIDTH, 1), 2)
         scales = global_scales + EXPERTS * 3

@@ -60,6 +60,16 @@ def dump_cute_gate_up(arch: int, config: MoeConfig, folder: str, hidden: int = 6
     compile_gate_up(arch, hidden, has_native_fp4(arch), **shape, options=options)
 
 
+def dump_cute_down(
+    arch: int, tokens: int, config: MoeConfig, folder: str, hidden: int = 6144
+) -> None:
+    """As `dump_cute_gate_up`."""
+    from glmpatch_kernels.nvfp4_moe._cute_down import compile_down  # takes seconds
+
+    shape = max(8, tokens), config.down_warps, config.down_stages
+    compile_down(arch, hidden, has_native_fp4(arch), *shape, f"--keep-cubin --dump-dir {folder}")
+
+
 def self_check() -> Iterator[tuple[str, float]]:
     """Errors against FP32, at sizes that the interpreter runs in seconds."""
     weights, x = random_weights(32, 2048, "cpu"), torch.randn(2, 2048).bfloat16()

@@ -7,6 +7,8 @@ FUSED_ROUTING_TOKENS = 32
 """Up to here one launch does the routing, and the whole block takes three."""
 DECODE_TOKENS = 128
 """The decode kernels keep every token's sums in registers, which limits them to this many."""
+CUTE_DOWN_ROWS = 48
+"""Of a block. A hidden size that is no multiple gets the Gluon kernel."""
 
 
 @dataclass(frozen=True)
@@ -34,35 +36,54 @@ class MoeConfig:
     turns_per_block: int = 4  # of the down projection, 256 rows each
     combine_tokens: int = 16
     combine_columns: int = 128
+    # More for decode.
+    down_stages: int = 0  # as `up_stages`
+    down_sets: int = 2  # of registers in the Gluon kernel, which loads into all but one
+    router_fused: bool = True  # False routes in three launches, as for more tokens
 
 
 def candidates(tokens: int, arch: int) -> list[MoeConfig]:
     """The configs worth timing on a chip (90, 100): a base, and changes to one kernel at a time."""
-    decode = _decode_candidates(tokens) if tokens <= DECODE_TOKENS else ()
-    grouped = _grouped_candidates(tokens, arch) if tokens >= FUSED_ROUTING_TOKENS else ()
+    decode = _decode_candidates(tokens, arch) if tokens <= DECODE_TOKENS else ()
+    grouped = _grouped_candidates(tokens, arch) if tokens > FUSED_ROUTING_TOKENS else ()
     return list(dict.fromkeys([*decode, *grouped]))
 
 
-def _decode_candidates(tokens: int) -> Iterator[MoeConfig]:
-    base = MoeConfig(lone_token=tokens == 1, router_warps=16 if tokens <= 16 else 8)
-    for rows, warps, chunk, registers, stages in (
+def _decode_candidates(tokens: int, arch: int) -> Iterator[MoeConfig]:
+    gluon = MoeConfig(lone_token=tokens == 1, router_warps=16 if tokens == 1 else 8)
+    gluon = replace(gluon, down_tiles=3 if 1 < tokens <= 64 else 1)
+    # A ring of under half an SM's shared memory lets two blocks share one SM while others idle.
+    rings = [(16, 2), (12, 2), (8, 3)] if tokens <= 32 else [(8, 2), (8, 3)]
+    cute = replace(gluon, up_stages=3, down_warps=rings[0][0], down_stages=rings[0][1])
+    base = gluon if tokens == 1 else cute
+    yield from (base, gluon, cute)
+    # On Hopper the Gluon kernels win only with a lone token.
+    in_gluon = tokens == 1 or arch >= 100
+
+    ups = [(16, 8, 128, 128, 3), (32, 8, 128, 128, 2), (32, 4, 128, 128, 2)] * (tokens > 1)
+    ups += in_gluon * [
         *((32, 8, 128, 128, 0), (32, 16, 128, 128, 0), (16, 8, 128, 128, 0), (16, 8, 256, 255, 0)),
-        *((32, 4, 128, 168, 0), (32, 4, 256, 255, 0), (64, 8, 128, 255, 0), (64, 4, 128, 255, 0)),
-        *((16, 4, 256, 168, 0), (32, 8, 128, 128, 3), (64, 4, 128, 128, 2), (32, 4, 128, 128, 2)),
-    ):
+        *((32, 4, 128, 168, 0), (32, 4, 256, 255, 0), (64, 8, 128, 255, 0), (16, 4, 256, 168, 0)),
+    ]
+    for rows, warps, chunk, registers, stages in ups:
         up = replace(base, up_rows=rows, up_warps=warps, up_chunk=chunk)
         yield replace(up, up_registers=registers, up_stages=stages)
-    for tiles, warps, chunk in (
-        *((1, 4, 256), (1, 4, 128), (1, 8, 256), (2, 8, 128)),
-        *((2, 4, 256), (3, 8, 128), (3, 8, 256), (3, 16, 128)),
-    ):
-        if tiles == 1 or tokens <= 32:
-            yield replace(base, down_tiles=tiles, down_warps=warps, down_chunk=chunk)
-    if tokens <= 8:
-        yield replace(base, prefetch_down=True)
+
+    for warps, stages in rings * (tokens > 1):
+        yield replace(base, down_warps=warps, down_stages=stages)
+    downs = [(1, 4, 256, 2), (1, 8, 256, 2)]
+    downs += [(2, 8, 128, 2), (3, 8, 128, 2)] * (tokens <= 64)
+    downs += [(3, 8, 128, 3), (3, 16, 128, 2)] * (tokens <= 8)
+    for tiles, warps, chunk, sets in downs * in_gluon:
+        down = replace(base, down_tiles=tiles, down_warps=warps, down_chunk=chunk)
+        yield replace(down, down_sets=sets, down_stages=0)
+
+    if tokens == 1:
+        yield from (replace(base, prefetch_down=True), replace(base, lone_token=False))
     if tokens <= FUSED_ROUTING_TOKENS:
         yield replace(base, router_warps=24 - base.router_warps)
-    yield replace(base, lone_token=False)
+    if 16 <= tokens <= FUSED_ROUTING_TOKENS:
+        yield replace(base, router_fused=False)
 
 
 def _grouped_candidates(tokens: int, arch: int) -> Iterator[MoeConfig]:

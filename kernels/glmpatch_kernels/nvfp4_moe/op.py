@@ -3,15 +3,26 @@
 import torch
 import triton
 
+from glmpatch_kernels.arguments import require_tensor
 from glmpatch_kernels.launching import launch, target_arch
 from glmpatch_kernels.nvfp4_moe import _decode, _fp4, _grouped, _routing
-from glmpatch_kernels.nvfp4_moe.config import DECODE_TOKENS, FUSED_ROUTING_TOKENS, MoeConfig
+from glmpatch_kernels.nvfp4_moe.config import (
+    CUTE_DOWN_ROWS,
+    DECODE_TOKENS,
+    FUSED_ROUTING_TOKENS,
+    MoeConfig,
+)
 from glmpatch_kernels.nvfp4_moe.layout import TOP_K, WIDTH, MoeWeights
 from glmpatch_kernels.toolchain import has_native_fp4
 
 
-def moe_block(x: torch.Tensor, weights: MoeWeights, config: MoeConfig) -> torch.Tensor:
-    """BF16 x [T, H] to a fresh, un-reduced BF16 [T, H]. Safe to capture in a CUDA graph."""
+def moe_block(
+    x: torch.Tensor, weights: MoeWeights, config: MoeConfig, padding: torch.Tensor | None = None
+) -> torch.Tensor:
+    """BF16 x [T, H] to a fresh, un-reduced BF16 [T, H]. Safe to capture in a CUDA graph.
+
+    Rows that bool `padding` [T] marks bring in no experts, and their results mean nothing.
+    """
     hidden = weights.router.shape[1]
     if x.dtype != torch.bfloat16 or x.ndim != 2 or x.shape[1] != hidden:
         raise ValueError(f"x must be BF16 [tokens, {hidden}], not {x.dtype} {list(x.shape)}")
@@ -19,14 +30,16 @@ def moe_block(x: torch.Tensor, weights: MoeWeights, config: MoeConfig) -> torch.
         raise ValueError(f"a config of 8 slots takes up to {DECODE_TOKENS} tokens, not {len(x)}")
     if len(x) == 0:
         return torch.empty_like(x)
-    call = _Call(x.contiguous(), weights, config)
+    if padding is not None:
+        require_tensor("padding", padding, torch.bool, (len(x),))
+    call = _Call(x.contiguous(), weights, config, padding)
     return call.decode() if config.slots == 8 else call.grouped()
 
 
 def _native_fp4(config: MoeConfig) -> bool:
     """The conversion sets the order along K, so all launches of a call must share it."""
     native = has_native_fp4(target_arch())
-    if native and config.up_stages:
+    if native and (config.up_stages or config.down_stages):
         from glmpatch_kernels.nvfp4_moe import _cute  # takes seconds
 
         return _cute.HAS_NATIVE_FP4
@@ -36,14 +49,17 @@ def _native_fp4(config: MoeConfig) -> bool:
 class _Call:
     """The buffers of one call. All live until its last launch, since launches overlap."""
 
-    def __init__(self, x: torch.Tensor, weights: MoeWeights, config: MoeConfig) -> None:
+    def __init__(
+        self, x: torch.Tensor, weights: MoeWeights, config: MoeConfig, padding: torch.Tensor | None
+    ) -> None:
         self.x, self.weights, self.config = x, weights, config
+        # The marks and their count. With none, any bytes will do, and no other kernel is compiled.
+        self.padding = (weights.down, 0) if padding is None else (padding.view(torch.uint8), len(x))
         self.tokens, self.hidden_size = x.shape
         self.experts = len(weights.router)
         self.native_fp4 = _native_fp4(config)
-        pairs, slots = self.tokens * TOP_K, config.slots
-        # Each expert can leave one item part empty.
-        self.items = min(pairs, (pairs + self.experts * (slots - 1)) // slots)
+        slots = config.slots
+        self.items = _routing.most_items(self.tokens, self.experts, slots)
         self.table = _routing.Table(
             size=x.new_empty(1, dtype=torch.int32),
             experts=x.new_empty(self.items, dtype=torch.int32),
@@ -62,9 +78,11 @@ class _Call:
 
     def decode(self) -> torch.Tensor:
         x, config = self.x, self.config
-        lone_token = config.lone_token and self.tokens == 1 and not config.up_stages
+        fused = config.router_fused and self.tokens <= FUSED_ROUTING_TOKENS
+        in_gluon = not (config.up_stages or config.down_stages)
+        lone_token = config.lone_token and self.tokens == 1 and fused and in_gluon
         logits = x.new_empty(self.tokens, self.experts, dtype=torch.float32)
-        if self.tokens <= FUSED_ROUTING_TOKENS:
+        if fused:
             self._route_few(logits, write_table=not lone_token)
         else:
             self._route_many()
@@ -73,28 +91,19 @@ class _Call:
             self._gate_up_in_cute(intermediate)
         else:
             self._gate_up_in_gluon(logits, intermediate, lone_token)
-        tiles = config.down_tiles if self.hidden_size % (16 * config.down_tiles) == 0 else 1
-        launch(
-            _decode.down_gemv,
-            (self.hidden_size // (16 * tiles),),
-            *(intermediate, self.w2, self.shared, self.table, self.out, self.tokens),
-            HIDDEN=self.hidden_size,
-            TOKENS=max(8, triton.next_power_of_2(self.tokens)),
-            TILES=tiles,
-            WARPS=config.down_warps,
-            CHUNK=config.down_chunk,
-            TABLE_IS_EARLY=not lone_token,
-            NATIVE_FP4=self.native_fp4,
-            warps=config.down_warps,
-        )
+        if config.down_stages and self.hidden_size % CUTE_DOWN_ROWS == 0:
+            self._down_in_cute(intermediate)
+        else:
+            self._down_in_gluon(intermediate, lone_token)
         return self.out
 
     def grouped(self) -> torch.Tensor:
         x, w, config = self.x, self.weights, self.config
-        self._route_many()
+        topk = self._route_many()
         intermediate = x.new_empty(self.tokens * TOP_K, WIDTH)
         expert_outputs = x.new_empty(self.tokens * TOP_K, self.hidden_size)
         common = {"HIDDEN": self.hidden_size, "SLOTS": config.slots, "WGMMA": config.wgmma}
+        common["HALVES"] = config.slots >= 64  # Narrower MMAs cost too little to gain from it.
         launch(
             _grouped.gate_up_gemm,
             (2, self.items),
@@ -120,7 +129,7 @@ class _Call:
                 self.hidden_size // config.combine_columns,
                 triton.cdiv(self.tokens, config.combine_tokens),
             ),
-            *(expert_outputs, self.shared, self.out, self.tokens),
+            *(expert_outputs, self.shared, topk, self.out, self.tokens),
             HIDDEN=self.hidden_size,
             TOKENS=config.combine_tokens,
             COLUMNS=config.combine_columns,
@@ -159,13 +168,38 @@ class _Call:
             self.reordered, self.weights, self.table, intermediate, self.native_fp4, **shape
         )
 
+    def _down_in_gluon(self, intermediate: torch.Tensor, lone_token: bool) -> None:
+        config = self.config
+        tiles = config.down_tiles if self.hidden_size % (16 * config.down_tiles) == 0 else 1
+        launch(
+            _decode.down_gemv,
+            (self.hidden_size // (16 * tiles),),
+            *(intermediate, self.w2, self.shared, self.table, self.out, self.tokens),
+            HIDDEN=self.hidden_size,
+            TOKENS=max(8, triton.next_power_of_2(self.tokens)),
+            TILES=tiles,
+            WARPS=config.down_warps,
+            CHUNK=config.down_chunk,
+            SETS=config.down_sets,
+            TABLE_IS_EARLY=not lone_token,
+            NATIVE_FP4=self.native_fp4,
+            warps=config.down_warps,
+        )
+
+    def _down_in_cute(self, intermediate: torch.Tensor) -> None:
+        from glmpatch_kernels.nvfp4_moe import _cute_down  # takes seconds
+
+        tensors = (intermediate, self.weights, self.shared, self.table, self.out)
+        shape = {"warps": self.config.down_warps, "stages": self.config.down_stages}
+        _cute_down.launch_down(*tensors, self.native_fp4, **shape)
+
     def _route_few(self, logits: torch.Tensor, write_table: bool) -> None:
         w, warps = self.weights, self.config.router_warps
         launch(
             _routing.route_few,
             ((self.experts + 2 * WIDTH) // 8 + self.hidden_size // 512,),
             *(self.x, self.router, self.shared, w.global_scales, logits),
-            *(self.reordered, w._arrivals, self.table, self.tokens),
+            *(self.reordered, w._arrivals, self.table, self.tokens, *self.padding),
             HIDDEN=self.hidden_size,
             EXPERTS=self.experts,
             TOKENS=triton.next_power_of_2(self.tokens),
@@ -176,7 +210,7 @@ class _Call:
             warps=warps,
         )
 
-    def _route_many(self) -> None:
+    def _route_many(self) -> _routing.TopK:
         x, w, tokens = self.x, self.weights, self.tokens
         # Split K until there are enough blocks to fill the chip.
         block, rows, splits = (
@@ -186,7 +220,7 @@ class _Call:
         columns = self.experts + 2 * WIDTH
         sums = x.new_empty(tokens, splits, columns, dtype=torch.float32)
         topk = _routing.TopK(
-            ids=x.new_empty(tokens, TOP_K, dtype=torch.uint8),
+            ids=x.new_empty(tokens, TOP_K, dtype=torch.int16),
             weights=x.new_empty(tokens, TOP_K, dtype=torch.float32),
             counts=x.new_empty(self.experts, dtype=torch.int32),
         )
@@ -207,6 +241,7 @@ class _Call:
             _routing.route_token,
             (tokens, 2 + self.hidden_size // 2048),
             *(x, sums, self.router, self.shared, w.global_scales, topk, self.reordered),
+            *self.padding,
             HIDDEN=self.hidden_size,
             EXPERTS=self.experts,
             SPLITS=splits,
@@ -223,3 +258,4 @@ class _Call:
             TOKENS=256 if tokens <= 256 else 1024,
             warps=4,
         )
+        return topk

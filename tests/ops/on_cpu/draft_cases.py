@@ -31,7 +31,7 @@ def expert_rows(monkeypatch):
     """The rows of each call of the experts. FP32 stands in for kernels that take seconds here."""
     seen = []
 
-    def fp32_kernel(x, weights, _config):
+    def fp32_kernel(x, weights, *_):
         seen.append(len(x))
         return reference.moe_block(x, weights).bfloat16()
 

@@ -13,6 +13,7 @@ from support.vllm_layers import (
 )
 
 # isort: split
+from vllm.forward_context import set_forward_context
 from vllm.model_executor.models.deepseek_v2 import DeepseekV2MoE
 from vllm.model_executor.warmup.deep_gemm_warmup import deep_gemm_warmup
 
@@ -96,12 +97,12 @@ def reason():
     return text
 
 
-def fp32_kernel(x, weights, _config):
+def fp32_kernel(x, weights, *_):
     """Stands in for our kernels where a case is about who decides, since they take seconds."""
     return reference.moe_block(x, weights)
 
 
-def zero_kernel(x, _weights, _config):
+def zero_kernel(x, *_):
     return torch.zeros_like(x)
 
 
@@ -185,6 +186,21 @@ def test_other_backends_get_ups_scale_in_down(tmp_path):
         assert torch.equal(block.experts.w13_weight_scale_2, gate)
         found = block.experts.w13_weight_scale_2 * block.experts.w2_weight_scale_2
         torch.testing.assert_close(found, up * block.stored["w2_weight_scale_2"], rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("skips", [True, False])
+def test_the_kernel_gets_the_rows_that_vllm_would_skip(tmp_path, monkeypatch, skips):
+    """With that variable off, vLLM's marks stay as graph capture left them."""
+    monkeypatch.setenv("VLLM_MOE_SKIP_PADDING", str(int(skips)))
+    monkeypatch.setattr(op, "moe_block", fp32_kernel)
+    with rank(tmp_path, **OWN_ORDER) as r:
+        r.plan("moe", {1: QUICK})
+        block, marks = Block(r), torch.tensor([False, True, True])
+        r.finish_loading(block.model)
+        monkeypatch.setattr(op, "moe_block", lambda *arguments: arguments[3])
+        with set_forward_context(None, r.config, 2, is_padding=marks):
+            given = block.mlp(torch.zeros(2, HIDDEN))
+    assert given.tolist() == [False, True] if skips else given is None
 
 
 def broken_kernel(*_):
