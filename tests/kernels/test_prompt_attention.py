@@ -60,3 +60,11 @@ def test_keys_of_another_shape_are_named():
     step = cases.random_step([(0, 1)], 1, SELECTED, PLAIN_ROW, DEVICE)
     with pytest.raises(ValueError, match="heads must be contiguous"):
         replace(step, own=replace(step.own, heads=step.own.heads[..., :192])).run(CONFIG)
+
+
+def test_a_step_without_any_cached_key_matches_fp32():
+    torch.manual_seed(0)
+    step = cases.random_step([(0, 5)], 6, SELECTED, SCALED_ROW, DEVICE)
+    out = step.run(CONFIG)
+    assert step.error(out, range(5)) < TOLERANCE
+    assert not out[5:].any()

@@ -29,7 +29,10 @@ def attend(
     w_uv is BF16 [8, 512, VALUE]. A token with no keys gets zeros. Safe to capture in a CUDA graph.
     """
     tokens = len(out)
-    lse = sparse_mla.attend(queries.latent, queries.rope, cached, w_uv, scale, out, config.cached)
+    # A fresh prompt has no cached keys.
+    lse = sparse_mla.attend(
+        queries.latent, queries.rope, cached, w_uv, scale, out, config.cached, skip_empty=True
+    )
     if own is None or tokens == 0:
         return
     for name, tensor, dtype, shape in (

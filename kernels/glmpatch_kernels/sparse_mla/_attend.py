@@ -171,8 +171,12 @@ def attend_split(
     SELECTED: gl.constexpr,
     TILES: gl.constexpr,
     STAGES: gl.constexpr,
+    SKIP_EMPTY: gl.constexpr,
 ):
-    """Grid (splits, T). `score_scale` includes log2(e)."""
+    """Grid (splits, T). `score_scale` includes log2(e).
+
+    With SKIP_EMPTY, a split that has no key writes only its log-sum-exp.
+    """
     SCALED: gl.constexpr = ROW == _SCALED_ROW
     LISTED: gl.constexpr = triton.next_power_of_2(TILES) * KEYS
     LINE: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
@@ -183,6 +187,10 @@ def attend_split(
     listed = (key < TILES * KEYS) & (split * TILES * KEYS + key < SELECTED)
     first = selection.positions + token.to(gl.int64) * selection.token_stride + split * TILES * KEYS
     position = gl.load(first + key, mask=listed, other=-1)
+    place = (token.to(gl.int64) * gl.num_programs(0) + split) * _HEADS
+    if SKIP_EMPTY and gl.max(position, 0) < 0:
+        gl.store(partials.lse + place + gl.arange(0, _HEADS, LINE), float("-inf"))
+        return
     pages = page_table + gl.load(requests + token).to(gl.int64) * table_stride
     latent_q = _load_query(q_latent, token, _LATENT)
     rope_q = _load_query(q_rope, token, _ROPE)
@@ -260,7 +268,6 @@ def attend_split(
         _fetch(buffers, cache, rows, tile + STAGES, tiles, ROW)
 
     total = gl.sum(sums, 0)[None, :]
-    place = (token.to(gl.int64) * gl.num_programs(0) + split) * _HEADS
     gl.store(partials.lse + place + index_of(total, 1), running_max + gl.log2(total))
     norm = gl.where(total == 0, 0.0, value_scale / total)
     words = partials.out.to(gl.pointer_type(gl.int32)) + (place + index_of(sums, 1)) * (
@@ -283,6 +290,7 @@ def merge_and_project(
     SPLITS: tl.constexpr,
     ROWS: tl.constexpr,
     TOKENS: tl.constexpr,
+    SKIP_EMPTY: tl.constexpr,
 ):
     """out [T, heads, VALUE]. The projection is linear, so each split goes through it unmerged."""
     PADDED: tl.constexpr = triton.next_power_of_2(SPLITS)
@@ -290,18 +298,29 @@ def merge_and_project(
     value = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     k = tl.arange(0, _LATENT)
     rows = w_uv.data + head * w_uv.head_stride + value * w_uv.value_stride
-    weights = tl.load(rows + k[None, :] * w_uv.latent_stride)
+    if not SKIP_EMPTY:
+        weights = tl.load(rows + k[None, :] * w_uv.latent_stride)
     wait_for_inputs()
 
     column = tl.arange(0, TOKENS * PADDED)
     token = tl.minimum(tl.program_id(2) * TOKENS + column // PADDED, tokens - 1).to(tl.int64)
     place = (token * SPLITS + tl.minimum(column % PADDED, SPLITS - 1)) * _HEADS + head
-    inputs = tl.load(partials.out + place[None, :] * _LATENT + k[:, None])
+    row = tl.program_id(2) * TOKENS + tl.arange(0, TOKENS)[None, :]
+    out += row * out_stride + head * VALUE + value
     lse = tl.load(partials.lse + place, mask=column % PADDED < SPLITS, other=float("-inf"))
+    sources = partials.out + place[None, :] * _LATENT + k[:, None]
+    if SKIP_EMPTY:
+        written = lse != float("-inf")
+        if tl.max(written.to(tl.int32)) == 0:
+            tl.store(out, tl.zeros([ROWS, TOKENS], tl.bfloat16), mask=row < tokens)
+            return
+        weights = tl.load(rows + k[None, :] * w_uv.latent_stride)
+        inputs = tl.load(sources, mask=written[None, :], other=0.0)
+    else:
+        inputs = tl.load(sources)
     lse = lse.reshape(TOKENS, PADDED)
     split_weights = tl.exp2(lse - tl.maximum(tl.max(lse, 1), -1e30)[:, None])
     # The largest weight is 1, unless the token has no keys at all.
     split_weights /= tl.maximum(tl.sum(split_weights, 1), 1.0)[:, None]
     y = tl.sum(tl.dot(weights, inputs).reshape(ROWS, TOKENS, PADDED) * split_weights[None, :, :], 2)
-    row = tl.program_id(2) * TOKENS + tl.arange(0, TOKENS)[None, :]
-    tl.store(out + row * out_stride + head * VALUE + value, y.to(tl.bfloat16), mask=row < tokens)
+    tl.store(out, y.to(tl.bfloat16), mask=row < tokens)

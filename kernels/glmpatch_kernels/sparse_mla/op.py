@@ -20,12 +20,16 @@ def attend(
     scale: float,
     out: torch.Tensor,
     config: SparseMlaConfig,
+    *,
+    skip_empty: bool = False,
 ) -> torch.Tensor:
     """Write softmax(`scale` q K^T) V W_UV to `out`. Safe to capture in a CUDA graph.
 
     q_latent [T, 8, 512] and q_rope [T, 8, 64] are BF16 or E4M3; fold a query's own scale into
     `scale`. w_uv is BF16 [8, 512, V], with any strides. out is BF16 [T, 8 V]. A token with no keys
     gets zeros. Returns each split's log-sum-exp of the scores, to base 2: FP32 [T, splits, 8].
+
+    `skip_empty` spends almost nothing on tokens with no keys, but delays the others' loads.
     """
     tokens, selected = keys.positions.shape
     value = w_uv.shape[2]
@@ -72,6 +76,7 @@ def attend(
         SELECTED=selected,
         TILES=config.tiles,
         STAGES=config.stages,
+        SKIP_EMPTY=skip_empty,
         maxnreg=config.registers,
         warps=4,
     )
@@ -84,6 +89,7 @@ def attend(
         SPLITS=splits,
         ROWS=config.merge_rows,
         TOKENS=block_tokens,
+        SKIP_EMPTY=skip_empty,
         warps=8 if config.merge_rows > 64 else 4,
     )
     return partials.lse
