@@ -124,7 +124,8 @@ def _measure(
     try:
         supervisor.start()
         for index, op in enumerate(ops):
-            seconds = (deadline - time.monotonic()) / (len(ops) - index)
+            share = len(job.counts(op)) / sum(len(job.counts(each)) for each in ops[index:])
+            seconds = (deadline - time.monotonic()) * share
             search = Search(job.key(op), job.counts(op), supervisor, journal, _HANG_S)
             if _is_judged_in_layers(op):
                 entry = search.run(seconds * (1 - _LAYERS_SHARE))

@@ -35,7 +35,7 @@ OP = Op(
     ),
     packages=("glmpatch_kernels.nvfp4_moe",),
     trial=f"{__name__}.trial:MoeTrial",
-    tokens=(*DECODE_TOKENS, 256, 512, 2048, 8192),
+    tokens=(*DECODE_TOKENS, 128, 256, 512, 1024, 2048, 3072, 8192),
     shape_fields=("hidden", "experts", "top_k", "expert_width"),
     widths={"expert_width": 256, "top_k": 8},
     backend="moe",
