@@ -55,7 +55,6 @@ DRAFT_ROWS = Patch(
         replace(RUN_BLOCK, replacement="glmpatch.patches.draft_rows:run_rows"),
     ),
     remove_when="GLM's draft model has set_prefill_rows.",
-    default_on=False,
 )
 
 DRAFT_SHARDS = Patch(
@@ -101,5 +100,5 @@ PADDING = Patch(
     name="padding",
     reason="Makes the rows that pad a step equal, so that they bring in at most eight experts.",
     targets=(step_inputs("glmpatch.patches.padding:equal_rows"),),
-    remove_when="Every MoE kernel, ours too, skips padded rows.",
+    remove_when="All of vLLM's MoE kernels skip padded rows, as ours do.",
 )
