@@ -1,7 +1,7 @@
 """The main job: submission/, copied alone, serves `mini` at TP=8 and passes the gate.
 
-MTP, CUDA graphs and the launcher's other defaults are on. Only sizes are lowered, so that the
-sixteen ranks of two servers fit one GPU. `-s` shows the progress and the figures.
+MTP, CUDA graphs and the launcher's other defaults are on. Only sizes are lowered, so that both
+servers fit one GPU. `-s` shows the progress and the figures.
 """
 
 import json
@@ -20,9 +20,10 @@ from glmpatch.evaluation.gate.prompts import Batch, PromptSet
 from glmpatch.evaluation.gate.verdict import judge
 from glmpatch.evaluation.target import STOCK
 from glmpatch.host.files import write_json
-from glmpatch.host.gpus import is_blackwell
+from glmpatch.host.gpus import gpu_count, is_blackwell
 from glmpatch.serving.at_work import at_work
 from glmpatch.serving.bundle import write_bundle
+from glmpatch.serving.process import running_server
 from support import gpu_serving, preempting
 from support.eight_ranks import RANKS, eight_ranks, needs_eight_ranks
 from support.gpu_serving import say
@@ -74,8 +75,18 @@ def without_our_code(path):
     return os.pathsep.join(each for each in path.split(os.pathsep) if not holds_ours(each))
 
 
+def serving(folder, out, name, env):
+    if env is STOCK and gpu_count() < RANKS:
+        # Eight more ranks would double every step's time. Sums in another order only make the
+        # gate harder to pass, since its limits come from this server's second pass.
+        options = {"log_path": out / f"{name}.log", "timeout_s": gpu_serving.START_TIMEOUT_S}
+        args = [*ARGS, "--tensor-parallel-size=1"]
+        return running_server(str(folder), args=args, env=env, **options)
+    return eight_ranks(folder, out, name, env | preempting.ENVIRONMENT, ARGS)
+
+
 def serve_and_record(folder, out, name, env):
-    with eight_ranks(folder, out, name, env | preempting.ENVIRONMENT, ARGS) as server:
+    with serving(folder, out, name, env) as server:
         log = server.log_path.read_text(errors="replace").splitlines()
         (ready,) = (line for line in log if "glmpatch: ready" in line)
         say(f"{name}: {ready}")
@@ -90,6 +101,7 @@ def serve_and_record(folder, out, name, env):
             say(f"{name} is calibrated")
         else:
             preempted = preempting.with_preemptions(client, recording)
+            preempted.save(out / f"{name}.preempted.json")
             # Without log-probabilities, verification is replayed too.
             body = {"prompt": recording.prompt_set.texts["short 26"], "max_tokens": 10}
             body |= {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
