@@ -190,8 +190,8 @@ class _Call:
         from glmpatch_kernels.nvfp4_moe import _cute_down  # takes seconds
 
         tensors = (intermediate, self.weights, self.shared, self.table, self.out)
-        shape = {"warps": self.config.down_warps, "stages": self.config.down_stages}
-        _cute_down.launch_down(*tensors, self.native_fp4, **shape)
+        warps, stages = self.config.down_warps, self.config.down_stages
+        _cute_down.launch_down(*tensors, self.native_fp4, warps=warps, stages=stages)
 
     def _route_few(self, logits: torch.Tensor, write_table: bool) -> None:
         w, warps = self.weights, self.config.router_warps
