@@ -33,7 +33,7 @@ DRAFTS = 3
 SHARED_TOKENS = 32_768
 # Enough for every case, and little enough that two servers may fit on a GPU.
 _CONTEXT, _CACHE_TOKENS, _REQUESTS = 40_960, 57_344, 64
-_TOKEN_BYTES = 79 * 656 + 22 * 132  # the larger cache format, with the draft layer
+TOKEN_BYTES = 79 * 656 + 22 * 132  # the larger cache format, with the draft layer
 _SPARE_BYTES = 2**30
 _TIMEOUT_S = 120
 _WORDS = tokenizer.word_ids(configs.model_config("rank")["vocab_size"])
@@ -72,7 +72,7 @@ def server_args(worker: str, graphs: Mapping[str, Any], *, hopper: bool) -> list
         "worker-cls": f"bench.serve_worker.{worker}",
         "max-model-len": _CONTEXT,
         "max-num-seqs": _REQUESTS,
-        "kv-cache-memory-bytes": _CACHE_TOKENS * _TOKEN_BYTES,
+        "kv-cache-memory-bytes": _CACHE_TOKENS * TOKEN_BYTES,
         "gpu-memory-utilization": 0.1,  # With a fixed cache, only what must be free at the start.
         "speculative-config": json.dumps(speculation),
         "compilation-config": json.dumps(graphs),

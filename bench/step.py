@@ -1,6 +1,6 @@
 """The engine's own step on `rank`, one TP=8 rank at 78 layers: patched against stock vLLM.
 
-Each side is a process of its own, one after the other, since each fills most of a GPU.
+Each side is a process of its own. They take the GPU in turn, since each fills most of it.
 """
 
 import json
@@ -9,11 +9,13 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Generator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, cast
 
 from bench import recording
 from glmpatch.checkpoint import configs, generated
@@ -71,30 +73,56 @@ def least_bytes(case: Case, config: dict[str, Any], row_bytes: int) -> float:
     return 2 * bf16 + (layers - dense) * distinct * expert * 9 / 16 + case.requests * keys
 
 
-def run_sides(model: Path, sides: Sequence[tuple[dict[str, str], list[str]]]) -> Any:
-    """Yield the report of each (environment, cases). The next process imports during a turn."""
+def run_sides(
+    model: Path, sides: Sequence[tuple[dict[str, str], list[str]]], at_once: int
+) -> Generator[dict[str, Any], None, None]:
+    """Yield the report of each (environment, arguments). `at_once` load together, and are timed
+    one after the other. The next process imports meanwhile."""
+    children: list[subprocess.Popen[bytes]] = []
+    reports = [model.parent / f"{index}.json" for index in range(len(sides))]
 
-    def start(index: int) -> subprocess.Popen[bytes]:
-        environment, cases = sides[index]
-        report = model.parent / f"{index}.json"
-        command = [sys.executable, "-m", "bench.step_engine", str(model), str(report), *cases]
-        return subprocess.Popen(
-            command, env=os.environ | environment, stdin=subprocess.PIPE, stdout=sys.stderr
-        )
+    def start_first(count: int) -> None:
+        for index in range(len(children), min(count, len(sides))):
+            environment, args = sides[index]
+            command = [sys.executable, "-m", "bench.step_engine", str(model), str(reports[index])]
+            children.append(
+                subprocess.Popen(
+                    [*command, *args],
+                    env=os.environ | environment,
+                    stdin=subprocess.PIPE,
+                    stdout=sys.stderr,
+                    bufsize=0,
+                )
+            )
 
-    children = [start(0)]
+    def advance(indices: Sequence[int], done: Callable[[int], bool]) -> None:
+        for index in indices:
+            with suppress(BrokenPipeError):  # Its exit code tells.
+                cast(IO[bytes], children[index].stdin).write(b"go\n")
+        while not all(map(done, indices)):
+            for index in indices:
+                if children[index].poll():
+                    raise GlmpatchError(
+                        f"The engine with {sides[index][0]} failed; its log is above."
+                    )
+            time.sleep(0.1)
+
     try:
-        for index, child in enumerate(children):
-            if index + 1 < len(sides):
-                children.append(start(index + 1))
-            child.communicate(b"go\n")
-            if child.returncode:
-                raise GlmpatchError(f"The engine with {sides[index][0]} failed; its log is above.")
-            yield json.loads((model.parent / f"{index}.json").read_bytes())
+        for first in range(0, len(sides), at_once):
+            group = range(first, first + at_once)
+            start_first(group.stop + 1)
+            advance(group, lambda index: loaded_marker(reports[index]).exists())
+            for index in group:
+                advance([index], lambda index: children[index].poll() == 0)
+                yield json.loads(reports[index].read_bytes())
     finally:
         for child in children:
             child.kill()
             child.wait()
+
+
+def loaded_marker(report: Path) -> Path:
+    return report.with_suffix(".loaded")
 
 
 def main() -> None:
@@ -106,9 +134,16 @@ def main() -> None:
         choices=list(OPS),
         help="also time with each of these off",
     )
+    parser.add_argument(
+        "--together",
+        action="store_true",
+        help="load all sides at once, with small caches and chunks: the GPU must hold them",
+    )
     args = parser.parse_args()
     if not (names := recording.matching(CASES, args.cases)):
         return
+    if args.together and (prefills := [name for name in names if CASES[name].prefill]):
+        parser.error(f"--together would split the prompt of {prefills[0]}: choose other --cases")
     gpu, config = first_gpu(), configs.model_config("rank")
     variants = {
         "stock": {"GLMPATCH": "off"},
@@ -123,11 +158,14 @@ def main() -> None:
                 "There is no plan for this GPU, so the patched side would be stock."
             )
         os.environ["GLMPATCH_PLAN"] = str(plan)
-        reports = run_sides(model, [(env, group) for group in groups for env in variants.values()])
+        flags = ["--together"] * args.together
+        sides = [(env, [*flags, *group]) for group in groups for env in variants.values()]
+        reports = run_sides(model, sides, at_once=len(variants) if args.together else 1)
         for group in groups:
             found = {variant: next(reports) for variant in variants}
             rows = [_row(name, found, config, gpu.default_cache_format) for name in group]
             for row in rows:
+                row["together"] = args.together
                 recording.show(row)
             recording.save(args.out, "step", gpu.name, rows)
         reports.close()

@@ -1,5 +1,6 @@
-"""One side of `bench.step`: `MODEL REPORT CASE...`. It takes the GPU after a line on its input."""
+"""One side of `bench.step`. It loads after a line on its input, and is timed after a second."""
 
+import argparse
 import os
 import random
 import sys
@@ -14,7 +15,8 @@ from vllm import LLM, SamplingParams
 
 import glmpatch
 from bench import ceilings
-from bench.step import CASES, Case
+from bench.serve_sides import TOKEN_BYTES
+from bench.step import CASES, Case, loaded_marker
 from glmpatch.checkpoint import generated
 from glmpatch.host.files import write_json
 
@@ -22,22 +24,29 @@ _SAMPLES, _STEPS = 5, 12
 
 
 class Engine:
-    def __init__(self, model: str, cases: list[Case]) -> None:
+    def __init__(self, model: str, cases: list[Case], together: bool) -> None:
         drafts = cases[0].drafts
         speculation: dict[str, Any] = {"method": "mtp", "num_speculative_tokens": drafts}
         if torch.cuda.get_device_capability()[0] == 9:
             speculation["moe_backend"] = (
                 "triton"  # for the draft's BF16 experts; needs no downloads
             )
+        context = max(case.context for case in cases) + 4096
+        memory: dict[str, Any] = {"max_num_batched_tokens": 8192, "gpu_memory_utilization": 0.92}
+        if together:
+            cached = max(context + 1024, *(c.requests * (c.context + 1024) for c in cases))
+            memory = {
+                "max_num_batched_tokens": 2048,
+                "kv_cache_memory_bytes": cached * TOKEN_BYTES,
+                "gpu_memory_utilization": 0.1,  # Only what must be free at the start.
+            }
         self.llm = LLM(
             model,
             load_format=generated.LOAD_FORMAT,
             skip_tokenizer_init=True,
             kv_cache_dtype="fp8",
-            max_model_len=max(case.context for case in cases) + 4096,
+            max_model_len=context,
             max_num_seqs=32,
-            max_num_batched_tokens=8192,
-            gpu_memory_utilization=0.92,
             enable_prefix_caching=False,
             speculative_config=speculation if drafts else None,
             compilation_config={
@@ -46,15 +55,14 @@ class Engine:
                 "prefill_cudagraph_capture_token_sizes": [c.context for c in cases if c.prefill]
                 or [16],
             },
+            **memory,
         ).llm_engine
         self._random = random.Random(0)
         self._running: list[str] = []
         self._context = 0
 
-    def time_us(self, case: Case) -> list[float]:
-        if case.prefill:
-            self._keep(0)
-            return [self._time_prefill(case) for _ in range(4)][1:]
+    def fill(self, case: Case) -> None:
+        """Bring the case's requests to where they decode."""
         self._keep(case.requests if case.context == self._context else 0)
         self._context = case.context
         waiting = {
@@ -63,6 +71,12 @@ class Engine:
         self._running += sorted(waiting)
         while waiting:
             waiting -= {output.request_id for output in self.llm.step()}
+
+    def time_us(self, case: Case) -> list[float]:
+        if case.prefill:
+            self._keep(0)
+            return [self._time_prefill(case) for _ in range(4)][1:]
+        self.fill(case)
         # Two steps are in flight, so single steps say little. The first sample is a warm-up.
         samples = [self._time_steps() for _ in range(1 + _SAMPLES)][1:]
         assert len(self.llm.step()) == case.requests, "not every request was in the batch"
@@ -96,17 +110,27 @@ class Engine:
 
 
 def main() -> None:
-    model, report, *names = sys.argv[1:]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("report", type=Path)
+    parser.add_argument("cases", nargs="+", choices=list(CASES))
+    parser.add_argument("--together", action="store_true")
+    args = parser.parse_args()
     if not sys.stdin.readline():
         return
-    engine = Engine(model, [CASES[name] for name in names])
+    engine = Engine(args.model, [CASES[name] for name in args.cases], args.together)
     patches = {name: each for name, each in glmpatch.status().items() if each["state"] != "off"}
     launched = sorted(name for name, each in patches.items() if each["launches"])
     if os.environ["GLMPATCH"] == "off":
         assert not patches, f"stock has the patches {list(patches)}"
     else:
         assert launched, f"no patch launched a kernel: {patches}"
-    samples = {name: engine.time_us(CASES[name]) for name in names}
+    engine.fill(CASES[args.cases[0]])
+    torch.cuda.synchronize()
+    loaded_marker(args.report).touch()
+    if not sys.stdin.readline():
+        return
+    samples = {name: engine.time_us(CASES[name]) for name in args.cases}
     cache = engine.llm.vllm_config.cache_config
     result = {
         "samples_us": samples,
@@ -114,7 +138,7 @@ def main() -> None:
         "patches": launched,
         "bytes_per_us": ceilings.bytes_per_us(),
     }
-    write_json(Path(report), result)
+    write_json(args.report, result)
 
 
 if __name__ == "__main__":

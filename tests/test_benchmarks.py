@@ -79,3 +79,55 @@ def test_recorded_results_are_of_cases_that_exist(module):
     assert paths
     for row in (row for path in paths for row in json.loads(path.read_bytes())):
         assert row["case"] in cases and row["format"] == recording.FORMAT
+
+
+SIDE = """
+import json, os, sys, time
+from pathlib import Path
+
+name, report = os.environ["SIDE"], Path(sys.argv[4])
+
+def phase(what):
+    sys.stdin.readline()
+    for event in ("begins", "ends"):
+        with report.with_name("events").open("a") as events:
+            print(name, event, what, file=events)
+        time.sleep(0.3)
+    if name == f"fails_{what}":
+        sys.exit(1)
+
+phase("loading")
+report.with_suffix(".loaded").touch()
+phase("timing")
+report.write_text(json.dumps(name))
+"""
+
+
+@pytest.fixture
+def run_sides(tmp_path, monkeypatch):
+    """`step.run_sides`, with a script in the engine's place that logs what it does when."""
+    script = tmp_path / "side"
+    script.write_text(f"#!{sys.executable}{SIDE}")
+    script.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(script))
+    return lambda names, at_once: list(
+        step.run_sides(tmp_path / "rank", [({"SIDE": name}, []) for name in names], at_once)
+    )
+
+
+@pytest.mark.parametrize("at_once", [1, 2])
+def test_a_side_is_timed_while_no_other_works(run_sides, tmp_path, at_once):
+    assert run_sides("abcd", at_once) == list("abcd")
+    working, most = set(), 0
+    for line in (tmp_path / "events").read_text().splitlines():
+        name, event, what = line.split()
+        working = working | {(name, what)} if event == "begins" else working - {(name, what)}
+        assert len(working) <= 1 or {what for _, what in working} == {"loading"}
+        most = max(most, len(working))
+    assert most <= at_once
+
+
+@pytest.mark.parametrize("name", ["fails_loading", "fails_timing"])
+def test_a_side_that_fails_is_named(run_sides, name):
+    with pytest.raises(GlmpatchError, match=name):
+        run_sides(["a", name], at_once=2)
