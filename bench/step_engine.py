@@ -119,18 +119,18 @@ def main() -> None:
     if not sys.stdin.readline():
         return
     engine = Engine(args.model, [CASES[name] for name in args.cases], args.together)
-    patches = {name: each for name, each in glmpatch.status().items() if each["state"] != "off"}
-    launched = sorted(name for name, each in patches.items() if each["launches"])
-    if os.environ["GLMPATCH"] == "off":
-        assert not patches, f"stock has the patches {list(patches)}"
-    else:
-        assert launched, f"no patch launched a kernel: {patches}"
     engine.fill(CASES[args.cases[0]])
     torch.cuda.synchronize()
     loaded_marker(args.report).touch()
     if not sys.stdin.readline():
         return
     samples = {name: engine.time_us(CASES[name]) for name in args.cases}
+    patches = {name: each for name, each in glmpatch.status().items() if each["state"] != "off"}
+    launched = sorted(name for name, each in patches.items() if each["launches"])
+    if os.environ["GLMPATCH"] == "off":
+        assert not patches, f"stock has the patches {list(patches)}"
+    else:
+        assert launched, f"no patch launched a kernel: {patches}"
     cache = engine.llm.vllm_config.cache_config
     result = {
         "samples_us": samples,
