@@ -140,11 +140,11 @@ def test_padding_rows_do_not_reach_real_ones(weights, config):
 
 @pytest.mark.parametrize(
     "config",
-    [DECODE, replace(GROUPED, slots=64, wgmma=is_hopper()), pytest.param(CUTE, marks=gpu_only)],
+    [DECODE, replace(GROUPED, slots=64), pytest.param(CUTE, marks=gpu_only)],
     ids=["decode", "grouped", "cute"],
 )
 def test_marked_rows_bring_in_no_expert(weights, config):
-    x = inputs(4)
+    x, config = inputs(4), replace(config, wgmma=is_hopper())
     padding = torch.tensor([False, True, False, True], device=DEVICE)
     call = _Call(x, weights, config, padding)
     out = call.decode() if config.slots == 8 else call.grouped()
