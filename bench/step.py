@@ -74,7 +74,7 @@ def least_bytes(case: Case, config: dict[str, Any], row_bytes: int) -> float:
 
 
 def run_sides(
-    model: Path, sides: Sequence[tuple[dict[str, str], list[str]]], at_once: int
+    model: Path, sides: Sequence[tuple[dict[str, str], list[str]]], at_once: int = 1
 ) -> Generator[dict[str, Any], None, None]:
     """Yield the report of each (environment, arguments). `at_once` load together, and are timed
     one after the other. The next process imports meanwhile."""

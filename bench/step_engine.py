@@ -24,7 +24,7 @@ _SAMPLES, _STEPS = 5, 12
 
 
 class Engine:
-    def __init__(self, model: str, cases: list[Case], together: bool) -> None:
+    def __init__(self, model: str, cases: list[Case], together: bool = False) -> None:
         drafts = cases[0].drafts
         speculation: dict[str, Any] = {"method": "mtp", "num_speculative_tokens": drafts}
         if torch.cuda.get_device_capability()[0] == 9:
