@@ -75,9 +75,9 @@ class Choices(Generic[KernelConfig]):
         config = get_current_vllm_config()
         graphs, each = config.compilation_config, 1 + config.num_speculative_tokens
         if graphs.cudagraph_mode.has_full_cudagraphs():
-            self._warmed_up = [
-                n * each for n in graphs.decode_cudagraph_capture_request_sizes or []
-            ]
+            sizes = graphs.decode_cudagraph_capture_request_sizes or []
+            widths = config.get_decode_cudagraph_query_lens(each).items()
+            self._warmed_up = [n * width for width, most in widths for n in sizes if n <= most]
         if always_warmed_up:
             self._warmed_up.append(config.scheduler_config.max_num_batched_tokens)
         _announced.add(self)

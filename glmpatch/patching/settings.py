@@ -1,7 +1,7 @@
 """Which patches the environment asks for."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from glmpatch.errors import GlmpatchError
 from glmpatch.patching.record import Patch
@@ -39,8 +39,17 @@ def selected(patches: Sequence[Patch]) -> tuple[Patch, ...]:
     )
 
 
+def is_asked_for(patch: str, environment: Mapping[str, str] = os.environ) -> bool:
+    """Whether GLMPATCH_ENABLE names the patch."""
+    return patch in _words(environment.get("GLMPATCH_ENABLE", ""))
+
+
+def _words(text: str) -> set[str]:
+    return set(text.replace(",", " ").split())
+
+
 def _names(variable: str, patches: Sequence[Patch]) -> set[str]:
-    names = set(os.environ.get(variable, "").replace(",", " ").split())
+    names = _words(os.environ.get(variable, ""))
     known = [patch.name for patch in patches]
     if unknown := names.difference(known):
         raise GlmpatchError(

@@ -18,9 +18,10 @@ _OUTLIER = 2  # a step this far from the fit was held up, or seen early after on
 _OPTIMISM = 0.15  # a length with no timing is tried if the fit puts it this close to the best
 
 
-def candidate_lengths(longest: int, max_requests: int) -> list[int]:
+def candidate_lengths(longest: int, max_requests: int, usual: int | None = None) -> list[int]:
     """Ascending. Each costs a set of CUDA graphs, and vLLM's table has a row per batch size."""
-    by_worth = dict.fromkeys(length for length in (longest, 1, 3, 0, 2, 5) if length <= longest)
+    lengths = (usual or longest, longest, 1, 3, 0, 2, 5)
+    by_worth = dict.fromkeys(length for length in lengths if length <= longest)
     return sorted(list(by_worth)[:max_requests])
 
 
@@ -51,9 +52,13 @@ class DraftPolicy:
     fills the gaps, and carries a timing over to another context.
     """
 
-    def __init__(self, most_requests: Mapping[int, int]) -> None:
-        """For each candidate length, the largest batch that has a full CUDA graph."""
+    def __init__(self, most_requests: Mapping[int, int], usual: int | None = None) -> None:
+        """For each candidate length, the largest batch that has a full CUDA graph.
+
+        A batch beyond them all gets the `usual` length, if there is one.
+        """
         self._most_requests = dict(sorted(most_requests.items()))
+        self._without_graphs = [usual] if usual else list(self._most_requests)
         self._lengths: dict[int, list[int]] = {}  # by batch size
         self._cost = CostModel(size=5, memory=512)
         self._timings: dict[tuple[int, int], _Timing] = defaultdict(_Timing)
@@ -86,7 +91,7 @@ class DraftPolicy:
     def choose(self, requests: int, context: float) -> int:
         if (lengths := self._lengths.get(requests)) is None:
             lengths = [length for length, most in self._most_requests.items() if requests <= most]
-            lengths = self._lengths[requests] = lengths or list(self._most_requests)
+            lengths = self._lengths[requests] = lengths or self._without_graphs
         self._steps += 1
         if self._steps <= _FIRST_ROUNDS * len(lengths):
             return lengths[-1 - self._steps % len(lengths)]

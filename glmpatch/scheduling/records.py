@@ -5,6 +5,9 @@ from glmpatch.patching.record import Patch, Target
 OFFLOADING_CONNECTOR = "OffloadingConnector"
 """The one KV connector that they work beside: vLLM's own offloading to CPU memory."""
 
+FIXED_COUNT = "the number of drafts is fixed, and GLMPATCH_ENABLE does not name the patch"
+
+_INDEXER = "vllm.v1.attention.backends.mla.indexer"
 _SCHEDULER = "vllm.v1.core.sched.scheduler"
 _POOL = "vllm.v1.core.block_pool"
 _GRAPH_SIZES = ("vllm.config.vllm", "VllmConfig._set_cudagraph_sizes", ("self",))
@@ -77,6 +80,19 @@ SCHEDULER_PATCHES = (
                 "glmpatch.scheduling.binding.graphs:capture_every_length",
             ),
             Target(
+                "vllm.v1.worker.gpu.cudagraph_utils",
+                "CudaGraphManager.capture",
+                ("self", "create_forward_fn", "progress_bar_desc", "stream"),
+                "glmpatch.scheduling.binding.graphs:skip_unused_drafts",
+            ),
+            Target(
+                _INDEXER,
+                "_use_flattening",
+                ("vllm_config",),
+                "glmpatch.scheduling.binding.graphs:score_as_usual",
+            ),
+            Target(_INDEXER, "_supports_native_decode", ("next_n",)),
+            Target(
                 "vllm.v1.worker.gpu_worker",
                 "Worker.compile_or_warm_up_model",
                 ("self",),
@@ -90,6 +106,5 @@ SCHEDULER_PATCHES = (
             ),
         ),
         remove_when="vLLM chooses the draft length from acceptance.",
-        default_on=False,
     ),
 )

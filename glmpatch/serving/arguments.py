@@ -29,7 +29,12 @@ from glmpatch.serving.limits import check_limits
 from glmpatch.serving.model import Model, find_model
 from glmpatch.serving.mtp_head import with_unquantised_head
 from glmpatch.serving.ranks import local_ranks
-from glmpatch.serving.speculation import SPECULATION_OPTIONS, SPECULATIVE, asks_for_drafts
+from glmpatch.serving.speculation import (
+    SPECULATION_OPTIONS,
+    SPECULATIVE,
+    asks_for_drafts,
+    counts_drafts,
+)
 
 if TYPE_CHECKING:
     from glmpatch.serving.settings_file import SettingsFile
@@ -45,6 +50,7 @@ class ServeCommand:
     model: Model
     flags: tuple[Flag, ...]
     notes: tuple[str, ...] = ()
+    drafts_are_given: bool = True  # their number, by the user
 
     @classmethod
     def from_words(cls, model_folder: Path, vllm_argv: Sequence[str]) -> "ServeCommand":
@@ -116,7 +122,7 @@ def build_command(
     flags, cure = with_unquantised_head([*port, *drafts, *kept], model)
     if refuse_unknown:
         check_limits(flags, model, environment)
-    return ServeCommand(model, tuple(flags), (*defaults.notes, *cure))
+    return ServeCommand(model, tuple(flags), (*defaults.notes, *cure), counts_drafts(given))
 
 
 def preview_command(

@@ -15,6 +15,7 @@ from glmpatch.patching.checks import IncompatibleVllmError, check_patches, insta
 from glmpatch.patching.receipt_files import writer_of
 from glmpatch.serving import bundle, flags, preflight, registry
 from glmpatch.serving.arguments import ServeCommand, build_command, stored_variables
+from glmpatch.serving.draft_lengths import with_draft_lengths
 from glmpatch.serving.environment import StartRules, offline_environment, take_variables
 from glmpatch.serving.obstacles import obstacle_lines, switched_off
 from glmpatch.serving.supervisor import StartError, exit_on_signals, is_healthy, say, supervise
@@ -29,7 +30,7 @@ Every argument of `vllm serve` is taken, and wins over the defaults. Besides:
   --port N, --model MODEL   in place of PORT and MODEL_PATH
   --settings FILE           what `glmpatch optimize` wrote: the file, or its folder
   --config FILE             arguments in YAML, as for `vllm serve`
-  --spec-tokens N           MTP's number of drafts
+  --spec-tokens N           a fixed number of MTP's drafts
   --no-enable-mtp           no speculation
   --help=all, --help=WORD   vLLM's own help
 
@@ -54,8 +55,10 @@ def launch(words: Sequence[str]) -> int:
     known_vllm, fallback = _check_vllm(rules)
     # What is free during a dry run says nothing about the start.
     gpus = [gpu._replace(free_bytes=None) if is_dry_run else gpu for gpu in visible_gpus()]
-    command = build_command(words, os.environ, refuse_unknown=known_vllm, gpus=gpus)
+    command = stock = build_command(words, os.environ, refuse_unknown=known_vllm, gpus=gpus)
     patches = [patch.name for patch in settings.selected(PATCHES)]
+    if "draft_length" in patches:
+        command = with_draft_lengths(command, gpus, os.environ)
     obstacles = switched_off(command, patches, gpus, os.environ)
     for line in (*command.notes, *obstacle_lines(obstacles)):
         say(line)
@@ -85,13 +88,20 @@ def launch(words: Sequence[str]) -> int:
                 node.mark_fallback(fallback)
             if known_vllm:
                 _prepare(command, gpus, rules)
-            return _serve([*_vllm_program(), *command.argv[1:]], node, rules, grace_s)
+            return _serve(command, stock, node, rules, grace_s)
 
 
-def _serve(argv: Sequence[str], node: registry.Node, rules: StartRules, grace_s: float) -> int:
+def _serve(
+    patched: ServeCommand,
+    stock: ServeCommand,
+    node: registry.Node,
+    rules: StartRules,
+    grace_s: float,
+) -> int:
     def start(*, may_fall_back: bool) -> int:
+        command = patched if settings.patching_is_on() else stock
         return supervise(
-            argv,
+            [*_vllm_program(), *command.argv[1:]],
             node,
             _readiness(node),
             grace_s=grace_s,

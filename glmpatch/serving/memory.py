@@ -8,9 +8,10 @@ from glmpatch.checkpoint import schema
 from glmpatch.checkpoint.configs import Config
 from glmpatch.checkpoint.findings import Finding
 from glmpatch.host.gpus import BLACKWELL, Gpu
+from glmpatch.scheduling.lengths import TABLE, usual_length
 from glmpatch.serving.flags import Flag, attention_backend, is_on, number, settings_of, value_of
 from glmpatch.serving.overrides import reshaping_keys
-from glmpatch.serving.speculation import draft_tokens
+from glmpatch.serving.speculation import SPECULATIVE, draft_tokens
 
 _GIB = 2**30
 _BLOCK_TOKENS = 64
@@ -40,6 +41,7 @@ _ACTIVATIONS_PER_VALUE = 70  # bytes, per batched token and hidden channel
 _GRAPHS_PER_LAYER = 2**25
 # Those of prompt_graph and step_graph: with them, `rank` left 0.4 GiB less free on an H200.
 _OUR_GRAPHS_PER_LAYER = 0.4 * _GIB / 79
+_DRAFT_LENGTHS_PER_LAYER = 1.0 * _GIB / 79
 
 
 class NotCoveredError(Exception):
@@ -125,6 +127,8 @@ def plan_memory(config: Config, gpu: Gpu, flags: Sequence[Flag]) -> Memory:
     share = 1.0 if fixed_cache else _number(flags, "--gpu-memory-utilization", 1.0)
     automatic = (value_of(flags, "--max-model-len") or "").lower() in ("auto", "-1")
     graphs = 0 if is_on(flags, "--enforce-eager") else _GRAPHS_PER_LAYER + _OUR_GRAPHS_PER_LAYER
+    if usual_length(settings_of(flags, SPECULATIVE).get(TABLE)):
+        graphs += _DRAFT_LENGTHS_PER_LAYER
     activations = _ACTIVATIONS_PER_VALUE * batched * config["hidden_size"]
     ranks = int(_number(flags, "--tensor-parallel-size", 1)) or 1
     return Memory(

@@ -11,8 +11,10 @@ from glmpatch.errors import GlmpatchError, printable
 from glmpatch.host.gpus import NODE_GPUS, Gpu
 from glmpatch.ops import OPS
 from glmpatch.ops.setup import FP8_CACHES, obstacles
+from glmpatch.patching.settings import is_asked_for
 from glmpatch.plan.shape import GLM_5_2_RANK, Shape
-from glmpatch.scheduling.records import OFFLOADING_CONNECTOR, SCHEDULER_PATCHES
+from glmpatch.scheduling.lengths import TABLE, usual_length
+from glmpatch.scheduling.records import FIXED_COUNT, OFFLOADING_CONNECTOR, SCHEDULER_PATCHES
 from glmpatch.serving.arguments import ServeCommand
 from glmpatch.serving.flags import Flag, has, is_on, number, settings_of, value_of
 from glmpatch.serving.model import is_modelopt
@@ -49,6 +51,9 @@ def argument_obstacles(command: ServeCommand, environment: Mapping[str, str]) ->
     for names, causes in _table(command, environment):
         for cause in causes:
             found = dict.fromkeys(names, f"{cause} is not covered") | found
+    is_varied = usual_length(settings_of(command.flags, SPECULATIVE).get(TABLE))
+    if not (is_varied or is_asked_for("draft_length", environment)):
+        found.setdefault("draft_length", FIXED_COUNT)
     return found
 
 
@@ -91,10 +96,10 @@ def _table(
         yield ["short_first"], _above(flags, 0, *limits)
     yield ["token_cache"], _of_the_token_cache(flags, environment)
     drafts = settings_of(flags, SPECULATIVE)
-    keys = ("num_speculative_tokens_per_batch_size", "enable_adaptive_verification")
-    yield ["draft_length"], [f"{key} in {SPECULATIVE}" for key in keys if drafts.get(key)]
+    if drafts.get(TABLE) and usual_length(drafts[TABLE]) is None:
+        yield ["draft_length"], [f"{TABLE} in {SPECULATIVE}"]
     if drafts.get("enable_adaptive_verification"):
-        yield graphs, [f"enable_adaptive_verification in {SPECULATIVE}"]
+        yield [*graphs, "draft_length"], [f"enable_adaptive_verification in {SPECULATIVE}"]
     if number(flags, "--max-num-seqs") == 1:
         yield ["draft_length"], ["--max-num-seqs 1"]
 

@@ -51,6 +51,10 @@ def asks_for_drafts(given: Sequence[Flag]) -> bool:
     return bool(named) or any(each.option == "--enable-mtp" for each in given)
 
 
+def counts_drafts(given: Sequence[Flag]) -> bool:
+    return "num_speculative_tokens" in (_settings(given) or {})
+
+
 def draft_tokens(flags: Sequence[Flag]) -> int:
     """How many tokens the checkpoint's own MTP layer drafts; 0 if it is not used."""
     settings = settings_of(flags, SPECULATIVE)

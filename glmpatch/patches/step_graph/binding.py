@@ -56,8 +56,9 @@ def capture_after_stock(original: Callable[..., int]) -> Callable[..., int]:
             if not on_every_rank(_NAME, lambda: made.append(Steps(runner))):
                 return size
         torch.accelerator.empty_cache()
-        if not profile_only and made[0].by_requests:
-            receipts.note(_NAME, "requests", sorted(made[0].by_requests))
+        if not profile_only and (shapes := made[0].by_shape):
+            receipts.note(_NAME, "requests", sorted({requests for requests, _ in shapes}))
+            receipts.note(_NAME, "drafts", sorted({each - 1 for _, each in shapes}))
             for owner in owners:
                 _STEPS.set(owner, made[0])
         return size + max(0, free - torch.accelerator.get_memory_info()[0])
@@ -119,7 +120,8 @@ def verify(original: Callable[..., Any]) -> Callable[..., Any]:
 def draft(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     def propose(speculator: Any, input_batch: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         steps = _replaying(speculator, input_batch)
-        if not (steps and (graph := steps.graphs.drafts)):
+        graph = steps.graphs.drafts if steps else None
+        if not (steps and graph and steps.graphs.length == kwargs.get("num_speculative_tokens")):
             return original(speculator, input_batch, *args, **kwargs)
         receipts.launched(_NAME, "drafts")
         graph.replay()

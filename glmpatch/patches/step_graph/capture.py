@@ -76,6 +76,7 @@ class StepGraphs:
     verification: dict[str, Graph]  # by the kind of sampling
     outcome: torch.Tensor  # int32 [2, requests]: tokens sampled and rejected, which `drafts` reads
     drafts: Graph | None
+    length: int  # of the drafts that the step verifies, and of those that `drafts` makes
 
 
 def keep_outcome(outcome: torch.Tensor, sampled: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -92,11 +93,11 @@ class Capture:
         # Results outlive their graph's replay, so they cannot share the pool of the model's.
         self._pool = torch.cuda.graph_pool_handle()
 
-    def step(self, requests: int) -> StepGraphs | None:
-        """None if the model has no graph for so many."""
-        runner, each = self._runner, self._runner.decode_query_len
+    def step(self, requests: int, each: int) -> StepGraphs | None:
+        """For requests of `each` tokens. None if the model has no graph for those."""
+        runner = self._runner
         shape = runner.cudagraph_manager.dispatch(requests, requests * each, each, 0)
-        if shape.cg_mode != CUDAGraphMode.FULL:
+        if shape.cg_mode != CUDAGraphMode.FULL or shape.uniform_token_count != each:
             return None
         batch = self._batch(requests, shape)
         hidden = runner.cudagraph_manager.hidden_states[: shape.num_tokens].zero_()
@@ -112,12 +113,13 @@ class Capture:
                     lambda: keep_outcome(outcome, runner.sample(hidden, batch, None))
                 )
         drafts = None
-        if self._drafts_have_graphs(requests, shape.num_tokens):
-            drafts = self._graph(partial(self._drafts, batch, inputs.result, hidden, outcome))
-        return StepGraphs(batch, inputs, verification, outcome, drafts)
+        if self._drafts_have_graphs(requests, shape):
+            given = (batch, inputs.result, hidden, outcome, each - 1)
+            drafts = self._graph(partial(self._drafts, *given))
+        return StepGraphs(batch, inputs, verification, outcome, drafts, each - 1)
 
     def _batch(self, requests: int, shape: Any) -> Any:
-        each, slots = self._runner.decode_query_len, np.arange(requests, dtype=np.intp)
+        each, slots = shape.uniform_token_count, np.arange(requests, dtype=np.intp)
         zeros, output = np.zeros(requests, dtype=np.int32), SchedulerOutput.make_empty()
         output.scheduled_spec_decode_tokens = {str(slot): [0] * (each - 1) for slot in slots}
         state = BatchReqState(
@@ -156,18 +158,18 @@ class Capture:
         )
         return Inputs(tables, metadata, runner._get_num_drafted_and_verified(batch))
 
-    def _drafts_have_graphs(self, requests: int, tokens: int) -> bool:
-        draft, each = self._runner.speculator, self._runner.decode_query_len
-        shapes = [draft.prefill_cudagraph_manager.dispatch(requests, tokens, each, 0)]
-        if draft.num_speculative_steps > 1:
+    def _drafts_have_graphs(self, requests: int, target: Any) -> bool:
+        draft, each = self._runner.speculator, target.uniform_token_count
+        shapes = [draft.prefill_cudagraph_manager.dispatch(requests, target.num_tokens, each, 0)]
+        if (length := each - 1) > 1:
             if not draft.supports_decode_metadata_update:
                 return False
             later = draft.decode_cudagraph_manager
             shape = later.dispatch(requests, requests, 1, 0)
-            shapes.append(later.specialize_spec_tokens(shape, draft.num_speculative_steps))
+            shapes.append(later.specialize_spec_tokens(shape, length))
         return all(shape.cg_mode == CUDAGraphMode.FULL for shape in shapes)
 
-    def _drafts(self, batch: Any, inputs: Inputs, hidden: Any, outcome: Any) -> torch.Tensor:
+    def _drafts(self, batch: Any, inputs: Inputs, hidden: Any, outcome: Any, length: int) -> Any:
         runner = self._runner
         states, settings = runner.req_states, runner.sampler.sampling_states
         draft = runner.speculator
@@ -180,6 +182,7 @@ class Capture:
                 *(batch, inputs.metadata, None, hidden, None, *outcome),
                 *(states.last_sampled_tokens, states.next_prefill_tokens),
                 *(settings.temperature.gpu, settings.seeds.gpu),
+                num_speculative_tokens=length,
             )
 
     def _graph(self, call: Callable[[], Any]) -> Graph:

@@ -1,5 +1,6 @@
 """Knows when a step repeats the last one's requests, and may therefore be replayed."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,18 @@ from glmpatch.patches.step_graph.capture import Capture, Graph, Mirrors, StepGra
 
 # With more, a step takes the GPU longer than stock's takes the host.
 MOST_REQUESTS = 16
+_MOST_FOR_OTHER_LENGTHS = 8  # than the usual one: each costs start-up time
+
+
+def _shapes(runner: Any) -> list[tuple[int, int]]:
+    """(Requests, tokens of each) of the steps with drafts, the largest first."""
+    most = runner.vllm_config.get_decode_cudagraph_query_lens(runner.decode_query_len)
+    usual = max(most, key=lambda each: (most[each], each))
+    limits = dict.fromkeys(most, _MOST_FOR_OTHER_LENGTHS) | {usual: MOST_REQUESTS}
+    shapes = [
+        (n + 1, each) for each in most if each > 1 for n in range(min(most[each], limits[each]))
+    ]
+    return sorted(shapes, key=math.prod, reverse=True)
 
 
 class Steps:
@@ -27,8 +40,8 @@ class Steps:
         )
         capture = Capture(runner, [self._blocks, self._settings])
         with graph_capture(runner.device):
-            counts = range(min(MOST_REQUESTS, runner.max_num_reqs), 0, -1)
-            self.by_requests = {n: graphs for n in counts if (graphs := capture.step(n))}
+            captured = ((shape, capture.step(*shape)) for shape in _shapes(runner))
+            self.by_shape = {shape: graphs for shape, graphs in captured if graphs}
             torch.accelerator.synchronize()
         self._last: Any = None
         self.batch: Any = None
@@ -46,7 +59,7 @@ class Steps:
         if (
             last is None
             or output.scheduled_new_reqs
-            or state.req_ids != last.req_ids
+            or (state.req_ids, state.num_tokens) != (last.req_ids, last.num_tokens)
             or not self._is_plain(output, state, shape)
         ):
             return None
@@ -69,19 +82,16 @@ class Steps:
         return self.batch
 
     def _is_plain(self, output: Any, state: Any, shape: Any) -> bool:
-        """Whether every request verifies a full set of drafts, and then gets another."""
-        runner = self._runner
+        """Whether all requests verify the same number of drafts, and that step has graphs."""
         return bool(
-            len(state.req_ids) in self.by_requests
-            and shape.cg_mode == CUDAGraphMode.FULL
-            and shape.uniform_token_count == runner.decode_query_len
+            shape.cg_mode == CUDAGraphMode.FULL
+            and (len(state.req_ids), shape.uniform_token_count) in self.by_shape
             and not (state.has_prefill or output.skip_drafts or state.num_draft_tokens_np is None)
-            and state.num_draft_tokens_np.min() == runner.num_speculative_steps
-            and output.num_spec_tokens_to_schedule == runner.num_speculative_steps
+            and state.num_draft_tokens_np.min() == shape.uniform_token_count - 1
         )
 
     def _take_over(self, last: Any) -> None:
-        self.graphs = self.by_requests[last.num_reqs]
+        self.graphs = self.by_shape[last.num_reqs, last.num_tokens // last.num_reqs]
         self.graphs.batch.idx_mapping.copy_(last.idx_mapping)
         self.graphs.batch.expanded_idx_mapping.copy_(last.expanded_idx_mapping)
         self._settings.refresh()

@@ -7,9 +7,10 @@ it. So we give it a table that names every candidate. The scheduler never follow
 from collections.abc import Callable
 from typing import Any
 
-from glmpatch.patching import receipts
+from glmpatch.patching import receipts, settings
+from glmpatch.scheduling import lengths
 from glmpatch.scheduling.binding.obstacles import first_obstacle, steering_obstacle
-from glmpatch.scheduling.drafts import candidate_lengths
+from glmpatch.scheduling.records import FIXED_COUNT
 
 # What the workers found after their capture, by the engine's `instance_id`.
 _missing_graphs: dict[str, str] = {}
@@ -19,32 +20,39 @@ def draft_obstacle(config: Any) -> str | None:
     """Why the draft length must stay as it is under this `VllmConfig`, if it must."""
     if (spec := config.speculative_config) is None or spec.method != "mtp":
         return "MTP is off"
-    own_table = spec.uses_dynamic_speculative_decoding() and not draft_lengths(config)
+    has_table, is_ours = spec.uses_dynamic_speculative_decoding(), _usual(config) is not None
     obstacles = {
-        "num_speculative_tokens_per_batch_size sets the draft length": own_table,
+        "num_speculative_tokens_per_batch_size sets the draft length": has_table and not is_ours,
         "adaptive verification sets the draft length": spec.enable_adaptive_verification,
-        "--max-num-seqs 1 leaves room for one draft length only": len(_table(config)) == 1,
+        "--max-num-seqs 1 leaves room for one draft length only": len(_limits(config)) == 1,
+        FIXED_COUNT: not (is_ours or settings.is_asked_for("draft_length")),
     }
     found = steering_obstacle(config) or first_obstacle(obstacles)
     return found or _missing_graphs.get(config.instance_id)
 
 
 def draft_lengths(config: Any) -> list[int]:
-    """The candidate lengths if the table is ours; else none.
+    """The candidate lengths if the table is ours and names them; else none.
 
     Only the table is asked, so that the copy of the config made for the draft model agrees.
     """
-    spec = config.speculative_config
-    if spec is None:
+    if _usual(config) is None or len(getattr(config.speculative_config, lengths.TABLE)) == 1:
         return []
-    table = spec.num_speculative_tokens_per_batch_size
-    return [length for *_, length in table] if table == _table(config) else []
+    return list(_limits(config))
+
+
+def default_length(config: Any) -> int | None:
+    """The launcher's usual length, if it has raised the number of drafts beyond that."""
+    usual = _usual(config)
+    return None if usual == config.num_speculative_tokens else usual
 
 
 def declare_lengths(original: Callable[[Any], None]) -> Callable[[Any], None]:
     def set_cudagraph_sizes(config: Any) -> None:
         if not draft_obstacle(config):
-            config.speculative_config.num_speculative_tokens_per_batch_size = _table(config)
+            usual = _usual(config) or config.num_speculative_tokens
+            table = lengths.table_of(usual, list(_limits(config)))
+            setattr(config.speculative_config, lengths.TABLE, table)
         original(config)
 
     return set_cudagraph_sizes
@@ -54,24 +62,61 @@ def capture_every_length(original: Callable[[Any, int], dict[int, int]]) -> Call
     def query_lens(config: Any, decode_query_len: int) -> dict[int, int]:
         # vLLM would capture each length only up to its row's batch size.
         stock = original(config, decode_query_len)
-        if draft_lengths(config):
-            return dict.fromkeys(stock, config.scheduler_config.max_num_seqs)
-        return stock
+        if not draft_lengths(config):
+            return stock
+        limits, sampled = _limits(config), decode_query_len - config.num_speculative_tokens
+        return {
+            query_len: limits.get(query_len - sampled, most) for query_len, most in stock.items()
+        }
 
     return query_lens
+
+
+def skip_unused_drafts(original: Callable[..., None]) -> Callable[..., None]:
+    """vLLM would capture the later drafts of every length at every batch size."""
+
+    def capture(manager: Any, *args: Any, **kwargs: Any) -> None:
+        if draft_lengths(manager.vllm_config):
+            limits = _limits(manager.vllm_config)
+            for shapes in manager._capture_descs.values():
+                sizes = [shape.num_tokens for shape in shapes]
+                shapes[:] = [shape for shape in shapes if _is_reached(shape, sizes, limits)]
+        original(manager, *args, **kwargs)
+
+    return capture
+
+
+def _is_reached(shape: Any, sizes: list[int], limits: dict[int, int]) -> bool:
+    """A batch pads to the smallest graph that holds it."""
+    most = limits.get(getattr(shape, "num_speculative_tokens", -1))
+    return most is None or not any(most <= size < shape.num_tokens for size in sizes)
+
+
+def score_as_usual(original: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    """On Hopper, vLLM scores a request's rows in one pass only if the longest draft allows that.
+
+    It asks again at every step, so the usual length may decide.
+    """
+    from vllm.v1.attention.backends.mla.indexer import _supports_native_decode
+
+    def use_flattening(config: Any) -> bool:
+        usual = default_length(config)
+        return original(config) and not (usual and _supports_native_decode(1 + usual))
+
+    return use_flattening
 
 
 def largest_graph_batches(config: Any) -> dict[int, int]:
     """For each candidate length, the most requests that a full graph holds."""
     from vllm.config import compilation
 
-    settings = config.compilation_config
+    graphs = config.compilation_config
     largest = dict.fromkeys(draft_lengths(config), 0)
-    if settings.cudagraph_mode.has_full_cudagraphs():
+    if largest and graphs.cudagraph_mode.has_full_cudagraphs():
         for requests, query_len in compilation.decode_cudagraph_capture_shapes(
-            settings.decode_cudagraph_capture_request_sizes or (),
-            {length + 1: config.scheduler_config.max_num_seqs for length in largest},
-            compilation.decode_cudagraph_capture_max_tokens(settings),
+            graphs.decode_cudagraph_capture_request_sizes or (),
+            {length + 1: most for length, most in _limits(config).items()},
+            compilation.decode_cudagraph_capture_max_tokens(graphs),
         ):
             largest[query_len - 1] = max(largest[query_len - 1], requests)
     return largest
@@ -82,8 +127,7 @@ def check_graphs(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
         result = original(worker)
         if reason := _missing_graph(worker):
             receipts.declined("draft_length", reason)
-        else:
-            largest = largest_graph_batches(worker.vllm_config)
+        elif largest := largest_graph_batches(worker.vllm_config):
             receipts.note("draft_length", "full_graphs_up_to_requests", largest)
         return result
 
@@ -105,6 +149,8 @@ def ask_workers(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 def _missing_graph(worker: Any) -> str | None:
     for length, most in largest_graph_batches(worker.vllm_config).items():
+        if not most and default_length(worker.vllm_config):
+            return f"vLLM captures no full CUDA graph for {length} drafts"
         for requests in (1, most) if most else ():
             if missing := _without_full_graph(worker.model_runner, requests, length):
                 return (
@@ -129,8 +175,10 @@ def _without_full_graph(runner: Any, requests: int, length: int) -> list[str]:
     return [name for name, graph in graphs.items() if graph.cg_mode.name != "FULL"]
 
 
-def _table(config: Any) -> list[tuple[int, int, int]]:
-    lengths = candidate_lengths(
-        config.speculative_config.num_speculative_tokens, config.scheduler_config.max_num_seqs
-    )
-    return [(row, row, length) for row, length in enumerate(lengths, start=1)]
+def _usual(config: Any) -> int | None:
+    return lengths.usual_length(getattr(config.speculative_config, lengths.TABLE, None))
+
+
+def _limits(config: Any) -> dict[int, int]:
+    longest, seats = config.num_speculative_tokens, config.scheduler_config.max_num_seqs
+    return lengths.most_requests(longest, _usual(config) or longest, seats)

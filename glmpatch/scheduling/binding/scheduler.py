@@ -12,6 +12,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from glmpatch.patching import is_applied, receipts
 from glmpatch.scheduling.binding.graphs import (
+    default_length,
     draft_lengths,
     draft_obstacle,
     largest_graph_batches,
@@ -90,10 +91,12 @@ class SteeredScheduler(AsyncScheduler):
             self._chunks = TimedChunks(self.vllm_config, self._largest)
         if _acts("short_first", obstacles):
             self._order = ShortFirst(self)
+        usual = default_length(self.vllm_config)
         if _acts("draft_length", obstacles):
-            self._drafts = DraftPolicy(largest_graph_batches(self.vllm_config))
+            self._drafts = DraftPolicy(largest_graph_batches(self.vllm_config), usual)
         elif is_applied("draft_length") and draft_lengths(self.vllm_config):
-            self.dynamic_sd_lookup = None  # Our table only names the graphs to capture.
+            # Our table only names the graphs to capture.
+            self.dynamic_sd_lookup = [usual] * (self.max_num_running_reqs + 1) if usual else None
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         prefilling = self.running if self._inflight_prefills else ()
@@ -155,7 +158,8 @@ class SteeredScheduler(AsyncScheduler):
             self._timer.submitted((step, end))
             drafts = not scheduler_output.skip_drafts
             if self._drafts and drafts:
-                length = self._drafts.choose(max(step.decodes, 1), step.decode_context)
+                requests = len(scheduler_output.num_scheduled_tokens)  # Prompts get drafts too.
+                length = self._drafts.choose(requests, step.decode_context)
                 scheduler_output.num_spec_tokens_to_schedule = length
                 self._decisions["draft_length"] = length
             self._steps.drafted = scheduler_output.num_spec_tokens_to_schedule if drafts else 0

@@ -16,6 +16,7 @@ from glmpatch.serving.arguments import preview_command, stored_variables
 from glmpatch.serving.doctor import hub
 from glmpatch.serving.doctor.checks import examine_machine, examine_model
 from glmpatch.serving.doctor.machine import node_gpus
+from glmpatch.serving.draft_lengths import with_draft_lengths
 from glmpatch.serving.environment import StartRules, take_variables
 from glmpatch.serving.flags import parse_flags, parse_number, value_of
 from glmpatch.serving.model import find_model
@@ -117,6 +118,8 @@ def _examine_start(
                 f"index alone. Its tokenizer, shapes and scales can be checked once it is fetched."
             )
         command = preview_command(name, args.vllm_args, gpus)
+        if "draft_length" in patches:
+            command = with_draft_lengths(command, gpus, os.environ)
         yield from command.notes
         obstacles = switched_off(command, patches, gpus, os.environ)
         yield from (Finding(False, line) for line in obstacle_lines(obstacles))
