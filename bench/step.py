@@ -74,7 +74,10 @@ def least_bytes(case: Case, config: dict[str, Any], row_bytes: int) -> float:
 
 
 def run_sides(
-    model: Path, sides: Sequence[tuple[dict[str, str], list[str]]], at_once: int = 1
+    model: Path,
+    sides: Sequence[tuple[dict[str, str], list[str]]],
+    at_once: int = 1,
+    module: str = "bench.step_engine",
 ) -> Generator[dict[str, Any], None, None]:
     """Yield the report of each (environment, arguments). `at_once` load together, and are timed
     one after the other. The next process imports meanwhile."""
@@ -84,7 +87,7 @@ def run_sides(
     def start_first(count: int) -> None:
         for index in range(len(children), min(count, len(sides))):
             environment, args = sides[index]
-            command = [sys.executable, "-m", "bench.step_engine", str(model), str(reports[index])]
+            command = [sys.executable, "-m", module, str(model), str(reports[index])]
             children.append(
                 subprocess.Popen(
                     [*command, *args],
@@ -125,6 +128,14 @@ def loaded_marker(report: Path) -> Path:
     return report.with_suffix(".loaded")
 
 
+def write_planned(model: Path, config: dict[str, Any]) -> None:
+    """Write the model's folder, and name its plan to the sides."""
+    generated.write_folder(model, config)
+    if (plan := plan_for(Setup(config, 1))) is None:
+        raise GlmpatchError("There is no plan for this GPU, so the patched side would be stock.")
+    os.environ["GLMPATCH_PLAN"] = str(plan)
+
+
 def main() -> None:
     parser = recording.parser(__doc__)
     parser.add_argument(
@@ -152,12 +163,7 @@ def main() -> None:
     variants |= {name: {"GLMPATCH": "on", "GLMPATCH_DISABLE": name} for name in args.without}
     groups = [list(group) for _, group in groupby(names, lambda name: CASES[name].drafts)]
     with tempfile.TemporaryDirectory() as scratch:
-        generated.write_folder(model := Path(scratch, "rank"), config)
-        if (plan := plan_for(Setup(config, 1))) is None:
-            raise GlmpatchError(
-                "There is no plan for this GPU, so the patched side would be stock."
-            )
-        os.environ["GLMPATCH_PLAN"] = str(plan)
+        write_planned(model := Path(scratch, "rank"), config)
         flags = ["--together"] * args.together
         sides = [(env, [*flags, *group]) for group in groups for env in variants.values()]
         reports = run_sides(model, sides, at_once=len(variants) if args.together else 1)

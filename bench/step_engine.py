@@ -5,6 +5,7 @@ import os
 import random
 import sys
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +25,17 @@ _SAMPLES, _STEPS = 5, 12
 
 
 class Engine:
-    def __init__(self, model: str, cases: list[Case], together: bool = False) -> None:
+    def __init__(
+        self,
+        model: str,
+        cases: list[Case],
+        together: bool = False,
+        drafting: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        """`drafting` adds to the speculative config, and `options` to the arguments of `LLM`."""
         drafts = cases[0].drafts
-        speculation: dict[str, Any] = {"method": "mtp", "num_speculative_tokens": drafts}
+        speculation = {"method": "mtp", "num_speculative_tokens": drafts, **(drafting or {})}
         if torch.cuda.get_device_capability()[0] == 9:
             speculation["moe_backend"] = (
                 "triton"  # for the draft's BF16 experts; needs no downloads
@@ -40,23 +49,23 @@ class Engine:
                 "kv_cache_memory_bytes": cached * TOKEN_BYTES,
                 "gpu_memory_utilization": 0.1,  # Only what must be free at the start.
             }
-        self.llm = LLM(
-            model,
-            load_format=generated.LOAD_FORMAT,
-            skip_tokenizer_init=True,
-            kv_cache_dtype="fp8",
-            max_model_len=context,
-            max_num_seqs=32,
-            enable_prefix_caching=False,
-            speculative_config=speculation if drafts else None,
-            compilation_config={
+        arguments: dict[str, Any] = {
+            "load_format": generated.LOAD_FORMAT,
+            "skip_tokenizer_init": True,
+            "kv_cache_dtype": "fp8",
+            "max_model_len": context,
+            "max_num_seqs": 32,
+            "enable_prefix_caching": False,
+            "speculative_config": speculation if drafts else None,
+            "compilation_config": {
                 "decode_cudagraph_capture_request_sizes": sorted({c.requests for c in cases}),
                 # Outside a graph, a prefill is bound by the host.
                 "prefill_cudagraph_capture_token_sizes": [c.context for c in cases if c.prefill]
                 or [16],
             },
-            **memory,
-        ).llm_engine
+        }
+        self.llm = LLM(model, **(arguments | memory | options)).llm_engine
+        self.shared: list[int] = []  # what every prompt begins with
         self._random = random.Random(0)
         self._running: list[str] = []
         self._context = 0
@@ -82,11 +91,11 @@ class Engine:
         assert len(self.llm.step()) == case.requests, "not every request was in the batch"
         return samples
 
-    def _time_steps(self) -> float:
+    def _time_steps(self, steps: int = _STEPS) -> float:
         start = time.perf_counter()
-        for _ in range(_STEPS):
+        for _ in range(steps):
             self.llm.step()
-        return (time.perf_counter() - start) * 1e6 / _STEPS
+        return (time.perf_counter() - start) * 1e6 / steps
 
     def _time_prefill(self, case: Case) -> float:
         self._submit(case.context, 1)
@@ -97,7 +106,8 @@ class Engine:
 
     def _submit(self, context: int, new_tokens: int) -> str:
         name = f"r{self._random.getrandbits(48)}"
-        prompt = {"prompt_token_ids": self._random.choices(range(300, 19000), k=context)}
+        own = self._random.choices(range(300, 19000), k=context - len(self.shared))
+        prompt = {"prompt_token_ids": self.shared + own}
         params = SamplingParams(
             temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False
         )
@@ -109,6 +119,17 @@ class Engine:
         del self._running[requests:]
 
 
+def await_turn() -> None:
+    if not sys.stdin.readline():
+        sys.exit()
+
+
+def await_timing(report: Path) -> None:
+    torch.cuda.synchronize()
+    loaded_marker(report).touch()
+    await_turn()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
@@ -116,14 +137,10 @@ def main() -> None:
     parser.add_argument("cases", nargs="+", choices=list(CASES))
     parser.add_argument("--together", action="store_true")
     args = parser.parse_args()
-    if not sys.stdin.readline():
-        return
+    await_turn()
     engine = Engine(args.model, [CASES[name] for name in args.cases], args.together)
     engine.fill(CASES[args.cases[0]])
-    torch.cuda.synchronize()
-    loaded_marker(args.report).touch()
-    if not sys.stdin.readline():
-        return
+    await_timing(args.report)
     samples = {name: engine.time_us(CASES[name]) for name in args.cases}
     patches = {name: each for name, each in glmpatch.status().items() if each["state"] != "off"}
     launched = sorted(name for name, each in patches.items() if each["launches"])

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import unconditional_to_conditional_rates
@@ -18,6 +19,10 @@ class BenchmarkWorker(Worker):
         super().init_device()
 
     def set_acceptance(self, name: str) -> None:
+        self.accept(ACCEPTANCE[name])
+
+    def accept(self, chances: Sequence[float]) -> None:
+        """By position, the chance that a draft and all before it are accepted."""
         rates = self.model_runner.rejection_sampler.synthetic_conditional_rates
-        chances = list(ACCEPTANCE[name][: len(rates)])
-        rates.copy_(rates.new_tensor(unconditional_to_conditional_rates(chances)))
+        conditional = unconditional_to_conditional_rates(list(chances[: len(rates)]))
+        rates.copy_(rates.new_tensor(conditional))

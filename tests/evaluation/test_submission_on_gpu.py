@@ -157,4 +157,4 @@ def test_the_gate_passes_against_stock_with_accepted_drafts(sides, kind):
     assert verdict.passed, str(verdict)
     assert len(verdict.rows) >= 4
     assert [row.limit > 0 for row in verdict.acceptance] == [True] * 3
-    assert acceptance.overall(candidate.acceptance) > 0.5
+    assert acceptance.overall(candidate.acceptance[:3]) > 0.5

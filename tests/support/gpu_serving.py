@@ -52,9 +52,13 @@ def kernel_entries(receipts):
 
 
 def require_replays(receipts):
-    """Every rank has served steps from the graphs of `prompt_graph` and of `step_graph`."""
+    """Every rank has graphs for each draft length, and has replayed prompts and whole steps."""
     for receipt in (each for each in receipts if each["role"] == "worker"):
         prompts, steps = (receipt["patches"][name] for name in ("prompt_graph", "step_graph"))
         say(f"rank {receipt['rank']} replayed {prompts['launches']} and {steps['launches']}")
         assert "replay" in prompts["launches"], prompts
         assert set(steps["launches"]) == {"inputs", "verification", "drafts"}, steps
+        lengths = receipt["patches"]["draft_length"]
+        say(f"rank {receipt['rank']} has {lengths['notes']}")
+        assert not lengths["declined"], lengths
+        assert set(map(int, lengths["notes"]["full_graphs_up_to_requests"])) == {0, 1, 2, 3, 5, 7}

@@ -1,8 +1,9 @@
-"""`FOLDER`: a real engine answers the same requests with `step_graph` and without, and saves both.
+"""`FOLDER fixed|varied`: a real engine answers the same requests with `step_graph` and without.
 
 The engine steps in this process, so every run has the same batches and must have the same bits.
 """
 
+import itertools
 import json
 import os
 import random
@@ -16,6 +17,8 @@ from vllm import LLM, SamplingParams
 
 import glmpatch
 from glmpatch.checkpoint import configs, generated
+from glmpatch.scheduling import lengths
+from glmpatch.scheduling.drafts import DraftPolicy
 
 # Each is a batch. Its requests end one by one, so that every smaller batch runs too.
 SETTINGS = {
@@ -31,8 +34,16 @@ SETTINGS = {
     ],
 }
 
+# In place of the policy's choices, which rest on timings.
+LENGTHS = [3] * 6 + [7] * 5 + [1] * 4 + [0] * 2 + [5] * 4 + [2] * 3 + [3, 7, 7, 3, 0]
+
 
 def answers(llm):
+    with mock.patch.object(DraftPolicy, "choose", side_effect=itertools.cycle(LENGTHS)):
+        return generate(llm)
+
+
+def generate(llm):
     rng, found = random.Random(0), {}
     for name, requests in SETTINGS.items():
         prompts = [rng.choices(range(300, 19000), k=rng.randint(1, 300)) for _ in requests]
@@ -45,7 +56,8 @@ def answers(llm):
     return found
 
 
-def engine(folder):
+def engine(folder, is_varied):
+    chances = [0.8, 0.6, 0.4, 0.35, 0.3, 0.25, 0.2][: lengths.LONGEST if is_varied else 3]
     generated.write_folder(folder / "model", configs.model_config("mini-rank"))
     return LLM(
         str(folder / "model"),
@@ -60,11 +72,12 @@ def engine(folder):
         kv_cache_memory_bytes=200_000_000,
         speculative_config={
             "method": "mtp",
-            "num_speculative_tokens": 3,
+            "num_speculative_tokens": len(chances),
+            lengths.TABLE: lengths.table_of(3, []) if is_varied else None,
             "moe_backend": "triton",
             # Accepted drafts become the answer, so it shows them too.
             "rejection_sample_method": "synthetic",
-            "synthetic_acceptance_rates": [0.8, 0.6, 0.4],
+            "synthetic_acceptance_rates": chances,
         },
         compilation_config={
             "decode_cudagraph_capture_request_sizes": [1, 4, 8],
@@ -87,4 +100,5 @@ def compare(llm):
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    (folder / "answers.json").write_text(json.dumps(compare(engine(folder))))
+    found = compare(engine(folder, is_varied=sys.argv[2] == "varied"))
+    (folder / "answers.json").write_text(json.dumps(found))

@@ -1,0 +1,137 @@
+"""One side of `bench.drafts`: MODEL REPORT SIDE CASE..., under the protocol of `bench.step`."""
+
+import sys
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+import glmpatch
+from bench.drafts import CHANCES, COSTS, LENGTHS, USUAL
+from bench.step import Case
+from bench.step_engine import Engine, await_timing, await_turn
+from glmpatch.host.files import write_json
+from glmpatch.scheduling import lengths
+
+_SEATS, _SHARED_TOKENS = 64, 4032
+# A smaller batch needs more steps to show that acceptance has changed.
+_LEARNING_STEPS = {1: 384, 4: 192, 16: 96, 64: 64}
+_TIMED_STEPS = 128  # Whole rounds of the policy's probes.
+
+
+class Drafting(Engine):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, worker_cls="bench.serve_worker.ServingWorker", **kwargs)
+        core = self.llm.engine_core.engine_core
+        self.worker = core.model_executor.driver_worker.worker
+        self._policy = core.scheduler._drafts
+
+    def steered(self, kind: str, requests: int) -> tuple[float, list[int]]:
+        """The mean step, and each step's length. The policy comes from the case before."""
+        self._begin(kind, requests)
+        self._time_steps(_LEARNING_STEPS[requests])
+        chosen, choose = [], self._policy.choose
+
+        def noting(*args: Any) -> int:
+            chosen.append(choose(*args))
+            return chosen[-1]
+
+        with mock.patch.object(self._policy, "choose", noting):
+            step_us = self._time_steps(_TIMED_STEPS)
+        assert len(self.llm.step()) == requests, "not every request was in the batch"
+        return step_us, chosen
+
+    def pinned(self, requests: int) -> dict[int, list[float]]:
+        """Samples of the step's time, for each length that has graphs."""
+        self._begin("published", requests)
+        if self._policy is None:
+            return {USUAL: self._samples()}
+        found = {}
+        for length, most in lengths.most_requests(lengths.LONGEST, USUAL, _SEATS).items():
+            if requests <= most:
+                with mock.patch.object(self._policy, "choose", lambda *_, length=length: length):
+                    found[length] = self._samples()
+        return found
+
+    def drafts_us(self, requests: int) -> list[float]:
+        """The GPU's time for all drafts of a step."""
+        self.fill(Case(requests))
+        speculator, pairs = self.worker.model_runner.speculator, []
+        propose = speculator.propose
+
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            torch.cuda._sleep(2_000_000)  # Keeps the host ahead.
+            start.record()
+            drafts = propose(*args, **kwargs)
+            end.record()
+            pairs.append((start, end))
+            return drafts
+
+        self._time_steps(16)
+        with mock.patch.object(speculator, "propose", timed):
+            self._time_steps(64)
+        torch.cuda.synchronize()
+        return [start.elapsed_time(end) * 1e3 for start, end in pairs]
+
+    def _begin(self, kind: str, requests: int) -> None:
+        self._keep(0)
+        self.worker.accept(CHANCES[kind])
+        self.fill(Case(requests))
+
+    def _samples(self) -> list[float]:
+        self._time_steps(5)
+        return [self._time_steps(8) for _ in range(3)]
+
+
+def _lengths(model: str, report: Path, side: str, names: list[str]) -> dict[str, Any]:
+    count = lengths.LONGEST if side == "varied" else USUAL
+    drafting = {
+        "rejection_sample_method": "synthetic",
+        "synthetic_acceptance_rates": list(CHANCES["published"][:count]),
+        lengths.TABLE: lengths.table_of(USUAL, []) if side == "varied" else None,
+    }
+    engine = Drafting(
+        model,
+        [Case(_SEATS, drafts=count)],
+        drafting=drafting,
+        max_num_seqs=_SEATS,
+        enable_prefix_caching=True,
+        compilation_config={"prefill_cudagraph_capture_token_sizes": [512]},
+    )
+    engine.shared = list(range(300, 300 + _SHARED_TOKENS))
+    engine.fill(Case(1))
+    await_timing(report)
+    steered = names if side == "varied" else []
+    cache = engine.llm.vllm_config.cache_config
+    kv_tokens = cache.num_gpu_blocks * cache.block_size
+    return {
+        "steered": {name: engine.steered(*LENGTHS[name]) for name in steered},
+        # Last, or the policy would have learned from these steps.
+        "pinned": {n: engine.pinned(n) for n in sorted({LENGTHS[name][1] for name in names})},
+        "start_up": engine.worker.start_up_costs() | {"kv_tokens": kv_tokens},
+    }
+
+
+def _costs(model: str, report: Path, side: str, names: list[str]) -> dict[str, Any]:
+    cases = [Case(COSTS[name], drafts=USUAL) for name in names]
+    drafting = {"draft_lm_head_quantization": "fp8"} if side == "fp8_head" else {}
+    engine = Drafting(model, cases, True, drafting, kv_cache_memory_bytes=2**30)
+    engine.fill(cases[0])
+    await_timing(report)
+    found = {name: engine.drafts_us(COSTS[name]) for name in names}
+    if side == "draft_nvfp4":
+        assert not glmpatch.status()[side]["declined"], glmpatch.status()[side]
+    return found
+
+
+def main() -> None:
+    model, report, side, *names = sys.argv[1:]
+    await_turn()
+    measure = _costs if names[0] in COSTS else _lengths
+    write_json(Path(report), measure(model, Path(report), side, names))
+
+
+if __name__ == "__main__":
+    main()
