@@ -30,6 +30,7 @@ from bench.scheduler.calls import Call, Outcome
 from bench.scheduler.workloads import Setting, Trace
 from glmpatch.checkpoint.configs import model_config
 from glmpatch.patching import activation
+from glmpatch.scheduling.lengths import table_of
 from glmpatch.scheduling.records import SCHEDULER_PATCHES
 
 BLOCK = 64
@@ -59,15 +60,21 @@ def build_config(
     setting: Setting,
     dense: bool = False,
     offload_gib: float | None = None,
+    usual_drafts: int = 0,
     **scheduler_options: Any,
 ) -> Any:
-    """With `dense`, short prompts take vLLM's dense attention, as they do by default."""
+    """With `dense`, short prompts take vLLM's dense attention, as they do by default.
+
+    With `usual_drafts`, the setting's drafts are the launcher's longest, not a user's count.
+    """
     model, parallel = _model()[0], configs.ParallelConfig()
     speculative = None
     if setting.drafts:
+        table = table_of(usual_drafts, []) if usual_drafts else None
         speculative = configs.SpeculativeConfig(
             method="mtp",
             num_speculative_tokens=setting.drafts,
+            num_speculative_tokens_per_batch_size=table,
             target_model_config=model,
             target_parallel_config=parallel,
         )

@@ -1,8 +1,10 @@
 """vLLM's real scheduler, steered, in front of a modelled GPU."""
 
 import itertools
+import os
 import random
 import statistics
+from collections import Counter
 
 import pytest
 from hypothesis import given, settings
@@ -22,9 +24,11 @@ from bench.scheduler.workloads import ACCEPTANCE, Setting, Trace, score
 from glmpatch.errors import GlmpatchError
 from glmpatch.scheduling.binding import graphs as scheduler_graphs
 from glmpatch.scheduling.binding import scheduler, timed_chunks
+from glmpatch.scheduling.records import FIXED_COUNT
 from support.scheduling import engine_with, steps
 
 ALL = ("timed_chunks", "short_first", "draft_length")
+LAUNCHERS_DEFAULT = {"setting": Setting(["draft_length"], drafts=7), "usual_drafts": 3}
 
 
 def start_streams(engine, count):
@@ -164,6 +168,43 @@ def test_every_length_gets_graphs_for_every_batch_that_fits():
         assert scheduler_graphs.largest_graph_batches(config) == {0: 32, 1: 32, 2: 32, 3: 24, 5: 16}
 
 
+def lengths_under(engine, chances, streams):
+    engine.acceptance = chances
+    start_streams(engine, streams)
+    return Counter(each.num_spec_tokens_to_schedule for each in steps(engine, 450)[-200:])
+
+
+@pytest.mark.parametrize(("chance", "best"), [(0.99, 7), (0.0, 0)])
+def test_the_default_needs_no_variable_and_reaches_both_ends(chance, best):
+    with only_patches(["draft_length"]):
+        del os.environ["GLMPATCH_ENABLE"]
+        engine = Engine(**LAUNCHERS_DEFAULT)
+    assert lengths_under(engine, [chance] * 7, streams=1)[best] > 180
+
+
+def test_a_given_count_stays_fixed_unless_the_patch_is_asked_for():
+    with only_patches(["draft_length"]):
+        del os.environ["GLMPATCH_ENABLE"]
+        engine = Engine(Setting(["draft_length"], drafts=5))
+        assert glmpatch.status()["draft_length"]["declined"] == [FIXED_COUNT]
+    assert lengths_under(engine, ACCEPTANCE["collapsed"], streams=2) == {5: 200}
+
+
+def test_without_the_patch_the_default_is_three():
+    with only_patches([]):
+        engine = Engine(**LAUNCHERS_DEFAULT)
+    assert lengths_under(engine, [0.99] * 7, streams=2) == {3: 200}
+
+
+def test_only_the_usual_length_gets_graphs_for_every_seat():
+    with only_patches(["draft_length"]):
+        config = build_config(**LAUNCHERS_DEFAULT, max_num_seqs=256)
+        assert config.get_decode_cudagraph_query_lens(8) == {
+            **{1: 16, 2: 64, 3: 16},
+            **{4: 256, 6: 64, 8: 64},
+        }
+
+
 def test_a_users_own_table_of_lengths_wins():
     with only_patches(["draft_length"]):
         config = build_config(Setting(drafts=5))
@@ -207,7 +248,11 @@ def test_the_draft_length_declines_alone_and_changes_nothing(part, field, value,
     assert (patch, reason in found) == ("draft_length", True)
 
 
-def test_the_draft_length_stays_fixed_where_the_workers_lack_a_graph(monkeypatch):
+@pytest.mark.parametrize(
+    ("options", "fixed"),
+    [({"setting": Setting(["draft_length"], drafts=5)}, 5), (LAUNCHERS_DEFAULT, 3)],
+)
+def test_the_draft_length_stays_fixed_where_the_workers_lack_a_graph(monkeypatch, options, fixed):
     reason = "1 requests with 2 drafts have no full CUDA graph for the later drafts"
 
     def after_the_workers_answer(*args, **kwargs):
@@ -217,11 +262,9 @@ def test_the_draft_length_stays_fixed_where_the_workers_lack_a_graph(monkeypatch
 
     monkeypatch.setattr("bench.scheduler.simulation.build_config", after_the_workers_answer)
     with only_patches(["draft_length"]):
-        engine = Engine(Setting(["draft_length"], drafts=5))
+        engine = Engine(**options)
         assert glmpatch.status()["draft_length"]["declined"] == [reason]
-    engine.acceptance = ACCEPTANCE["collapsed"]
-    start_streams(engine, 2)
-    assert {each.num_spec_tokens_to_schedule for each in steps(engine, 100)} == {5}
+    assert lengths_under(engine, [0.0] * 7, streams=2) == {fixed: 200}
 
 
 def test_without_mtp_the_draft_length_says_so_and_the_others_work():
@@ -230,7 +273,8 @@ def test_without_mtp_the_draft_length_says_so_and_the_others_work():
         assert [glmpatch.status()[name]["declined"] for name in ALL] == [[], [], ["MTP is off"]]
 
 
-def test_only_vllms_own_offloading_leaves_the_patches_on():
+def test_only_vllms_own_offloading_leaves_the_patches_on(monkeypatch):
+    monkeypatch.setenv("GLMPATCH_ENABLE", "draft_length")
     config = build_config(Setting(drafts=3), offload_gib=1)
     assert scheduler.patch_obstacles(config) == {}
     config.scheduler_config.max_num_inflight_kv_loads = 4

@@ -1,0 +1,76 @@
+"""Where the launcher lets `draft_length` choose among longer drafts, and where 3 stay."""
+
+import json
+
+import pytest
+
+from glmpatch.checkpoint import configs, generated
+from glmpatch.host.gpus import ASSUMABLE
+from glmpatch.scheduling.lengths import TABLE, usual_length
+from glmpatch.serving.arguments import preview_command
+from glmpatch.serving.draft_lengths import with_draft_lengths
+from glmpatch.serving.flags import settings_of
+from glmpatch.serving.speculation import SPECULATIVE
+from support.launching import launch, printed_json
+
+B200, H200 = ASSUMABLE["b200"], ASSUMABLE["h200"]
+
+
+@pytest.fixture
+def model(tmp_path):
+    generated.write_folder(tmp_path, configs.model_config("rank"))
+    return tmp_path
+
+
+def drafts_of(model, words, gpu=B200):
+    command = preview_command(model, ["-tp", "1", *words], [gpu])
+    varied = with_draft_lengths(command, [gpu], {})
+    return settings_of(varied.flags, SPECULATIVE), varied.notes[len(command.notes) :]
+
+
+@pytest.mark.parametrize("words", [[], ["--enable-mtp"], ["-sc.moe_backend=triton"]])
+def test_without_a_count_there_is_room_for_seven_and_vllm_alone_would_draft_three(model, words):
+    settings, notes = drafts_of(model, words)
+    assert (settings["num_speculative_tokens"], notes) == (7, ())
+    assert [length for *_, length in settings[TABLE]] == [usual_length(settings[TABLE])] == [3]
+
+
+@pytest.mark.parametrize(
+    ("words", "count"),
+    [
+        (["--spec-tokens", "3"], 3),
+        (["--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": 5})], 5),
+        (["--speculative-config.num_speculative_tokens=2"], 2),
+        (["--no-enable-mtp"], None),
+    ],
+)
+def test_a_users_count_stays_without_a_word(model, words, count):
+    settings, notes = drafts_of(model, words)
+    assert (settings.get("num_speculative_tokens"), TABLE in settings, notes) == (count, False, ())
+
+
+@pytest.mark.parametrize(
+    ("words", "gpu", "cause"),
+    [
+        ("--enforce-eager", B200, "--enforce-eager"),
+        ("--max-num-seqs 1", B200, "--max-num-seqs 1"),
+        ("--no-async-scheduling", B200, "async-scheduling"),
+        ("--speculative-config.draft_sample_method=probabilistic", B200, "draft_sample_method"),
+        ("--gpu-memory-utilization 0.45 --max-model-len 64k", B200, "tokens of KV cache"),
+        ("--max-model-len 500k", H200, "tokens of KV cache"),
+    ],
+)
+def test_three_stay_and_a_note_names_the_cause(model, words, gpu, cause):
+    settings, (note,) = drafts_of(model, words.split(), gpu)
+    assert (settings["num_speculative_tokens"], TABLE in settings) == (3, False)
+    assert note.startswith("MTP keeps to 3 drafts: ") and cause in note
+
+
+@pytest.mark.parametrize(
+    ("variables", "count"),
+    [({}, 7), ({"GLMPATCH": "off"}, 3), ({"GLMPATCH_DISABLE": "draft_length"}, 3)],
+)
+def test_the_launcher_raises_the_count_only_with_the_patch(model, variables, count):
+    words = ["-tp", "1", "--max-num-seqs", "8", "--max-model-len", "8k"]
+    argv = printed_json(launch(*words, MODEL_PATH=model, PORT=8000, DRY_RUN=1, **variables))
+    assert json.loads(argv[argv.index(SPECULATIVE) + 1])["num_speculative_tokens"] == count
