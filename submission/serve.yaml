@@ -15,7 +15,7 @@ enable-prefix-caching: true
 reasoning-parser: glm45
 tool-call-parser: glm47
 enable-auto-tool-choice: true
-# Used only when the checkpoint has the MTP layer.
+# Used only when the checkpoint has the MTP layer. `draft_length` varies this number, up to 7.
 speculative-config:
   method: mtp
   num_speculative_tokens: 3

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from glmpatch.scheduling.cost import CostModel
 from glmpatch.scheduling.step import Step
 
-_PROBE_EVERY = 64  # steps
-_FIRST_ROUNDS = 2
+_PROBE_EVERY = 32  # steps
+_FIRST_STEPS = 3  # of each length, in a batch of a new size
+_STALE = 0.5  # a timing's weight
 _CHOOSE_EVERY = 5  # steps; cost and acceptance are averages over many more
 _KEEP = 0.99
 _TIMED_STEPS = 32  # the most that a length's mean time stands for
@@ -62,6 +63,8 @@ class DraftPolicy:
         self._lengths: dict[int, list[int]] = {}  # by batch size
         self._cost = CostModel(size=5, memory=512)
         self._timings: dict[tuple[int, int], _Timing] = defaultdict(_Timing)
+        self._tried: Counter[int] = Counter()  # steps, by size of batch
+        self._replayed: set[tuple[int, int]] = set()
         # By draft position: how often all earlier drafts were accepted, and then this one too.
         self._reached = [0.0] * max(most_requests)
         self._accepted = [0.0] * max(most_requests)
@@ -70,12 +73,15 @@ class DraftPolicy:
 
     def observe_time(self, step: Step, seconds: float) -> None:
         """For a step with no prefill."""
+        shape = _batch_class(step.decodes), step.drafted_before
+        if shape not in self._replayed:  # A graph's first replay also uploads it.
+            self._replayed.add(shape)
+            return
         features = _features(step.decode_tokens, step.decode_context, step.drafted_before)
         self._cost.observe(features, seconds)
         fit = self._cost.predict(features)
         if self._cost.trusted and fit / _OUTLIER < seconds < fit * _OUTLIER:
-            timing = self._timings[_batch_class(step.decodes), step.drafted_before]
-            timing.add(step, seconds, self._steps)
+            self._timings[shape].add(step, seconds, self._steps)
 
     def observe_drafts(self, outcomes: Sequence[tuple[int, int]]) -> None:
         """One step's (drafted, accepted) for each request."""
@@ -93,17 +99,26 @@ class DraftPolicy:
             lengths = [length for length, most in self._most_requests.items() if requests <= most]
             lengths = self._lengths[requests] = lengths or self._without_graphs
         self._steps += 1
-        if self._steps <= _FIRST_ROUNDS * len(lengths):
-            return lengths[-1 - self._steps % len(lengths)]
-        # Probes keep the other lengths' costs, and the later positions' acceptance, up to date.
-        probe, phase = divmod(self._steps, _PROBE_EVERY)
-        if phase == 0:
-            return lengths[probe % len(lengths)]
-        if phase == _PROBE_EVERY // 2:
-            return lengths[-1]
+        size = _batch_class(requests)
+        if (tried := self._tried[size] // _FIRST_STEPS) < len(lengths):
+            self._tried[size] += 1
+            return lengths[-1 - tried]
         if self._steps % _CHOOSE_EVERY == 0 or self._chosen[0] != requests:
             self._chosen = requests, self._fastest(lengths, requests, context)
-        return self._chosen[1]
+        return self._chosen[1] if self._steps % _PROBE_EVERY else self._probe(lengths, size)
+
+    def _probe(self, lengths: list[int], size: int) -> int:
+        """In turn, the chosen length's neighbours, and those whose time is hardly known.
+
+        A neighbour costs little, and the longer one shows a change in a later draft's acceptance.
+        """
+        at = lengths.index(self._chosen[1])
+        due = [
+            length
+            for index, length in enumerate(lengths)
+            if abs(index - at) == 1 or self._timings[size, length].weight(self._steps) < _STALE
+        ] or lengths
+        return due[self._steps // _PROBE_EVERY % len(due)]
 
     def _fastest(self, lengths: list[int], requests: int, context: float) -> int:
         """The longest of those with the least seconds a token."""

@@ -25,8 +25,9 @@ def with_draft_lengths(
     command: ServeCommand, gpus: Sequence[Gpu], environment: Mapping[str, str]
 ) -> ServeCommand:
     """For a server that has the patch on. `gpus` are as for `build_command`."""
-    if command.drafts_are_given or not (usual := draft_tokens(command.flags)):
+    if _NAME in argument_obstacles(command, environment) or command.drafts_are_given:
         return command
+    usual = draft_tokens(command.flags)
     settings = settings_of(command.flags, SPECULATIVE)
     wider = {"num_speculative_tokens": lengths.LONGEST, lengths.TABLE: lengths.table_of(usual, [])}
     drafts = flag(SPECULATIVE, json.dumps(settings | wider))
@@ -36,8 +37,7 @@ def with_draft_lengths(
     others = sorted(settings.keys() - _INDIFFERENT_KEYS)
     chunk = number(flags, "--max-num-batched-tokens") or 0
     cause = (
-        argument_obstacles(varied, environment).get(_NAME)
-        or (others and f"{SPECULATIVE} sets {others[0]}")
+        (others and f"{SPECULATIVE} sets {others[0]}")
         or (is_on(flags, "--enforce-eager") and "--enforce-eager leaves them no graphs")
         or (0 < chunk <= lengths.LONGEST + 1 and "--max-num-batched-tokens leaves no room")
         or _memory_obstacle(command, varied, gpu._replace(free_bytes=None))

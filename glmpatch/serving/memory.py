@@ -41,7 +41,8 @@ _ACTIVATIONS_PER_VALUE = 70  # bytes, per batched token and hidden channel
 _GRAPHS_PER_LAYER = 2**25
 # Those of prompt_graph and step_graph: with them, `rank` left 0.4 GiB less free on an H200.
 _OUR_GRAPHS_PER_LAYER = 0.4 * _GIB / 79
-_DRAFT_LENGTHS_PER_LAYER = 1.0 * _GIB / 79
+# With graphs for the default's other lengths, it had 0.4 GiB more of graphs and 0.1 of buffers.
+_DRAFT_LENGTHS_PER_LAYER = 0.5 * _GIB / 79
 
 
 class NotCoveredError(Exception):

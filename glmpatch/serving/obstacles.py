@@ -52,7 +52,7 @@ def argument_obstacles(command: ServeCommand, environment: Mapping[str, str]) ->
         for cause in causes:
             found = dict.fromkeys(names, f"{cause} is not covered") | found
     is_varied = usual_length(settings_of(command.flags, SPECULATIVE).get(TABLE))
-    if not (is_varied or is_asked_for("draft_length", environment)):
+    if command.drafts_are_given and not (is_varied or is_asked_for("draft_length", environment)):
         found.setdefault("draft_length", FIXED_COUNT)
     return found
 

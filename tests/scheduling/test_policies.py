@@ -155,7 +155,7 @@ STEP_MS = {
 CHANCES = (0.84, 0.66, 0.49, 0.34, 0.28)
 
 
-def share_of_best_speed(policy, requests, steps, rng, stalls=()):
+def share_of_best_speed(policy, requests, steps, rng, stalls=(), chances=CHANCES):
     """Serves a batch with two steps in flight. Compares with the best fixed length."""
     costs, in_flight, lengths = STEP_MS[requests], [], []
     for index in range(steps):
@@ -166,10 +166,10 @@ def share_of_best_speed(policy, requests, steps, rng, stalls=()):
             step = Step(requests, requests * (length + 1), 1000, 0, 0, length)
             policy.observe_time(step, seconds + 2 * (index in stalls))
             draws = [rng.random() for _ in range(requests)]
-            policy.observe_drafts([(length, sum(d < c for c in CHANCES[:length])) for d in draws])
+            policy.observe_drafts([(length, sum(d < c for c in chances[:length])) for d in draws])
 
     def speed(lengths):
-        return sum(1 + sum(CHANCES[:each]) for each in lengths) / sum(map(costs.get, lengths))
+        return sum(1 + sum(chances[:each]) for each in lengths) / sum(map(costs.get, lengths))
 
     return speed(lengths) / max(speed([length]) for length in costs)
 
@@ -180,3 +180,17 @@ def test_each_batch_finds_its_best_length_whatever_ran_before(batches, stalls):
     policy, rng = DraftPolicy(dict.fromkeys(STEP_MS[1], 32)), random.Random(0)
     for requests in batches:
         assert share_of_best_speed(policy, requests, 600, rng, stalls) > 0.97
+
+
+@pytest.mark.parametrize("requests", [4, 16])
+def test_probes_cost_little_while_no_draft_is_accepted_and_notice_a_recovery(requests):
+    policy, rng = DraftPolicy(dict.fromkeys(STEP_MS[1], 32)), random.Random(0)
+    for chances in ((0,) * 5, CHANCES):
+        share_of_best_speed(policy, requests, 200, rng, chances=chances)
+        assert share_of_best_speed(policy, requests, 1000, rng, chances=chances) > 0.975
+
+
+def test_every_length_is_probed_where_prompts_leave_no_step_to_time():
+    policy = DraftPolicy(dict.fromkeys(STEP_MS[1], 32))
+    chosen = [policy.choose(4, 1000) for _ in range(400)]
+    assert set(chosen[200:]) == set(STEP_MS[1])

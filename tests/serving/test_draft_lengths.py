@@ -42,9 +42,11 @@ def test_without_a_count_there_is_room_for_seven_and_vllm_alone_would_draft_thre
         (["--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": 5})], 5),
         (["--speculative-config.num_speculative_tokens=2"], 2),
         (["--no-enable-mtp"], None),
+        (["--max-num-seqs", "1"], 3),
+        (["--no-async-scheduling"], 3),
     ],
 )
-def test_a_users_count_stays_without_a_word(model, words, count):
+def test_a_users_count_stays_and_so_does_ours_where_the_patch_declines(model, words, count):
     settings, notes = drafts_of(model, words)
     assert (settings.get("num_speculative_tokens"), TABLE in settings, notes) == (count, False, ())
 
@@ -53,10 +55,8 @@ def test_a_users_count_stays_without_a_word(model, words, count):
     ("words", "gpu", "cause"),
     [
         ("--enforce-eager", B200, "--enforce-eager"),
-        ("--max-num-seqs 1", B200, "--max-num-seqs 1"),
-        ("--no-async-scheduling", B200, "async-scheduling"),
         ("--speculative-config.draft_sample_method=probabilistic", B200, "draft_sample_method"),
-        ("--gpu-memory-utilization 0.45 --max-model-len 64k", B200, "tokens of KV cache"),
+        ("--gpu-memory-utilization 0.42 --max-model-len 64k", B200, "tokens of KV cache"),
         ("--max-model-len 500k", H200, "tokens of KV cache"),
     ],
 )

@@ -10,8 +10,9 @@ from glmpatch.evaluation import demo
 from glmpatch.evaluation.benchmark import stock, sweep
 from glmpatch.patching.builtin import RECEIPTS_VARIABLE
 from glmpatch.patching.receipt_files import read_receipts, writer_of
-from glmpatch.scheduling.records import SCHEDULER_PATCHES
+from glmpatch.scheduling.records import FIXED_COUNT, SCHEDULER_PATCHES
 from glmpatch.serving.arguments import build_command
+from glmpatch.serving.draft_lengths import with_draft_lengths
 from glmpatch.serving.flags import parse_flags
 from glmpatch.serving.obstacles import switched_off
 from support.launching import ROOT, printed_json, run
@@ -101,7 +102,7 @@ DEFAULTS = {
     "memory": 0.92,
     "async": True,
     "prefix_caching": True,
-    "drafts": ["mtp", 3],
+    "drafts": ["mtp", 7],
     "draft_moe": None,
     "moe": "auto",
     "graphs": [1, 2, 3],
@@ -127,7 +128,8 @@ def command_for(model, line):
     words = line.split() if isinstance(line, str) else line
     variables = dict(word.split("=") for word in words if word.startswith("VLLM_"))
     words = [word for word in words if not word.startswith("VLLM_")]
-    return build_command(words, {"PORT": "8123", "MODEL_PATH": str(model)}), variables
+    command = build_command(words, {"PORT": "8123", "MODEL_PATH": str(model)})
+    return with_draft_lengths(command, [], variables), variables
 
 
 @pytest.fixture(scope="module")
@@ -167,6 +169,8 @@ def test_the_launcher_names_what_the_patches_decline(vllm, model, line):
     command, variables = command_for(model, line)
     patches = ["indexer", *(patch.name for patch in SCHEDULER_PATCHES)]
     named = switched_off(command, patches, [], variables)
+    if kept := [note for note in command.notes if note.startswith("MTP keeps to")]:
+        (named["draft_length"],) = kept
     assert named.keys() == found["declines"].keys(), (named, found["declines"])
     option = next(iter(variables), None) or parse_flags(line.split())[0].option
     assert all(option.removeprefix("--") in cause for cause in named.values())
@@ -186,6 +190,7 @@ def test_the_defaults(vllm):
 
 def test_a_circulating_recipe(vllm):
     assert vllm["configs"]["recipe"] == DEFAULTS | {
+        "declines": {"draft_length": FIXED_COUNT},
         "moe": "flashinfer_cutlass",
         "drafts": ["mtp", 5],
         "chunk": 16000,

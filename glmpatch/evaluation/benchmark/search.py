@@ -45,6 +45,8 @@ def axes(target: Target, asked: Mapping[str, Sequence[str]]) -> list[Axis]:
     current = stock.served_values(target) | {"GLMPATCH": "on"} | dict(os.environ)
     current |= {patch.name: "on" if patch.name in on else "off" for patch in PATCHES}
     if asked:
+        if "draft_length" in on and not stock.is_pinned(target, DRAFTS_FLAG):
+            current.pop(DRAFTS_FLAG, None)  # The default varies, so every fixed number is new.
         return [
             Axis(name, [[value] for value in values if value != current.get(name)])
             for name, values in asked.items()
