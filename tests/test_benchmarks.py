@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from bench import instructions, layers, recording, step
+from bench import drafts, host, instructions, layers, recording, step
 from glmpatch.checkpoint.configs import model_config
 from glmpatch.errors import GlmpatchError
 
@@ -72,13 +72,22 @@ def test_a_compiled_loop_converts_the_weights_that_its_config_gives_a_thread():
     assert found["registers"] > 0
 
 
-@pytest.mark.parametrize("module", [layers, step, instructions])
+@pytest.mark.parametrize("module", [layers, step, instructions, drafts, host])
 def test_recorded_results_are_of_cases_that_exist(module):
     benchmark, cases = module.__name__.removeprefix("bench."), module.CASES
     paths = list((ROOT / "bench" / "results").glob(f"{benchmark}-*.json"))
     assert paths
     for row in (row for path in paths for row in json.loads(path.read_bytes())):
         assert row["case"] in cases and row["format"] == recording.FORMAT
+
+
+def test_the_varied_length_is_compared_by_token_with_the_best_fixed_one():
+    name, start_up = "drafts/collapsed_b1", {"start_up": {}}
+    varied = {"pinned": {"1": {"0": [100], "3": [204]}}, "steered": {name: [101, [0, 3]]}}
+    fixed = {"pinned": {"1": {"3": [153]}}}
+    row = drafts.length_row(name, {"varied": varied | start_up, "fixed": fixed | start_up})
+    assert (row["rival"], row["stock_us"], row["glmpatch_us"]) == ("0 drafts", 100, 100)
+    assert (row["fixed_us"], row["usual_us"]) == ({0: 100, 3: 150}, 150)
 
 
 SIDE = """

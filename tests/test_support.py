@@ -16,6 +16,7 @@ from glmpatch.serving import memory
 from glmpatch.serving.arguments import preview_command
 from glmpatch.serving.doctor.checks import examine_model
 from glmpatch.serving.doctor.machine import node_gpus
+from glmpatch.serving.draft_lengths import with_draft_lengths
 from glmpatch.serving.flags import value_of
 from glmpatch.serving.obstacles import switched_off
 
@@ -37,6 +38,7 @@ def start(folder, gpu, arguments="", config=None):
     """The launcher's command for the whole model, and the patches that it switches off."""
     generated.write_folder(folder, config or configs.model_config("full"))
     command = preview_command(folder, arguments.split(), gpus := node_gpus(gpu))
+    command = with_draft_lengths(command, gpus, {})
     return command, set(switched_off(command, [patch.name for patch in PATCHES], gpus, {}))
 
 

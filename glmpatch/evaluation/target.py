@@ -28,6 +28,7 @@ from glmpatch.serving.arguments import parse_port, preview_command
 from glmpatch.serving.at_work import AtWork, at_work
 from glmpatch.serving.doctor import check_command
 from glmpatch.serving.doctor.machine import node_gpus
+from glmpatch.serving.draft_lengths import with_draft_lengths
 from glmpatch.serving.environment import REQUIRE
 from glmpatch.serving.process import ServerStartError, running_server
 from glmpatch.serving.registry import running_nodes
@@ -129,6 +130,7 @@ class Target:
         assume = os.environ.get(ASSUME_VARIABLE)
         gpus = node_gpus(assume) if assume else []
         command = preview_command(self.model, [f"--port={self.port or 8000}", *args], gpus)
+        command = with_draft_lengths(command, gpus, os.environ)
         ranks = command.ranks
         if assume:
             if len(ranks) > len(gpus):

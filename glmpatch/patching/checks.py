@@ -43,12 +43,12 @@ def check_patches(patches: Sequence[Patch]) -> None:
             f"Install vllm=={VLLM_VERSION}, or set GLMPATCH=off to run stock vLLM."
         )
     index = SourceIndex()
-    problems = [
-        f"\n  {target} {problem} (patch {patch.name})"
+    problems = {
+        (str(target), problem): f"\n  {target} {problem} (patch {patch.name})"
         for patch in patches
         for target in patch.targets
         if (problem := _problem(target, index))
-    ]
+    }.values()  # Patches may share a target.
     if problems:
         raise IncompatibleVllmError(
             f"this vLLM differs from the {VLLM_VERSION} release, so no patch was applied:"

@@ -7,6 +7,8 @@ from dataclasses import replace
 from glmpatch.checkpoint.config_reader import read_config
 from glmpatch.errors import GlmpatchError
 from glmpatch.host.gpus import ASSUMABLE, BLACKWELL, Gpu
+from glmpatch.patches import PATCHES
+from glmpatch.patching.settings import selected
 from glmpatch.scheduling import lengths
 from glmpatch.serving import memory
 from glmpatch.serving.arguments import ServeCommand
@@ -24,8 +26,11 @@ _MOST_OF_THE_CACHE = 0.024
 def with_draft_lengths(
     command: ServeCommand, gpus: Sequence[Gpu], environment: Mapping[str, str]
 ) -> ServeCommand:
-    """For a server that has the patch on. `gpus` are as for `build_command`."""
-    if _NAME in argument_obstacles(command, environment) or command.drafts_are_given:
+    """The command with room for them, if the patch will work. `gpus` are as for `build_command`."""
+    is_on_offer = any(patch.name == _NAME for patch in selected(PATCHES))
+    if not is_on_offer or command.drafts_are_given:
+        return command
+    if _NAME in argument_obstacles(command, environment):
         return command
     usual = draft_tokens(command.flags)
     settings = settings_of(command.flags, SPECULATIVE)

@@ -55,10 +55,9 @@ def launch(words: Sequence[str]) -> int:
     known_vllm, fallback = _check_vllm(rules)
     # What is free during a dry run says nothing about the start.
     gpus = [gpu._replace(free_bytes=None) if is_dry_run else gpu for gpu in visible_gpus()]
-    command = stock = build_command(words, os.environ, refuse_unknown=known_vllm, gpus=gpus)
+    stock = build_command(words, os.environ, refuse_unknown=known_vllm, gpus=gpus)
+    command = with_draft_lengths(stock, gpus, os.environ)
     patches = [patch.name for patch in settings.selected(PATCHES)]
-    if "draft_length" in patches:
-        command = with_draft_lengths(command, gpus, os.environ)
     obstacles = switched_off(command, patches, gpus, os.environ)
     for line in (*command.notes, *obstacle_lines(obstacles)):
         say(line)

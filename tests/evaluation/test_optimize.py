@@ -15,7 +15,7 @@ from support.launching import write_model
 
 WORDS = ["--model", "m", "--out", "out", "--quick", "--workloads", "single"]
 CORRECT = {"context": 700, "error": lambda context, decode, batch: 0.002}
-DRAFTS = ["--search", "spec-tokens=3,2"]
+DRAFTS = ["--search", "spec-tokens=2"]
 
 
 @pytest.fixture
@@ -43,6 +43,13 @@ def test_from_search_to_settings_with_real_requests(launches, capsys):
     assert SettingsFile.load(Path("out")).arguments[:2] == ["--max-num-seqs", "8"]
     assert "The gate passed" in Path("out/report.html").read_text()
     assert not [path for path in Path("out").iterdir() if "hush" in path.read_text()]
+
+
+def test_three_drafts_are_tried_when_asked_for_only_if_the_default_varies(launches, monkeypatch):
+    target, asked = Target(Path(), "m"), {"spec-tokens": ["3", "2"]}
+    assert search.axes(target, asked)[0].paths == [["3"], ["2"]]
+    monkeypatch.setenv("GLMPATCH_DISABLE", "draft_length")
+    assert search.axes(target, asked)[0].paths == [["2"]]
 
 
 def test_it_climbs_to_the_best_settings_and_confirms_them_on_other_prompts(launches, monkeypatch):
@@ -104,7 +111,7 @@ def test_without_a_gain_it_says_so_and_writes_the_better_stock(
 
     modelled_load.by_settings(monkeypatch, launches, latency_ms)
     launches.kernels = kernels
-    assert optimize.main([*WORDS, "--search", "spec-tokens=3"]) == 0
+    assert optimize.main([*WORDS, "--search", "moe=on"]) == 0
     printed = capsys.readouterr().out
     assert outcome in printed
     assert "is faster than" not in printed
@@ -116,7 +123,7 @@ def test_without_a_gain_it_says_so_and_writes_the_better_stock(
 
 def test_no_settings_and_no_figures_are_written_when_the_gate_fails(launches, capsys):
     launches.patched = CORRECT | {"error": lambda context, decode, batch: 0.5}
-    assert optimize.main([*WORDS, "--repeats", "2", "--search", "spec-tokens=3"]) == 1
+    assert optimize.main([*WORDS, "--repeats", "2", "--search", "moe=on"]) == 1
     assert "failed the gate" in capsys.readouterr().err
     written = {path.name for path in Path("out").iterdir()}
     assert not {"settings.json", "results.json", "report.html"} & written
@@ -124,9 +131,9 @@ def test_no_settings_and_no_figures_are_written_when_the_gate_fails(launches, ca
 
     # Once it is mended, only the winner and the closing baseline are left to start.
     launches.patched, launches.started = CORRECT, []
-    assert optimize.main([*WORDS, "--repeats", "2", "--search", "spec-tokens=3"]) == 0
+    assert optimize.main([*WORDS, "--repeats", "2", "--search", "moe=on"]) == 0
     assert [side for side, _ in launches.started] == ["patched", "stock"]
-    assert optimize.main([*WORDS, "--repeats", "2", "--search", "spec-tokens=3"]) == 0
+    assert optimize.main([*WORDS, "--repeats", "2", "--search", "moe=on"]) == 0
     assert len(launches.started) == 2
     assert json.loads(Path("out/verify.json").read_text())["passed"]
 
@@ -134,7 +141,7 @@ def test_no_settings_and_no_figures_are_written_when_the_gate_fails(launches, ca
     assert "other settings (arguments)" in capsys.readouterr().err
     reference = Path("out/reference.json").read_text()
     launches.started = []
-    again = ["--out", "again", "--reference", "out", "--search", "spec-tokens=3", "--repeats", "1"]
+    again = ["--out", "again", "--reference", "out", "--search", "moe=on", "--repeats", "1"]
     assert optimize.main([*WORDS, *again]) == 0
     assert [side for side, _ in launches.started] == ["patched", "stock", "stock", "patched"]
     assert Path("again/reference.json").read_text() == reference

@@ -78,8 +78,9 @@ def full_graphs(ops_by_tokens):
         tokens: cudagraph_utils.BatchExecutionDescriptor(CUDAGraphMode.FULL, tokens, tokens // 4)
         for tokens in ops_by_tokens
     }
-    unused = "device pool ubatch_runner vllm_config _max_full_descs_to_capture _capture_mem_samples"
+    unused = "device pool ubatch_runner _max_full_descs_to_capture _capture_mem_samples"
     vars(manager).update(dict.fromkeys(unused.split()))
+    manager.vllm_config = SimpleNamespace(speculative_config=None)
     manager.graphs, manager._capture_descs = {}, {CUDAGraphMode.FULL: list(descs.values())}
     manager.capture(lambda desc: lambda mode: launch(*ops_by_tokens[desc.num_tokens]))
     return {tokens: lambda d=desc: manager.run_fullgraph(d) for tokens, desc in descs.items()}

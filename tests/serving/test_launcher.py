@@ -143,7 +143,7 @@ def test_serves_mini_rank_with_both_kernels(tmp_path):
     with running_server(str(tmp_path), args=demo._SERVER_ARGUMENTS, timeout_s=900) as server:
         body = {"prompt": "Hello", "max_tokens": 8, "ignore_eos": True}
         answer = Client(server.url).json("/v1/completions", body)
-        _engine, worker = server.receipts()
+        (worker,) = (each for each in server.receipts() if each["role"] == "worker")
     assert (answer["model"], answer["usage"]["completion_tokens"]) == ("glm-5.2-nvfp4", 8)
     for name in ("moe", "sparse_mla"):
         assert worker["patches"][name]["launches"], worker["patches"][name]["declined"]

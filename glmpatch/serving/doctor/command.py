@@ -117,9 +117,7 @@ def _examine_start(
                 f"checkpoint: {model.name} at {model.revision or 'main'}, from its config and "
                 f"index alone. Its tokenizer, shapes and scales can be checked once it is fetched."
             )
-        command = preview_command(name, args.vllm_args, gpus)
-        if "draft_length" in patches:
-            command = with_draft_lengths(command, gpus, os.environ)
+        command = with_draft_lengths(preview_command(name, args.vllm_args, gpus), gpus, os.environ)
         yield from command.notes
         obstacles = switched_off(command, patches, gpus, os.environ)
         yield from (Finding(False, line) for line in obstacle_lines(obstacles))
