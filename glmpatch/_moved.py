@@ -19,7 +19,7 @@ MOVED = {
     "ops.projections.trial:OutputTrial": "ops.o_proj.trial:OutputTrial",
     "patches.indexer": "ops.indexer.adapter",
     "patches.kernel_records": "patches.records",
-    "patches.records:INDEXER_PARAMETERS": "ops.indexer:INDEXER_PARAMETERS",
+    "patches.records:INDEXER_PARAMETERS": "ops.targets:INDEXER_PARAMETERS",
     "patches.records:KERNEL_PATCHES": "patches:KERNEL_PATCHES",
     "patches.moe": "ops.moe.adapter",
     "patches.o_proj": "ops.o_proj.adapter",

@@ -12,7 +12,8 @@ from pathlib import Path
 from glmpatch.cloud.jobs import run_child, save_files
 
 # Each is a module of `bench`, and the first word of its cases. `bench.layers` has all other cases.
-_ON_A_RANK = ("step", "serve", "host")
+_ON_A_RANK = ("step", "serve", "host", "ranks")
+_ONLY_IF_NAMED = ("ranks",)  # Its figures are modelled.
 _WITH_SERVERS = ("serve", "host")
 
 
@@ -24,6 +25,8 @@ def commands(cases: Sequence[str], out: Path, *, tests: bool) -> dict[str, list[
     for name in _ON_A_RANK:
         patterns[name] = [case for case in cases if fnmatchcase(name, kinds[case])]
     for name, chosen in patterns.items():
+        if name in _ONLY_IF_NAMED and name not in kinds.values():
+            continue
         if chosen or not cases:
             selection = ["--cases", *chosen] if chosen else []
             logs = ["--logs", str(out)] if name in _WITH_SERVERS else []

@@ -138,6 +138,8 @@ def make_plan(model: Path, args: Sequence[str]) -> None:
     obstacles = switched_off(command, patches, gpus, os.environ)
     rules = StartRules.from_environment(PATCHES)
     rules.check(command, patches, obstacles)
-    has_ops = any(name in OPS and name not in obstacles for name in patches)
-    if has_ops and not planning.plan_for_command(command, rules.required):
+    # The trial of the others needs the whole node, and so waits for its first start.
+    ops = {name for name, op in OPS.items() if not op.exchanges}
+    required = [name for name in rules.required if name in ops]
+    if ops & {*patches} - {*obstacles} and not planning.plan_for_command(command, required):
         raise GlmpatchError("No plan could be made; the reason is above.")

@@ -13,10 +13,13 @@ __all__ = ["CACHE_FORMATS", "OPS", "Op"]
 _NAMES = (
     "moe",
     "sparse_mla",
+    "split_attention",
     "indexer",
+    "split_indexer",
     "projections",
     "o_proj",
     "prompt_graph",
+    "all_reduce",
 )
 
 OPS: dict[str, Op] = {name: importlib.import_module(f"{__name__}.{name}").OP for name in _NAMES}

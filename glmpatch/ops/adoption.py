@@ -68,6 +68,14 @@ class Slot(Generic[State]):
         vars(module)[self._attribute] = state
 
 
+def from_every_rank(value: Any) -> list[Any]:
+    """In the order of the ranks. It is also a barrier."""
+    values = [value] * (group := get_tp_group()).world_size
+    if group.world_size > 1:
+        torch.distributed.all_gather_object(values, value, group=group.cpu_group)
+    return values
+
+
 def on_every_rank(patch: str, attempt: Callable[[], object]) -> bool:
     """Run a check. If it declines or raises on any rank, all report that and return False."""
     objection = None
@@ -81,10 +89,7 @@ def on_every_rank(patch: str, attempt: Callable[[], object]) -> bool:
     except Exception as error:
         _logger.exception("glmpatch: the start-up check of %s failed", patch)
         objection = f"its start-up check raised {type(error).__name__}: {error}"
-    objections = [objection]
-    if (group := get_tp_group()).world_size > 1:
-        objections *= group.world_size
-        torch.distributed.all_gather_object(objections, objection, group=group.cpu_group)
+    objections = from_every_rank(objection)
     for rank, found in enumerate(objections):
         if found:
             text = found if len(set(objections)) == 1 else f"on rank {rank}, {found}"

@@ -35,6 +35,12 @@ def require_covered(layer: Any) -> None:
     require(layer.W_UV.dtype == torch.bfloat16, "kv_b_proj is not BF16")
 
 
+def attention_layers(model: Any) -> list[Any]:
+    layers = [each for each in model.modules() if isinstance(each, DeepseekV32Attention)]
+    require(layers, "the model has no sparse attention")
+    return layers
+
+
 def adopting(
     patch: str,
     slot: Slot[State],
@@ -51,13 +57,11 @@ def adopting(
             model: Any, model_config: Any, target_device: Any
         ) -> None:
             original(model, model_config, target_device)
-            layers = [each for each in model.modules() if isinstance(each, DeepseekV32Attention)]
             results = []
 
             def attempt() -> None:
                 require_plain_glm(model_config)
-                require(layers, "the model has no sparse attention")
-                results.append(adopt(layers))
+                results.append(adopt(attention_layers(model)))
 
             if on_every_rank(patch, attempt):
                 choices, states = results[0]

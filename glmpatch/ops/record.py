@@ -28,7 +28,8 @@ class Op:
         interacts: Whether its gain depends on the kernels around it, so that whole decoder
             layers have the last word.
         supersedes: Ops whose work it does too. They stand aside at the sizes that it serves.
-        exchanges: Whether it moves data between ranks. An entry then holds for one world size.
+        exchanges: Whether it moves data between ranks. Its trial then runs on all of them, its
+            entry holds for one kind of node, and its patch is off until it is asked for.
         benchmarks: Its cases in `bench.layers`: "t" and a token count, then optionally "_" and
             the name of a variant that its trial knows.
     """
@@ -51,4 +52,4 @@ class Op:
 
     @property
     def patch(self) -> Patch:
-        return Patch(self.name, self.reason, self.targets, self.remove_when)
+        return Patch(self.name, self.reason, self.targets, self.remove_when, not self.exchanges)

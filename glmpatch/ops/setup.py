@@ -56,6 +56,8 @@ def _obstacle(op: Op, setup: Setup, generation: int) -> str | None:
                 f"{key}, and its kernels take {covered}, as with {ranks} ranks"
             )
         return f"the model's {key} is {width} a rank, and its kernels take {covered}"
+    if op.exchanges and setup.tensor_parallel_size == 1:
+        return "--tensor-parallel-size 1 leaves nothing to exchange"
     if op.reads_cache and setup.kv_cache_dtype not in FP8_CACHES:
         return f"--kv-cache-dtype {setup.kv_cache_dtype} is not FP8"
     backend = setup.backends.get("moe", SHARED_LAYOUT_BACKEND)

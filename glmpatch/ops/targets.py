@@ -5,6 +5,22 @@ from glmpatch.patching.record import Target
 ATTENTION = "vllm.models.deepseek_v32.attention"
 MODELOPT = "vllm.model_executor.layers.quantization.modelopt"
 RUNNER = "vllm.v1.worker.gpu.model_runner"
+INDEXER_PARAMETERS = (
+    *("hidden_states", "k_cache_prefix", "kv_cache", "q_quant", "q_scale", "k", "weights"),
+    *("quant_block_size", "scale_fmt", "topk_tokens", "head_dim", "max_model_len"),
+    *("total_seq_lens", "topk_indices_buffer", "skip_k_cache_insert", "use_pcp"),
+    *("pcp_shard_decode_requests", "dense_mha_metadata_layer_name", "use_fp4_cache", "dcp_rank"),
+    *("dcp_world_size", "cp_kv_cache_interleave_size", "skip_topk_buffer_clear"),
+    *("candidate_blocks", "candidate_block_size", "candidate_write", "topk_backend"),
+    *("logits_dtype", "dcp_direct_topk_max_rows"),
+)
+SERVING_STARTS = Target(
+    "vllm.v1.worker.gpu_worker",
+    "Worker.compile_or_warm_up_model",
+    ("self",),
+    "glmpatch.ops.team.watchdog:after_warm_up",
+)
+"""For every op that exchanges data."""
 
 
 def after_loading(replacement: str) -> Target:
@@ -32,6 +48,11 @@ def sparse_attention(replacement: str | None = None) -> Target:
         ),
         replacement,
     )
+
+
+def indexing(replacement: str) -> Target:
+    module = "vllm.model_executor.layers.sparse_attn_indexer"
+    return Target(module, "sparse_attn_indexer", INDEXER_PARAMETERS, replacement)
 
 
 def graph_capture(replacement: str) -> Target:

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Protocol
 
+from glmpatch.host import links
 from glmpatch.plan.shape import Shape
 from glmpatch.plan.source import source_hash
 from glmpatch_kernels.toolchain import ptxas_version
@@ -48,7 +49,7 @@ class Key:
     gpu: str
     shape: dict[str, int]
     cache_format: str | None
-    libraries: dict[str, str]
+    libraries: dict[str, str]  # for an op that exchanges data, the driver and the topology too
     source: str
     world_size: int = 1  # ranks that the op exchanges data among
     backend: str | None = None  # stock's; None where there is no choice, or none was recorded
@@ -69,12 +70,16 @@ class Key:
         """
         arch = 100 if _BLACKWELL_NAME.search(gpu_name) else 90
         backends = {**_default_backends(arch, cache_format), **(backends or {})}
+        libraries = {name: _version(name) for name in _LIBRARIES} | {"ptxas": _ptxas(arch)}
+        if op.exchanges:
+            node = links.links()
+            libraries |= {"driver": node.driver, "topology": node.topology}
         return cls(
             op=op.name,
             gpu=gpu_name,
             shape={field: getattr(shape, field) for field in op.shape_fields},
             cache_format=cache_format if op.reads_cache else None,
-            libraries={name: _version(name) for name in _LIBRARIES} | {"ptxas": _ptxas(arch)},
+            libraries=libraries,
             source=_source_hash(op.packages),
             world_size=world_size if op.exchanges else 1,
             backend=op.backend and backends[op.backend],

@@ -1,7 +1,7 @@
 """The widths that one tensor-parallel rank computes with."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from glmpatch.errors import GlmpatchError
@@ -59,6 +59,10 @@ class Shape:
                 for field, key in _CONFIG_KEYS.items()
             }
         )
+
+    def unsharded(self, ranks: int) -> "Shape":
+        """The whole model's widths, if this is one of so many ranks."""
+        return replace(self, **{name: ranks * getattr(self, name) for name in self.SHARDED})
 
     def to_config(self) -> dict[str, int]:
         """The widths in config.json of a model that has this shape at TP=1."""

@@ -12,7 +12,7 @@ from glmpatch.host.gpus import NODE_GPUS, Gpu
 from glmpatch.ops import OPS
 from glmpatch.ops.setup import FP8_CACHES, obstacles
 from glmpatch.patching.settings import is_asked_for
-from glmpatch.plan.shape import GLM_5_2_RANK, Shape
+from glmpatch.plan.shape import GLM_5_2_RANK
 from glmpatch.scheduling.lengths import TABLE, usual_length
 from glmpatch.scheduling.records import FIXED_COUNT, OFFLOADING_CONNECTOR, SCHEDULER_PATCHES
 from glmpatch.serving.arguments import ServeCommand
@@ -21,9 +21,7 @@ from glmpatch.serving.model import is_modelopt
 from glmpatch.serving.speculation import SPECULATIVE, draft_tokens
 
 # Stands in for the widths of a checkpoint that is not downloaded yet.
-_GLM_5_2 = replace(
-    GLM_5_2_RANK, **{name: NODE_GPUS * getattr(GLM_5_2_RANK, name) for name in Shape.SHARDED}
-).to_config()
+_GLM_5_2 = GLM_5_2_RANK.unsharded(NODE_GPUS).to_config()
 _OF_DRAFTS = ("draft_nvfp4", "draft_rows", "draft_shards", "step_graph")
 _CONNECTORS = ("--kv-offloading-size", "--kv-transfer-config")
 _NOT_REPLAYED = ("--enable-sleep-mode", "--enable-prompt-embeds", "--enable-batch-sharded-sampling")

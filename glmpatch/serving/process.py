@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
@@ -15,13 +14,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from glmpatch.errors import GlmpatchError
+from glmpatch.host.ports import LOOPBACK, free_port
 from glmpatch.host.process_group import process_group
 from glmpatch.patching.activation import submission_folder
 from glmpatch.patching.receipt_files import Receipt
 from glmpatch.serving.environment import FALLBACK, REQUIRE
 from glmpatch.serving.registry import Node, running_nodes
 
-_HOST = "127.0.0.1"
 # Longer than the launcher waits for vLLM, so that it can clean up itself.
 _STOP_GRACE_S = 60.0
 _TAIL_LINES = 30
@@ -42,7 +41,7 @@ class RunningServer:
     @property
     def url(self) -> str:
         """With no path: the OpenAI API is under /v1."""
-        return f"http://{_HOST}:{self.port}"
+        return f"http://{LOOPBACK}:{self.port}"
 
     def receipts(self) -> list[Receipt]:
         """The engine's and each worker's, at most a second old."""
@@ -71,7 +70,7 @@ def running_server(
     No process is left behind.
     """
     port = port or free_port()
-    argv = launcher_command(["--host", _HOST, *args])
+    argv = launcher_command(["--host", LOOPBACK, *args])
     # A server that is measured must be the one that was asked for, and a baseline has no patch.
     rules = {FALLBACK: "0"} | ({REQUIRE: ""} if (env or {}).get("GLMPATCH") == "off" else {})
     environment = launcher_environment(model, port) | rules | dict(env or {})
@@ -104,12 +103,6 @@ def launcher_environment(model: str, port: int) -> dict[str, str]:
         if shutil.which(program, path=ours) not in (None, shutil.which(program)):
             environment["PATH"] = os.pathsep.join([ours, os.environ.get("PATH", os.defpath)])
     return environment | {"PYTHONUNBUFFERED": "1"}
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind((_HOST, 0))
-        return probe.getsockname()[1]
 
 
 def _wait_until_ready(

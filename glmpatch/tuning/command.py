@@ -8,18 +8,22 @@ import tempfile
 from pathlib import Path
 
 from glmpatch.errors import GlmpatchError
+from glmpatch.host.gpus import NODE_GPUS
 from glmpatch.ops import CACHE_FORMATS, OPS
 from glmpatch.ops.setup import Setup
+from glmpatch.patching.settings import is_asked_for
 from glmpatch.plan import Entry, Shape
 from glmpatch.plan.shape import GLM_5_2_RANK
 from glmpatch.plan.store import plan_paths
 from glmpatch.tuning.case import first_gpu, read_model_config
 from glmpatch.tuning.tuner import TIME_LIMIT_S, Job, log_of, tune
 
+_USUAL = "all, but those that span ranks only if GLMPATCH_ENABLE names them"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--ops", type=_ops, default=list(OPS), help=f"any of {','.join(OPS)} (default: all)")
+    add("--ops", type=_ops, help=f"any of {','.join(OPS)} (default: {_USUAL})")
     add("--tokens", type=_counts, help="only these counts, such as 1,6,96; saved only to --plan")
     add("--model", type=Path, help="a checkpoint folder or config.json (default: GLM-5.2)")
     add("--tensor-parallel-size", type=_positive, help="for --model (default: 8 heads a rank)")
@@ -33,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    shape = _shape(args.model, args.tensor_parallel_size)
+    shape, ranks = _shape(args.model, args.tensor_parallel_size)
     gpu = first_gpu()
     paths = [args.plan] if args.plan else plan_paths()
     if args.log and args.log.resolve() == paths[0].resolve():
@@ -47,12 +51,14 @@ def run(args: argparse.Namespace) -> int:
             gpu.name,
             shape,
             cache_format or gpu.default_cache_format,
-            args.ops,
+            args.ops
+            or [name for name, op in OPS.items() if not op.exchanges or is_asked_for(name)],
             [Path(scratch, "plan.json")] if discard else paths,
             tokens=args.tokens,
             force=args.force,
             log=args.log,
             time_limit_s=args.time_limit,
+            world_size=ranks,
             backends=Setup(shape.to_config(), 1, **named).backends,
         )
         entries = tune(job)
@@ -68,14 +74,14 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _shape(model: Path | None, ranks: int | None) -> Shape:
+def _shape(model: Path | None, ranks: int | None) -> tuple[Shape, int]:
     if model is None:
         if ranks is not None:
             raise GlmpatchError("--tensor-parallel-size needs --model.")
-        return GLM_5_2_RANK
+        return GLM_5_2_RANK, NODE_GPUS
     config = read_model_config(model)
     ranks = ranks or math.ceil(Shape.from_config(config, 1).heads / GLM_5_2_RANK.heads)
-    return Shape.from_config(config, ranks)
+    return Shape.from_config(config, ranks), ranks
 
 
 def _table(entry: Entry) -> str:

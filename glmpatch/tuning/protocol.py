@@ -41,7 +41,8 @@ class Trial(Protocol):
 
 
 OpenTrials = Callable[..., AbstractContextManager[Mapping[str, Trial]]]
-"""(shape, cache format, op names, backends=) -> the trials by op name. An op left out stays stock.
+"""(shape, cache format, op names, backends=, ranks=) -> the trials by op name.
 
-`backends` is given only if the user has chosen one.
+An op left out stays stock. `backends` is given only if the user has chosen one, and `ranks` only if
+there are several.
 """

@@ -15,7 +15,7 @@ from glmpatch.plan.entry import Key
 from glmpatch.tuning.combining import combined
 from glmpatch.tuning.journal import WRONG, Journal, Result
 from glmpatch.tuning.supervisor import Supervisor, TrialError, UnfinishedError
-from glmpatch.tuning.verdict import decide
+from glmpatch.tuning.verdict import decide, distrusted
 
 _SEARCH_SHARE = 0.75  # of the op's time; the rest is for timing the winners against stock
 _CASES_PER_PREPARE = 192
@@ -57,6 +57,7 @@ class Search:
         self._results: dict[int, list[Result]] = {tokens: [] for tokens in counts}
         self._tolerance = 0.0
         self._open: set[int] = set()  # counts with a config that has had no verdict
+        self.doubt: Result | None = None  # an exchange's first failure, which ends its search
 
     def run(self, seconds: float) -> Entry:
         """Aims to take at most `seconds`, by dropping the last candidates of each token count."""
@@ -80,6 +81,8 @@ class Search:
         for tokens in counts:
             self._combine(tokens)
         rows = decide(list(map(self._best_row, counts)), owns_layout=trial["owns_layout"])
+        if doubt := self.doubt:
+            return Entry(self._key, distrusted(rows, doubt.tokens, doubt.first_line))
         marked = (
             replace(row, unsettled=row.config is None and row.tokens in self._open) for row in rows
         )
@@ -94,8 +97,6 @@ class Search:
         return self._verdict("search", tokens, config)
 
     def _obstacle(self) -> str | None:
-        if self._key.world_size > 1:
-            return "it exchanges data between ranks, and trials run on one GPU"
         if self._key.op not in self._supervisor.start():
             return "our kernel does not cover this GPU, shape or cache format"
         return None
@@ -106,7 +107,7 @@ class Search:
         for tokens, config in cases:
             result = self._journal.get(self._key, "search", tokens, config)
             if result and result.is_verdict:
-                self._results[tokens].append(result)
+                self._results[tokens].append(self._noted(result))
             else:
                 (failed if result else untried).append((tokens, config))
         # Earlier failures come last, so that crashes cannot use up the time of every run.
@@ -152,7 +153,7 @@ class Search:
             say(f"{self._key.op}: compiling ahead {error}; going on without it")
 
     def _best_row(self, tokens: int) -> Row:
-        if right := self.right(tokens):
+        if (right := self.right(tokens)) and not self.doubt:
             config = min(right, key=lambda result: result.time_us or math.inf).config
             best = self._verdict("confirm", tokens, config)
             if best.failure is None:
@@ -161,6 +162,8 @@ class Search:
                 say(f"{self._key.op}: {tokens} tokens: {times}")
                 return Row(tokens, config, "", best.stock_us, best.time_us, best.error)
             return Row(tokens, None, f"the final comparison {best.first_line}")
+        if self.doubt:
+            return Row(tokens, None)
         if tried := self._results[tokens]:
             reason = f"no config works ({len(tried)} tried); the first {tried[0].first_line}"
             return Row(tokens, None, reason)
@@ -170,7 +173,14 @@ class Search:
 
     def _verdict(self, stage: str, tokens: int, config: Config) -> Result:
         known = self._journal.get(self._key, stage, tokens, config)
-        return known if known and known.is_verdict else self._measure(stage, tokens, config)
+        if known and known.is_verdict:
+            return self._noted(known)
+        return self._measure(stage, tokens, config)
+
+    def _noted(self, result: Result) -> Result:
+        if result.failure and self._key.world_size > 1:
+            self.doubt = self.doubt or result
+        return result
 
     def _measure(self, stage: str, tokens: int, config: Config) -> Result:
         result = Result(stage, tokens, config)
@@ -190,7 +200,7 @@ class Search:
         if not result.is_verdict:
             self._open.add(tokens)
         self._journal.add(self._key, result)
-        return result
+        return self._noted(result)
 
     def _time(self, tokens: int, config: Config | None) -> float:
         time_us: float = self._call("time_us", tokens, config)
@@ -205,5 +215,7 @@ class Search:
         return [result for result in itertools.chain(*self._results.values()) if result.fatal]
 
     def _given_up(self, tokens: int) -> bool:
+        if self.doubt:
+            return True
         fatal = [result.tokens for result in self._fatal()]
         return len(fatal) >= _MAX_FATAL_PER_OP or fatal.count(tokens) >= _MAX_FATAL_PER_COUNT

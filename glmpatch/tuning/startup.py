@@ -10,6 +10,7 @@ from glmpatch.ops import OPS
 from glmpatch.ops.setup import Setup, obstacles
 from glmpatch.patches import PATCHES
 from glmpatch.patching.settings import selected
+from glmpatch.plan import stalls
 from glmpatch.plan.store import cache_folder, plan_paths, write_plan
 from glmpatch.tuning.case import first_gpu
 from glmpatch.tuning.search import say
@@ -18,6 +19,7 @@ from glmpatch.tuning.tuner import Job, current_entries, tune
 # A whole node waits while a start tunes, so a failure that lasts must soon stop costing time.
 RETRY_LIMIT_S = 180.0
 MOST_ATTEMPTS = 3
+NODE_LIMIT_S = 120.0
 
 
 def plan_for(setup: Setup, skip: Collection[str] = ()) -> Path | None:
@@ -29,7 +31,10 @@ def plan_for(setup: Setup, skip: Collection[str] = ()) -> Path | None:
     """
     try:
         job = _job(setup, skip)
-        _bring_up_to_date(job)
+        _bring_up_to_date(replace(job, ops=[op for op in job.ops if not OPS[op].exchanges]))
+        # After a stall, the op's adapter declines until the user tunes.
+        exchanges = [op for op in job.ops if OPS[op].exchanges and not stalls.objection(op)]
+        _bring_up_to_date(replace(job, ops=exchanges, time_limit_s=NODE_LIMIT_S))
         entries, _ = current_entries(job)
         if not entries:
             return None
@@ -51,7 +56,8 @@ def _bring_up_to_date(job: Job) -> None:
     entries, missing = current_entries(job)
     if missing or any(job.retries(entry) for entry in entries.values()):
         try:
-            tune(job if missing else replace(job, time_limit_s=RETRY_LIMIT_S))
+            limit_s = job.time_limit_s if missing else min(job.time_limit_s, RETRY_LIMIT_S)
+            tune(replace(job, time_limit_s=limit_s))
         except GlmpatchError as error:
             say(f"{error}\nOps that have no plan stay stock.")
         return

@@ -1,7 +1,8 @@
-"""Runs trials in a child process, and turns its crashes and hangs into exceptions."""
+"""Runs trials in a child process for each rank, and turns crashes and hangs into exceptions."""
 
 import contextlib
 import json
+import math
 import multiprocessing
 import os
 import signal
@@ -10,11 +11,12 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from glmpatch.errors import GlmpatchError
+from glmpatch.host.ports import LOOPBACK, free_port
 from glmpatch.plan import Shape
 
 _EXIT_S = 5.0
@@ -32,8 +34,16 @@ class UnfinishedError(GlmpatchError):
     """Tuning cannot go on, through no fault of a kernel. A later run resumes it."""
 
 
+class _Child(NamedTuple):
+    process: subprocess.Popen[bytes]
+    connection: Connection
+
+
 class Supervisor:
-    """Starts the child on first use, and again after each crash or hang."""
+    """Starts the children on first use, and again after each crash or hang.
+
+    All ranks get every call. Of their errors or times, the worst counts.
+    """
 
     def __init__(
         self,
@@ -45,26 +55,30 @@ class Supervisor:
         output: Path,
         deadline: float,
         backends: Mapping[str, str] | None = None,
+        ranks: int = 1,
     ) -> None:
         """`opener` is "module:function". Nothing runs past `deadline`, a `time.monotonic()`."""
         self.deadline = deadline
-        self._output = output
+        self._output, self._ranks = output, ranks
+        options: dict[str, object] = {"backends": dict(backends)} if backends else {}
         self._opening = {
             "opener": opener,
             "shape": asdict(shape),
             "cache_format": cache_format,
             "ops": list(ops),
-            "options": {"backends": dict(backends)} if backends else {},
+            "options": options | {"ranks": ranks} if ranks > 1 else options,
         }
-        self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._children: list[_Child] = []
         self._opened: list[str] = []
 
     def start(self) -> list[str]:
         """Returns the ops that have a trial."""
-        if self._child is None:
-            self._child = self._spawn()
+        if not self._children:
+            for variables in _variables_of_ranks(self._ranks):
+                self._children.append(self._spawn(variables))
             try:
-                self._opened = self._exchange(self._opening, timeout_s=float("inf"))
+                opened = self._exchange(self._opening, timeout_s=math.inf)
+                self._opened = [op for op in opened[0] if all(op in each for each in opened)]
             except TrialError as error:
                 raise UnfinishedError(
                     f"The trials did not start: their process {error}\n"
@@ -74,24 +88,25 @@ class Supervisor:
 
     def call(self, op: str, method: str, *arguments: object, timeout_s: float) -> Any:
         self.start()
-        return self._exchange({"op": op, "method": method, "arguments": arguments}, timeout_s)
+        values = self._exchange({"op": op, "method": method, "arguments": arguments}, timeout_s)
+        if isinstance(values[0], float):
+            return max(values, key=lambda value: (math.isnan(value), value))
+        return values[0]
 
     def stop(self, grace_s: float = 0.0) -> None:
-        """Ends the child and everything that it started, such as compilers."""
-        if self._child is None:
-            return
-        (process, connection), self._child = self._child, None
-        connection.close()
+        """Ends the children and everything that they started, such as compilers."""
+        children, self._children = self._children, []
+        for child in children:
+            child.connection.close()
         try:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(grace_s)
+            _wait_for(children, grace_s)
         finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-        with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in the driver
-            process.wait(_EXIT_S)
+            for child in children:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(child.process.pid, signal.SIGKILL)
+        _wait_for(children, _EXIT_S)  # One may be stuck in the driver.
 
-    def _spawn(self) -> tuple[subprocess.Popen[bytes], Connection]:
+    def _spawn(self, variables: Mapping[str, str]) -> _Child:
         ours, theirs = multiprocessing.Pipe()
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(sys.path),
@@ -99,6 +114,7 @@ class Supervisor:
             "PYTHONUNBUFFERED": "1",
             # No earlier plan may reach the layers that stand for stock.
             "GLMPATCH_PLAN": f"{self._output}.no-plan",
+            **variables,
         }
         with theirs, self._output.open("ab") as output:
             process = subprocess.Popen(
@@ -110,36 +126,65 @@ class Supervisor:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-        return process, ours
+        return _Child(process, ours)
 
-    def _exchange(self, request: dict[str, Any], timeout_s: float) -> Any:
-        assert self._child is not None
-        process, connection = self._child
-        hung_at = time.monotonic() + timeout_s
-        try:
-            connection.send_bytes(json.dumps(request).encode())
-            while time.monotonic() < self.deadline:
-                if connection.poll(0.1):
-                    break
-                if process.poll() is not None:  # its own children may hold the pipe open
-                    raise EOFError
-                if time.monotonic() > hung_at:
-                    self.stop()
-                    raise TrialError(f"hung for {timeout_s:g} s", fatal=True)
-            else:
+    def _exchange(self, request: dict[str, Any], timeout_s: float) -> list[Any]:
+        """Each rank's value."""
+        hung_at, waiting = time.monotonic() + timeout_s, dict(enumerate(self._children))
+        for child in self._children:
+            with contextlib.suppress(OSError):  # It has crashed, as reading will show.
+                child.connection.send_bytes(json.dumps(request).encode())
+        values = {}
+        while waiting:
+            if time.monotonic() >= self.deadline:
                 self.stop()
                 raise UnfinishedError("Tuning reached its time limit.")
-            reply = json.loads(connection.recv_bytes())
-        except (EOFError, OSError):
-            self.stop(_EXIT_S)
-            code = process.returncode or 0
-            cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-            raise TrialError(f"crashed ({cause})", fatal=True) from None
-        if "failure" in reply:
-            if reply["fatal"]:
+            ready = wait([child.connection for child in waiting.values()], 0.1)
+            for rank, child in list(waiting.items()):
+                # Its own children may hold the pipe open.
+                if child.connection in ready or child.process.poll() is not None:
+                    values[rank] = self._value(rank, waiting.pop(rank))
+            if waiting and time.monotonic() > hung_at:
                 self.stop()
-            raise TrialError(reply["failure"], fatal=reply["fatal"])
-        return reply["value"]
+                raise TrialError(f"hung for {timeout_s:g} s{self._where(*waiting)}", fatal=True)
+        return [values[rank] for rank in sorted(values)]
+
+    def _value(self, rank: int, child: _Child) -> Any:
+        try:
+            if not child.connection.poll():
+                raise EOFError
+            reply = json.loads(child.connection.recv_bytes())
+        except (EOFError, OSError):
+            _wait_for([child], _EXIT_S)
+            self.stop()
+            code = child.process.returncode or 0
+            cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+            raise TrialError(f"crashed ({cause}){self._where(rank)}", fatal=True) from None
+        if "failure" not in reply:
+            return reply["value"]
+        # Other ranks may be waiting for this one.
+        if fatal := reply["fatal"] or self._ranks > 1:
+            self.stop()
+        first, newline, rest = reply["failure"].partition("\n")
+        raise TrialError(f"{first}{self._where(rank)}{newline}{rest}", fatal=fatal)
+
+    def _where(self, *ranks: int) -> str:
+        return f" on rank {', '.join(map(str, ranks))}" if self._ranks > 1 else ""
 
     def _output_tail(self) -> str:
         return "\n".join(self._output.read_text(errors="replace").splitlines()[-25:])
+
+
+def _variables_of_ranks(ranks: int) -> list[dict[str, str]]:
+    """Those of torchrun, by which vLLM's ranks find each other."""
+    if ranks == 1:
+        return [{}]
+    shared = {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
+    return [shared | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)) for rank in range(ranks)]
+
+
+def _wait_for(children: Sequence[_Child], seconds: float) -> None:
+    until = time.monotonic() + seconds
+    for child in children:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            child.process.wait(max(0.0, until - time.monotonic()))

@@ -11,8 +11,9 @@ from pathlib import Path
 import filelock
 
 from glmpatch.errors import GlmpatchError
+from glmpatch.host import gpus, links
 from glmpatch.ops import OPS
-from glmpatch.plan import Entry, NoEntry, Shape
+from glmpatch.plan import Entry, NoEntry, Row, Shape, stalls
 from glmpatch.plan.entry import Key
 from glmpatch.plan.store import DamagedPlanError, find, read_plan, write_plan
 from glmpatch.tuning.journal import Journal
@@ -89,15 +90,47 @@ def tune(job: Job) -> dict[str, Entry]:
                     # Counted beforehand, because this attempt may not end.
                     retried[op] = replace(entry, attempts=entry.attempts + 1)
                     _save(plan, retried[op])
-            if missing:
-                entries |= _measure(job, missing, retried)
+            for op in (op for op in job.ops if OPS[op].exchanges and stalls.objection(op)):
+                missing[op] = "an earlier server stopped in it"
+            if alone := {op: why for op, why in missing.items() if not OPS[op].exchanges}:
+                entries |= _measure(job, alone, retried)
+            if together := {op: why for op, why in missing.items() if op not in alone}:
+                entries |= _measure_on_the_node(job, together, retried)
     except OSError as error:
         raise GlmpatchError(f"Tuning cannot write its files: {error}") from error
     return {op: entries[op] for op in job.ops}
 
 
-def _measure(
+def node_obstacle(ranks: int) -> str | None:
+    """Why ops that exchange data cannot be tried on this machine."""
+    if ranks == 1:
+        return "one rank has nothing to exchange"
+    if (present := len(gpus.visible_gpus())) < ranks:
+        return f"the node trial needs {ranks} GPUs, and CUDA shows {present}"
+    if not (node := links.links()).all_joined:
+        return f"the node trial needs NVLink between all GPUs, and NVML shows {node.topology}"
+    return None
+
+
+def _measure_on_the_node(
     job: Job, reasons: Mapping[str, str], retried: Mapping[str, Entry]
+) -> dict[str, Entry]:
+    if obstacle := node_obstacle(job.world_size):
+        raise UnfinishedError(f"Not tuned: {', '.join(reasons)}, because {obstacle}.")
+    begun = {}
+    for op in reasons:
+        # An earlier verdict is in doubt from here on, and an attempt that never ends counts too.
+        rows = (
+            Row(n, None, "its node trial has not ended", unsettled=True) for n in job.counts(op)
+        )
+        begun[op] = Entry(job.key(op), tuple(rows), retried[op].attempts if op in retried else 1)
+        _save(job.paths[0], begun[op])
+    stalled = any(map(stalls.objection, reasons))
+    return _measure(replace(job, force=job.force or stalled), reasons, begun, job.world_size)
+
+
+def _measure(
+    job: Job, reasons: Mapping[str, str], retried: Mapping[str, Entry], ranks: int = 1
 ) -> dict[str, Entry]:
     plan = job.paths[0]
     # Those that whole layers judge come last, and so meet the others as they will be served.
@@ -106,7 +139,7 @@ def _measure(
         say(f"{op}: {reasons[op]}")
     log = job.log or log_of(plan)
     log.parent.mkdir(parents=True, exist_ok=True)
-    output = _beside(log, "out")
+    output = _beside(log, "node.out" if ranks > 1 else "out")
     output.unlink(missing_ok=True)
     journal = Journal(log, resume=not job.force)
     deadline = time.monotonic() + job.time_limit_s
@@ -118,8 +151,10 @@ def _measure(
         output=output,
         deadline=deadline,
         backends=job.backends,
+        ranks=ranks,
     )
-    say(f"starting vLLM's layers on {job.gpu_name}; the time limit is {job.time_limit_s:g} s")
+    where = f"{ranks} x {job.gpu_name}" if ranks > 1 else job.gpu_name
+    say(f"starting vLLM's layers on {where}; the time limit is {job.time_limit_s:g} s")
     entries = {}
     try:
         supervisor.start()
@@ -134,6 +169,8 @@ def _measure(
                 entry = search.run(seconds)
             entries[op] = _mended(retried[op], entry) if op in retried else entry
             _save(plan, entries[op])
+            if not job.tokens:  # A trial of some counts need not replace the entry that is served.
+                stalls.clear(op)
         supervisor.stop(_SHUTDOWN_S)
     except UnfinishedError as error:
         left = ", ".join(op for op in ops if op not in entries)
@@ -155,7 +192,9 @@ def _is_judged_in_layers(op: str) -> bool:
 
 
 def _others(job: Job, op: str) -> dict[str, Entry]:
-    return current_entries(replace(job, ops=[other for other in OPS if other != op]))[0]
+    """The entries that the op meets in whole layers. An exchange may be switched off, or absent."""
+    others = [other for other in OPS if other != op and not OPS[other].exchanges]
+    return current_entries(replace(job, ops=others))[0]
 
 
 def _save(plan: Path, entry: Entry) -> None:

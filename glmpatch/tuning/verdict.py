@@ -34,6 +34,12 @@ def decide_in_layers(row: Row) -> Row:
     return _to_stock(row, f"it wins alone, but a whole layer takes {times}")
 
 
+def distrusted(rows: Sequence[Row], tokens: int, failure: str) -> tuple[Row, ...]:
+    """An exchange that fails once may have a race, which no other size, config or try rules out."""
+    reason = f"in the node trial, a step of {tokens} tokens {failure}"
+    return tuple(Row(row.tokens, None, reason) for row in rows)
+
+
 def _objection_to_layout(rows: Sequence[Row]) -> str | None:
     rule = "one layout serves all sizes, and"
     for row in rows:

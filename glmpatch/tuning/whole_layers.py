@@ -10,7 +10,7 @@ from glmpatch.tuning.journal import Journal, Result
 from glmpatch.tuning.protocol import WHOLE_LAYERS
 from glmpatch.tuning.search import Search, say, timed_in_turn
 from glmpatch.tuning.supervisor import Supervisor, TrialError
-from glmpatch.tuning.verdict import decide_in_layers
+from glmpatch.tuning.verdict import decide_in_layers, distrusted
 
 _SEARCH = "search_layers"
 
@@ -26,7 +26,10 @@ def judged(
     """Times the layers with and without the op, beside `others`, at each size that it won alone."""
     layers = _Layers(entry.key, others, supervisor, journal, hang_s)
     rows = (layers.judged(layers.fastest(row, search)) if row.config else row for row in entry.rows)
-    return replace(entry, rows=tuple(rows))
+    entry = replace(entry, rows=tuple(rows))
+    if entry.key.world_size > 1 and (doubt := search.doubt or layers.crash):
+        return replace(entry, rows=distrusted(entry.rows, doubt.tokens, doubt.first_line))
+    return entry
 
 
 class _Layers:
@@ -40,7 +43,7 @@ class _Layers:
     ) -> None:
         self._key, self._others = key, others
         self._supervisor, self._journal, self._hang_s = supervisor, journal, hang_s
-        self._crash: str | None = None
+        self.crash: Result | None = None
 
     def fastest(self, row: Row, search: Search) -> Row:
         """Alone a kernel follows itself, which favours other configs than its real neighbours."""
@@ -87,13 +90,13 @@ class _Layers:
         known = self._journal.get(self._key, stage, tokens, result.config)
         if known and known.failure is None:
             return known
-        if self._crash:  # each would cost a restart
-            return replace(result, failure=self._crash)
+        if self.crash:  # each would cost a restart
+            return replace(result, failure=self.crash.failure)
         try:
             result = measure(result)
         except TrialError as error:
             result = replace(result, failure=str(error), fatal=error.fatal)
-            self._crash = result.failure if error.fatal else None
+            self.crash = result if error.fatal else None
         self._journal.add(self._key, result)
         return result
 

@@ -523,6 +523,7 @@ def test_cases_choose_the_benchmarks_that_run():
 
     assert parts() == {"layers": [], "step": [], "serve": [], "host": []}
     assert parts("moe/*") == {"layers": ["moe/*"]}
+    assert parts("ranks/*") == {"ranks": ["ranks/*"]}
     assert parts("serve/c*", "host/decode") == {"serve": ["serve/c*"], "host": ["host/decode"]}
     assert parts("step/b1", "*") == {name: ["*"] for name in parts()} | {"step": ["step/b1", "*"]}
 

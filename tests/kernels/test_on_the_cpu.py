@@ -11,6 +11,8 @@ import pytest
 import torch
 import triton
 
+from glmpatch_kernels.exchange import cases as exchange
+from glmpatch_kernels.exchange.config import AllReduceConfig, RowsConfig
 from glmpatch_kernels.indexer import cases as indexer
 from glmpatch_kernels.indexer.config import IndexerConfig
 from glmpatch_kernels.launching import compile_only
@@ -38,6 +40,8 @@ def rehearsals(arch):
         partial(moe.rehearse, 8192, MoeConfig(128 if arch == 90 else 64, wgmma=arch == 90)),
         partial(mla.rehearse, 6, SparseMlaConfig(), row, query),
         partial(indexer.rehearse, IndexerConfig(), 2048, blackwell),
+        partial(exchange.rehearse_all_reduce, AllReduceConfig(), 8, 24, 6144),
+        partial(exchange.rehearse_rows, RowsConfig(), 8, 32, 9216),
         partial(prompt.rehearse, PromptConfig(), row, blackwell),
         partial(projection.rehearse_queries, 6, QueryConfig(), 6144, row, blackwell),
         partial(projection.rehearse_linear, 6, GemmConfig(depth=4, blocks=132), 6144, 2048),
@@ -78,7 +82,26 @@ def test_the_caches_are_flushed_before_the_next_kernel_may_start(arch):
         assert re.fullmatch("lt" + "t+flt" + "t+flltt" * (caches - 1), order), order
 
 
-@pytest.mark.parametrize("op", ["moe", "sparse_mla", "indexer", "projection", "prompt_attention"])
+@pytest.mark.parametrize("arch", [90, 100])
+@pytest.mark.parametrize("early", [True, False])
+def test_an_exchange_sends_after_its_producer_and_waits_with_a_bound(arch, early):
+    with compile_only(arch) as kernels:
+        exchange.rehearse_all_reduce(AllReduceConfig(release_early=early), 8, 24, 6144)
+    letters = {
+        "griddepcontrol.wait": "w",
+        "launch_dependents": "l",
+        "st.relaxed.sys.global.v4": "s",
+        "ld.volatile.global.v4": "p",
+        "trap;": "t",
+    }
+    found = re.findall("|".join(letters), kernels[0].asm["ptx"])
+    order = "".join(letters[each] for each in found)
+    assert re.fullmatch("wls+[pt]+" if early else "ws+[pt]+l", order) and "t" in order, order
+
+
+@pytest.mark.parametrize(
+    "op", ["moe", "sparse_mla", "indexer", "projection", "prompt_attention", "exchange"]
+)
 def test_the_gpu_tests_pass_in_the_interpreter(op):
     # In a process of its own, since Triton chooses the interpreter when a kernel is defined.
     command = [sys.executable, "-m", "pytest", "-q", "-W", "ignore", HERE / f"test_{op}.py"]

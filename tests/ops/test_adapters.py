@@ -26,7 +26,7 @@ def outcomes(tmp_path_factory):
     """For each case, what went wrong with each of its parameters: nothing, if it passed."""
     report = tmp_path_factory.mktemp("adapters") / "report.xml"
     variables = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    variables["GLMPATCH_ENABLE"] = "draft_nvfp4"
+    variables["GLMPATCH_ENABLE"] = "draft_nvfp4,all_reduce,split_indexer,split_attention"
     others = {name: value for name, value in os.environ.items() if not name.startswith("GLMPATCH")}
     command = [sys.executable, "-m", "pytest", "--tb=short", f"--junitxml={report}", *FILES]
     result = subprocess.run(command, env=others | variables, capture_output=True, text=True)

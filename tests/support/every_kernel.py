@@ -5,6 +5,9 @@ from dataclasses import replace
 import torch
 import triton
 
+from glmpatch_kernels.exchange import cases as exchange_cases
+from glmpatch_kernels.exchange import op as exchange
+from glmpatch_kernels.exchange.config import AllReduceConfig, RowsConfig
 from glmpatch_kernels.indexer import cases as index_cases
 from glmpatch_kernels.indexer import op as indexer
 from glmpatch_kernels.indexer.config import IndexerConfig
@@ -65,6 +68,15 @@ def run_projections():
         projection.linear(rows(3, 2048), rows(112, 2048), config)
 
 
+def run_exchanges():
+    x, mailbox = rows(3), exchange_cases.mirror(8, 4, 2 * HIDDEN, "cuda")
+    # In phases, since the sanitizer may run a grid's blocks one after another.
+    for phase in (exchange.Phases.SEND, exchange.Phases.RECEIVE):
+        exchange.all_reduce_norm(x, x, x[0], 1e-5, mailbox, AllReduceConfig(), phase)
+    for phase in (exchange.Phases.SEND, exchange.Phases.RECEIVE):
+        exchange.gather(rows(9), 2, mailbox, RowsConfig(), phase)
+
+
 def run_moe():
     weights, grouped = moe_cases.random_weights(256, HIDDEN, "cuda"), MoeConfig(slots=16)
     for tokens, config in (
@@ -84,7 +96,7 @@ if __name__ == "__main__":
     names = set()
     triton.knobs.runtime.launch_enter_hook.add(lambda launch: names.add(launch.get()["name"]))
     torch.manual_seed(0)
-    for run in (run_indexer, run_attention, run_prompts, run_projections, run_moe):
+    for run in (run_indexer, run_attention, run_prompts, run_projections, run_exchanges, run_moe):
         run()
         torch.cuda.synchronize()
         print("ran", run.__name__, flush=True)

@@ -2,7 +2,8 @@
 
 PLANTED holds JSON: {op: [config, ...]}, and optionally "boot", "owns_layout" and "wrong" configs. A
 config's "fault" is what its kernel does, at its "only" token count if it has one. Its "us" is its
-time; stock's is 100. Each boot and each check is appended to the file PLANTED_CALLS.
+time; stock's is 100. With a "rank", only that one has the fault and the time, and the others take
+50 us. Each boot and each check is appended to the file PLANTED_CALLS.
 
 A whole layer takes 1,000 us, less what each config saves: its "saves", or else its lead over stock,
 and the "a_saves" or "b_saves" of its kernels.
@@ -49,6 +50,11 @@ def _act(fault):
         raise RuntimeError("planted")
 
 
+def _on_this_rank(config):
+    is_another = "rank" in config and config["rank"] != int(os.environ["RANK"])
+    return {"us": 50} if is_another else config
+
+
 class _Trial:
     tolerance = 0.01
 
@@ -64,6 +70,7 @@ class _Trial:
 
     def error(self, tokens, config):
         _record("error", self._op, tokens, config)
+        config = _on_this_rank(config)
         fault = config.get("fault") if config.get("only", tokens) == tokens else None
         _act(fault or os.environ.get(f"PLANTED_AT_{self._op}_{tokens}"))
         time.sleep(config.get("sleep", 0))
@@ -72,7 +79,7 @@ class _Trial:
 
     def time_us(self, tokens, config):
         _record("time", self._op, tokens, config)
-        return 100.0 if config is None else config["us"]
+        return 100.0 if config is None else _on_this_rank(config)["us"]
 
 
 class _WholeLayers:
@@ -87,9 +94,11 @@ class _WholeLayers:
 
 
 @contextlib.contextmanager
-def open_trials(shape, cache_format, ops, backends=None):
+def open_trials(shape, cache_format, ops, backends=None, ranks=1):
     settings = json.loads(os.environ["PLANTED"])
     _record("boot", os.getpid(), shape.heads, cache_format, backends, list(ops))
+    if ranks > 1:
+        _record("rank", *(os.environ[name] for name in ("RANK", "WORLD_SIZE", "MASTER_PORT")))
     print("the planted trials are booting")
     _act(settings.get("boot"))
     trials = {op: _Trial(op, settings) for op in ops if op in settings}

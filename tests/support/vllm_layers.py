@@ -131,7 +131,7 @@ def receipt(patch):
     return glmpatch.status()[patch]
 
 
-def on_two_ranks(run):
+def on_two_ranks(run, exit_codes=(0, 0)):
     """What `run(index, engine_args)` returns in each of two processes, in the ranks' order."""
     # Forked, since importing vLLM again would take most of a minute.
     context = multiprocessing.get_context("fork")
@@ -148,6 +148,6 @@ def on_two_ranks(run):
         process.start()
     for process in ranks:
         process.join(240)
-    assert [process.exitcode for process in ranks] == [0, 0]
-    found = dict(results.get() for _ in ranks)
-    return found[0], found[1]
+    assert tuple(process.exitcode for process in ranks) == exit_codes
+    found = dict(results.get() for code in exit_codes if code == 0)
+    return found.get(0), found.get(1)

@@ -51,12 +51,6 @@ def test_an_op_that_supersedes_another_must_beat_layers_that_have_it(bench, monk
     assert (entries["indexer"].config_for(1), entries["sparse_mla"].config_for(1)) == (None, GOOD)
 
 
-def test_an_op_that_exchanges_data_is_not_taken_on_the_word_of_one_gpu(bench, monkeypatch):
-    monkeypatch.setitem(OPS, "moe", replace(OPS["moe"], exchanges=True))
-    row, _ = tuned(bench, "moe", world_size=8)["moe"].rows
-    assert row.config is None and "trials run on one GPU" in row.reason
-
-
 def test_whole_layers_choose_among_the_right_configs(bench):
     alone, in_layers = {"us": 50, "saves": 10}, {"us": 60, "saves": 30}
     bench.plant(o_proj=[alone, {"us": 1, "saves": 99, "fault": "wrong"}, in_layers])

@@ -68,7 +68,9 @@ def _patches(on: set[str]) -> Iterator[Axis]:
     lists = (os.environ.get(f"GLMPATCH_{word}", "") for word in ("ENABLE", "DISABLE"))
     pinned = " ".join(lists).replace(",", " ").split()
     free = [patch.name for patch in PATCHES if patch.name not in pinned]
-    yield from (Axis(name, [["on"]]) for name in free if name not in on)
+    # An exchange that fails can end a server, so only the user switches one on.
+    exchanges = {name for name, op in OPS.items() if op.exchanges}
+    yield from (Axis(name, [["on"]]) for name in free if name not in on | exchanges)
     for name, (patch, values) in _VARIABLES.items():
         if name not in os.environ:
             yield Axis(name, [[value] for value in values], ladder=True, needs=patch)

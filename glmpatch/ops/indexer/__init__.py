@@ -1,19 +1,12 @@
 """The DSA indexer of a decode step, from the FP8 query to the selected positions."""
 
 from glmpatch.ops.record import Op
-from glmpatch.ops.targets import after_loading
+from glmpatch.ops.targets import after_loading, indexing
 from glmpatch.patching.record import Target
 
 _ADAPTER = f"{__name__}.adapter"
-
-INDEXER_PARAMETERS = (
-    *("hidden_states", "k_cache_prefix", "kv_cache", "q_quant", "q_scale", "k", "weights"),
-    *("quant_block_size", "scale_fmt", "topk_tokens", "head_dim", "max_model_len"),
-    *("total_seq_lens", "topk_indices_buffer", "skip_k_cache_insert", "use_pcp"),
-    *("pcp_shard_decode_requests", "dense_mha_metadata_layer_name", "use_fp4_cache", "dcp_rank"),
-    *("dcp_world_size", "cp_kv_cache_interleave_size", "skip_topk_buffer_clear"),
-    *("candidate_blocks", "candidate_block_size", "candidate_write", "topk_backend"),
-    *("logits_dtype", "dcp_direct_topk_max_rows"),
+WORKSPACE = Target(
+    "vllm.v1.worker.workspace", "WorkspaceManager.get_simultaneous", ("self", "*shapes_and_dtypes")
 )
 
 OP = Op(
@@ -22,17 +15,8 @@ OP = Op(
     remove_when="Tuning finds vLLM's indexer as fast at every token count.",
     targets=(
         after_loading(f"{_ADAPTER}:adopt_layers"),
-        Target(
-            "vllm.model_executor.layers.sparse_attn_indexer",
-            "sparse_attn_indexer",
-            INDEXER_PARAMETERS,
-            f"{_ADAPTER}:run_indexer",
-        ),
-        Target(
-            "vllm.v1.worker.workspace",
-            "WorkspaceManager.get_simultaneous",
-            ("self", "*shapes_and_dtypes"),
-        ),
+        indexing(f"{_ADAPTER}:run_indexer"),
+        WORKSPACE,
     ),
     packages=("glmpatch_kernels.indexer",),
     trial=f"{__name__}.trial:IndexerTrial",

@@ -1,6 +1,7 @@
 """Runs the DSA indexer of decode steps on our kernels."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,10 +10,10 @@ from vllm.forward_context import get_forward_context
 from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
 from vllm.v1.worker.workspace import current_workspace_manager
 
-from glmpatch.ops.adoption import Slot, require, require_accuracy
+from glmpatch.ops.adoption import Slot, State, require, require_accuracy
 from glmpatch.ops.attention_layers import adopting
 from glmpatch.ops.choices import Choices
-from glmpatch.ops.indexer import INDEXER_PARAMETERS
+from glmpatch.ops.targets import INDEXER_PARAMETERS
 from glmpatch.patching import receipts
 from glmpatch_kernels.indexer import cases, layout, op, reference
 from glmpatch_kernels.indexer.config import IndexerConfig
@@ -53,18 +54,22 @@ def index_keys(metadata: Any, cache: torch.Tensor, max_model_len: int) -> layout
     )
 
 
-def _adopt(layers: list[Any]) -> tuple[Choices[IndexerConfig], dict[Any, Choices[IndexerConfig]]]:
-    indexer, device = layers[0].indexer, str(layers[0].W_UV.device)
-    require_covered(indexer)
-    choices = Choices.planned(_NAME, IndexerConfig, most_tokens=MOST_TOKENS)
-    # It has no weights of its own. These lengths take each of its paths.
-    lengths = [factor * indexer.topk_tokens + 1 for factor in (0, 1, 2, 8, 64)]
+def check(layer: Any, choices: Choices[IndexerConfig]) -> None:
+    """It has no weights of its own. These lengths take each of its paths."""
+    selected, device = layer.indexer.topk_tokens, str(layer.W_UV.device)
+    lengths = [factor * selected + 1 for factor in (0, 1, 2, 8, 64)]
     keys = cases.random_keys(lengths, mqa_logits_use_mx_scales(), device)
     query = cases.random_query(len(lengths), device)
     for config in {config for _, config in choices.to_compile()}:
-        out = keys.lengths.new_empty(len(lengths), indexer.topk_tokens)
+        out = keys.lengths.new_empty(len(lengths), selected)
         op.select(*query, keys, out, config)
         require_accuracy(reference.error(*query, keys, out), "the selection")
+
+
+def _adopt(layers: list[Any]) -> tuple[Choices[IndexerConfig], dict[Any, Choices[IndexerConfig]]]:
+    require_covered(layers[0].indexer)
+    choices = Choices.planned(_NAME, IndexerConfig, most_tokens=MOST_TOKENS)
+    check(layers[0], choices)
     return choices, dict.fromkeys(key_caches(layers), choices)
 
 
@@ -86,27 +91,56 @@ def borrowed_workspace(size: int, prefill_keys: int) -> torch.Tensor | None:
     return current_workspace_manager().get_simultaneous(((size,), torch.uint8))[0]
 
 
-def run_indexer(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    @eager_break_during_capture
-    def sparse_attn_indexer(*args: Any, **kwargs: Any) -> torch.Tensor:
-        given = dict(zip(INDEXER_PARAMETERS, args, strict=False)) | kwargs
-        context, name = get_forward_context(), given["k_cache_prefix"]
-        holder = context.no_compile_layers.get(name) if isinstance(name, str) else None
-        choices = None if holder is None else STATE.get(holder)
-        if choices is None or not isinstance(context.attn_metadata, dict):
-            return original(*args, **kwargs)
-        metadata = context.attn_metadata[name]
-        tokens, selection = metadata.num_decode_tokens, given["topk_indices_buffer"]
-        config = choices[tokens]
-        if not (
-            config and (keys := index_keys(metadata, given["kv_cache"], given["max_model_len"]))
-        ):
-            return original(*args, **kwargs)
-        receipts.launched(_NAME, "select")
-        size = op.workspace_bytes(tokens, keys.longest, selection.shape[1], config)
-        query, weights = given["q_quant"][:tokens], given["weights"][:tokens]
-        workspace = borrowed_workspace(size, given["total_seq_lens"])
-        op.select(query, weights, keys, selection[:tokens], config, workspace)
-        return selection
+@dataclass(frozen=True)
+class Call:
+    """vLLM's call of the indexer in a decode step of T tokens."""
 
-    return sparse_attn_indexer
+    query: torch.Tensor
+    weights: torch.Tensor
+    keys: layout.IndexKeys
+    out: torch.Tensor  # int32 [T, selected]
+    prefill_keys: int
+
+    def run(self, config: IndexerConfig) -> None:
+        size = op.workspace_bytes(len(self.out), self.keys.longest, self.out.shape[1], config)
+        workspace = borrowed_workspace(size, self.prefill_keys)
+        op.select(self.query, self.weights, self.keys, self.out, config, workspace)
+
+
+Indexer = Callable[..., torch.Tensor]
+
+
+def selecting(
+    slot: Slot[State], serve: Callable[[State, Call], bool]
+) -> Callable[[Indexer], Indexer]:
+    """A replacement for vLLM's indexer. `serve` returns whether it has done the call's work."""
+
+    def replacement(original: Indexer) -> Indexer:
+        @eager_break_during_capture
+        def sparse_attn_indexer(*args: Any, **kwargs: Any) -> torch.Tensor:
+            given = dict(zip(INDEXER_PARAMETERS, args, strict=False)) | kwargs
+            context, name = get_forward_context(), given["k_cache_prefix"]
+            holder = context.no_compile_layers.get(name) if isinstance(name, str) else None
+            state = None if holder is None else slot.get(holder)
+            if state is not None and isinstance(context.attn_metadata, dict):
+                metadata, selection = context.attn_metadata[name], given["topk_indices_buffer"]
+                if keys := index_keys(metadata, given["kv_cache"], given["max_model_len"]):
+                    rows = given["q_quant"], given["weights"], selection
+                    query, weights, out = (each[: metadata.num_decode_tokens] for each in rows)
+                    if serve(state, Call(query, weights, keys, out, given["total_seq_lens"])):
+                        return selection
+            return original(*args, **kwargs)
+
+        return sparse_attn_indexer
+
+    return replacement
+
+
+def _serve(choices: Choices[IndexerConfig], call: Call) -> bool:
+    if config := choices[len(call.out)]:
+        receipts.launched(_NAME, "select")
+        call.run(config)
+    return config is not None
+
+
+run_indexer = selecting(STATE, _serve)

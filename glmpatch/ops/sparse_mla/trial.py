@@ -24,7 +24,7 @@ _PAGES = _CONTEXT // layout.PAGE
 
 
 @dataclass(frozen=True)
-class _Batch:
+class Batch:
     page_table: torch.Tensor
     positions: torch.Tensor
     ql_nope: torch.Tensor
@@ -43,7 +43,7 @@ class SparseMlaTrial(KernelTrial):
         self._row = row_bytes(self._group[0])
         rows = cases.random_rows(_CONTEXT * 4 + layout.PAGE, self._row, "cuda")
         self._pool = rows.view(-1, layout.PAGE, self._row).repeat(MOST_REQUESTS // 2, 1, 1)
-        self._batches: dict[int, _Batch] = {}
+        self._batches: dict[int, Batch] = {}
         self._expected: dict[int, torch.Tensor] = {}
 
     @staticmethod
@@ -83,7 +83,7 @@ class SparseMlaTrial(KernelTrial):
     def least_bytes(self, tokens: int) -> float:
         return tokens * self._layers.shape.index_topk * self._row
 
-    def _activate(self, tokens: int) -> tuple[_Batch, dict[str, Any]]:
+    def _activate(self, tokens: int) -> tuple[Batch, dict[str, Any]]:
         layer, selected = self._group[0], self._layers.shape.index_topk
         if tokens not in self._batches:
             torch.manual_seed(tokens)
@@ -94,7 +94,7 @@ class SparseMlaTrial(KernelTrial):
             else:
                 mqa_q = query[..., layout.LATENT :].bfloat16()
             order = torch.rand(tokens, _CONTEXT, device="cuda").argsort(1)
-            self._batches[tokens] = _Batch(
+            self._batches[tokens] = Batch(
                 page_table=torch.randperm(requests * _PAGES, device="cuda")
                 .int()
                 .view(requests, -1),
@@ -107,12 +107,12 @@ class SparseMlaTrial(KernelTrial):
         layer.topk_indices_buffer[:tokens] = batch.positions
         return batch, self._layers.metadata(tokens, batch.page_table, _CONTEXT)
 
-    def _cache(self, call: int, batch: _Batch) -> torch.Tensor:
+    def _cache(self, call: int, batch: Batch) -> torch.Tensor:
         pages = batch.page_table.numel()
         start = call % (len(self._pool) // pages) * pages
         return self._pool[start : start + pages]
 
-    def _run(self, call: int, batch: _Batch, metadata: dict[str, Any]) -> None:
+    def _run(self, call: int, batch: Batch, metadata: dict[str, Any]) -> None:
         # Stock's mapping is timed once in a graph, so at most as often as in the model.
         layer = self._group[0 if call == 0 else 1 + (call - 1) % (len(self._group) - 1)]
         own = layer.kv_cache, layer.skip_topk

@@ -22,8 +22,20 @@ def arch() -> int:
     return int(driver.active.get_current_target().arch)
 
 
+def together(*rehearsals: Rehearsal) -> Rehearsal:
+    return functools.partial(_rehearse_all, *rehearsals)
+
+
+def _rehearse_all(*rehearsals: Rehearsal) -> None:
+    for rehearsal in rehearsals:
+        rehearsal()
+
+
 class Compiler:
-    def __init__(self) -> None:
+    """One that `is_idle` starts nothing: of several ranks, the first compiles for all."""
+
+    def __init__(self, *, is_idle: bool = False) -> None:
+        self._is_idle = is_idle
         processes = max(1, min(_MOST_PROCESSES, len(os.sched_getaffinity(0)) - 2))
         self._pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"))
         self._started: dict[str, Future[None]] = {}
@@ -36,7 +48,7 @@ class Compiler:
 
     def start(self, rehearsals: Iterable[Rehearsal]) -> list[Future[None]]:
         target, futures = arch(), []
-        for rehearsal in rehearsals:
+        for rehearsal in () if self._is_idle else rehearsals:
             if (name := repr(rehearsal)) not in self._started:
                 self._started[name] = self._pool.submit(_compile, target, rehearsal)
             futures.append(self._started[name])

@@ -42,6 +42,8 @@ class Layers:
     cache_format: str
     runner: Any  # vLLM's GPUModelRunner
     blocks: list[tuple[LoadedBlock, MoeWeights | None]]  # with a copy, unless we share stock's
+    ranks: int = 1  # among which ops share their work
+    modelled_latency_ns: int = 0  # of an exchange, where this rank stands for them all
 
     @property
     def decoder(self) -> list[Any]:
@@ -117,9 +119,12 @@ def _places(
 
 @contextmanager
 def stock_layers(
-    shape: Shape, cache_format: str, backends: Mapping[str, str] | None = None
+    shape: Shape, cache_format: str, backends: Mapping[str, str] | None = None, ranks: int = 1
 ) -> Iterator[Layers]:
-    """`backends` are the user's choices of vLLM's "moe" and "attention" backends."""
+    """`backends` are the user's choices of vLLM's "moe" and "attention" backends.
+
+    Each of several `ranks` is a process that calls this, with torchrun's variables.
+    """
     os.environ.update(GLMPATCH="off", VLLM_ENABLE_V1_MULTIPROCESSING="0")
     activation.deactivate()
     blocks: list[tuple[LoadedBlock, MoeWeights | None]] = []
@@ -138,8 +143,9 @@ def stock_layers(
 
     depth = _DENSE_LAYERS + math.ceil(cold_bytes() / _LEAST_LAYER_BYTES)
     config = configs.model_config("rank", layers=depth)
-    config |= shape.to_config()
-    config["num_key_value_heads"] = shape.heads
+    config |= shape.unsharded(ranks).to_config()
+    config["num_key_value_heads"] = config["num_attention_heads"]
+    config["intermediate_size"] *= ranks
     chosen = dict(backends or {})
     if cache_format == "fp8" and arch() == 90:
         chosen.setdefault("attention", "flashinfer_mla_sparse_sm90")
@@ -149,6 +155,8 @@ def stock_layers(
             str(folder),
             load_format="glmpatch_trial",
             skip_tokenizer_init=True,
+            tensor_parallel_size=ranks,
+            distributed_executor_backend="external_launcher" if ranks > 1 else None,
             kv_cache_dtype=cache_format,
             attention_config={"backend": chosen["attention"].upper()}
             if "attention" in chosen
@@ -173,4 +181,4 @@ def stock_layers(
     engine = llm.llm_engine
     runner = engine.model_executor.driver_worker.worker.model_runner
     with set_current_vllm_config(engine.vllm_config), torch.inference_mode():
-        yield Layers(shape, cache_format, runner, blocks)
+        yield Layers(shape, cache_format, runner, blocks, ranks)

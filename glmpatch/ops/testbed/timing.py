@@ -1,8 +1,9 @@
 """Timing in a CUDA graph."""
 
+import contextlib
 import functools
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -18,6 +19,7 @@ def cold_bytes() -> int:
 
 
 @functools.cache
+@torch.inference_mode()
 def _capture_context() -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
     """A stream, and a graph that keeps one memory pool alive for all the others to share."""
     stream, keeper = torch.cuda.Stream(), torch.cuda.CUDAGraph()
@@ -26,17 +28,15 @@ def _capture_context() -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
     return stream, keeper
 
 
-# vLLM captures in this mode, and torch then refuses to update the generator's state outside it.
-@torch.inference_mode()
-def graph_time_us(calls: Sequence[Callable[[], object]], warm_up: int = 1) -> float:
-    """The median time of one of `calls`, which should together read `cold_bytes()`.
-
-    The first `warm_up` calls run once beforehand, to compile and allocate.
-    """
+@contextlib.contextmanager
+def _captured(
+    calls: Sequence[Callable[[], object]], warm_up: int
+) -> Iterator[torch.cuda.CUDAGraph]:
     stream, keeper = _capture_context()
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
+    # vLLM captures in this mode, and torch then refuses to update the generator's state outside it.
+    with torch.inference_mode(), torch.cuda.stream(stream):
         for call in calls[:warm_up]:
             call()
         # Not torch.cuda.graph, which spends longer collecting garbage than we do measuring.
@@ -46,6 +46,23 @@ def graph_time_us(calls: Sequence[Callable[[], object]], warm_up: int = 1) -> fl
                 call()
         finally:
             graph.capture_end()
+        yield graph
+        stream.synchronize()
+
+
+def replay(call: Callable[[], object], times: int) -> None:
+    """Runs `call` from a graph. Its kernels must have run before."""
+    with _captured([call], warm_up=0) as graph:
+        for _ in range(times):
+            graph.replay()
+
+
+def graph_time_us(calls: Sequence[Callable[[], object]], warm_up: int = 1) -> float:
+    """The median time of one of `calls`, which should together read `cold_bytes()`.
+
+    The first `warm_up` calls run once beforehand, to compile and allocate.
+    """
+    with _captured(calls, warm_up) as graph:
 
         def replay_us(times: int) -> float:
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -57,7 +74,16 @@ def graph_time_us(calls: Sequence[Callable[[], object]], warm_up: int = 1) -> fl
             end.synchronize()
             return start.elapsed_time(end) * 1e3 / times
 
-        first = replay_us(1)
+        first = _slowest(replay_us(1))
         times = max(1, round(_SAMPLE_US / first))
         samples = _SAMPLES if first < 3 * _SAMPLE_US else 3
         return statistics.median(replay_us(times) for _ in range(samples)) / len(calls)
+
+
+def _slowest(time_us: float) -> float:
+    """Ranks that exchange data must replay equally often."""
+    if not torch.distributed.is_initialized() or torch.distributed.get_world_size() == 1:
+        return time_us
+    from glmpatch.ops.adoption import from_every_rank  # vLLM, which only an engine's ranks have
+
+    return max(from_every_rank(time_us))

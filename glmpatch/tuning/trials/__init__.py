@@ -1,6 +1,7 @@
 """Each op beside stock vLLM's, inside a few real decoder layers with generated weights."""
 
 import functools
+import os
 import pkgutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -19,10 +20,11 @@ def open_trials(
     ops: Sequence[str],
     compile_ahead: bool = True,
     backends: Mapping[str, str] | None = None,
+    ranks: int = 1,
 ) -> Iterator[Mapping[str, Any]]:
     """The `Trial` of each op that covers this shape, and that of whole layers.
 
-    Candidates compile while vLLM starts.
+    Candidates compile while vLLM starts. Each of several `ranks` is a process that calls this.
     """
     # Imported here because they bring in torch and vLLM, which compiling processes can do without.
     from glmpatch.ops.adoption import Declined
@@ -30,10 +32,10 @@ def open_trials(
     from glmpatch.ops.testbed.engine import stock_layers
     from glmpatch.ops.testbed.whole_layers import WholeLayers
 
-    with Compiler() as compiler:
+    with Compiler(is_idle=ranks > 1 and os.environ["RANK"] != "0") as compiler:
         for op in ops if compile_ahead else ():
             compiler.start(rehearsals(op, shape, cache_format))
-        with stock_layers(shape, cache_format, backends) as layers:
+        with stock_layers(shape, cache_format, backends, ranks) as layers:
             # The layers were loaded unpatched, so an adapter passes on to stock until it is given
             # a state.
             adapters = Patcher([op.patch for op in OPS.values()])

@@ -1,0 +1,26 @@
+"""The indexer of a decode step, with each request scored on one rank and not on all."""
+
+from dataclasses import replace
+
+from glmpatch.ops import indexer
+from glmpatch.ops.targets import SERVING_STARTS, after_loading, indexing
+
+_ADAPTER = f"{__name__}.adapter"
+
+OP = replace(
+    indexer.OP,
+    name="split_indexer",
+    reason="Selects each request's keys on one rank, which sends the positions to the others.",
+    remove_when="vLLM splits the indexer of decode steps among the ranks.",
+    targets=(
+        after_loading(f"{_ADAPTER}:adopt_layers"),
+        indexing(f"{_ADAPTER}:run_indexer"),
+        indexer.WORKSPACE,
+        SERVING_STARTS,
+    ),
+    packages=(*indexer.OP.packages, "glmpatch_kernels.exchange"),
+    trial=f"{__name__}.trial:SplitIndexerTrial",
+    tokens=(8, 16, 32, 96, 256),
+    exchanges=True,
+    benchmarks=(),
+)

@@ -1,0 +1,1 @@
+"""What the ops that exchange data between ranks have in common."""
