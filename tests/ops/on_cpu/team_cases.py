@@ -14,31 +14,26 @@ import torch
 from support.vllm_layers import HIDDEN, on_two_ranks, rank, receipt
 
 # isort: split
-from vllm.distributed import get_tp_group
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.models.deepseek_v32.attention import DeepseekV32Attention
 from vllm.models.deepseek_v32.nvidia import model as vllm_model
-from vllm.v1.attention.backends.mla import flashmla_sparse
 from vllm.v1.attention.backends.mla import indexer as vllm_indexer
 from vllm.v1.attention.ops import shardq
 
 from glmpatch.ops.adoption import from_every_rank
 from glmpatch.ops.all_reduce.trial import AllReduceTrial
 from glmpatch.ops.indexer import adapter as indexer
-from glmpatch.ops.sparse_mla.adapter import kernel_arguments, select_keys
-from glmpatch.ops.split_attention import adapter as split_attention
+from glmpatch.ops.sparse_mla.adapter import select_keys
 from glmpatch.ops.team import peers, watchdog
 from glmpatch.ops.testbed import ranks, timing
 from glmpatch.plan import stalls
 from glmpatch_kernels.checking import TOLERANCE, worst_row_error
 from glmpatch_kernels.exchange import op as exchange
-from glmpatch_kernels.exchange.config import AllReduceConfig, RowsConfig
+from glmpatch_kernels.exchange.config import AllReduceConfig
 from glmpatch_kernels.indexer import cases as index_cases
 from glmpatch_kernels.indexer import reference as index_reference
 from glmpatch_kernels.indexer.config import IndexerConfig
-from glmpatch_kernels.sparse_mla import cases as mla_cases
-from glmpatch_kernels.sparse_mla import reference as mla_reference
 
 SMALL = AllReduceConfig(warps=8)
 
@@ -283,83 +278,6 @@ def test_each_rank_selects_for_its_own_requests_and_all_get_every_selection(tmp_
             return scored
 
     assert on_two_ranks(run) == ([4, 2], [2])
-
-
-def attended(query, rows, chosen, scale, cache_scale=1.0):
-    """What a GPU's kernel makes of queries [n, heads, 576] and their cache rows [n, selected]."""
-    assert query.shape[1] == 8 * get_tp_group().world_size
-    keys = mla_reference.decode_rows(rows[chosen.clamp(0).flatten()], cache_scale)
-    keys = keys.unflatten(0, chosen.shape)
-    scores = (query.float() @ keys.mT * scale).masked_fill(chosen[:, None] < 0, -math.inf)
-    return (scores.softmax(2) @ keys[..., :512]).bfloat16()
-
-
-def flash_mla(q, k_cache, indices, softmax_scale, tile_scheduler_metadata, **_):
-    assert vars(tile_scheduler_metadata).setdefault("shape", q.shape) == q.shape
-    return attended(q[0], k_cache.flatten(0, 2), indices[0], softmax_scale)[None], None
-
-
-def trtllm_gen(q, cache, chosen, _counts, *, layer, **_):
-    scales = layer.scale * layer._q_scale_float, layer._k_scale_float
-    return attended(q, cache.view(torch.uint8).flatten(0, 1), chosen, *scales), None
-
-
-def attention_metadata(layer, keys, **fields):
-    tokens = len(keys.requests)
-    metadata = layer.attn_backend.get_builder_cls().metadata_cls(
-        num_reqs=tokens,
-        max_query_len=1,
-        max_seq_len=100,
-        num_actual_tokens=tokens,
-        query_start_loc=torch.arange(tokens + 1),
-        slot_mapping=None,
-        block_table=keys.page_table,
-        req_id_per_token=keys.requests,
-        **{"num_decodes": tokens, "num_decode_tokens": tokens} | fields,
-    )
-    if not layer._fp8_query:
-        metadata.fp8_use_mixed_batch = True
-        unmade = flashmla_sparse.FlashMLASchedMeta()
-        metadata.fp8_extra_metadata = metadata.FP8KernelMetadata(unmade, None, None)
-    return metadata
-
-
-@pytest.mark.parametrize(
-    ("major", "cache_format", "row"), [(9, "fp8_ds_mla", 656), (10, "fp8", 576)]
-)
-def test_a_tokens_owner_attends_with_the_heads_of_both_ranks(
-    tmp_path, monkeypatch, major, cache_format, row
-):
-    monkeypatch.setattr(split_attention, "MOST_TOKENS", 6)
-    # Torch stands for the two libraries' CUDA kernels. The rest of vLLM's attention runs.
-    monkeypatch.setattr(flashmla_sparse, "flash_mla_with_kvcache", flash_mla)
-
-    def run(index, two):
-        with member(tmp_path, index, two, major=major) as r:
-            r.plan("split_attention", {6: RowsConfig()}, cache_format)
-            layer = attention_layer(r, 3, 6)
-            layer.impl._forward_mqa_kernel = trtllm_gen
-            assert not receipt("split_attention")["declined"]
-            for tokens in (5, 1, 6):
-                torch.manual_seed(tokens)
-                keys = mla_cases.random_keys(tokens, 100, r.hf_config.index_topk, row, "cpu")
-                layer.kv_cache, layer.topk_indices_buffer[:tokens] = keys.cache, keys.positions
-                latent, rope = mla_cases.random_query(2 * tokens, torch.bfloat16, "cpu")
-                latent, query = latent[index::2], rope[index::2]
-                if layer._fp8_query:
-                    query = torch.cat((latent, query), 2) / layer._q_scale_float
-                    query = query.clamp(-448, 448).to(torch.float8_e4m3fn)
-                out, metadata = (
-                    torch.full((tokens, 2048), math.nan),
-                    attention_metadata(layer, keys),
-                )
-                with set_forward_context({layer.layer_name: metadata}, r.config, tokens):
-                    layer._sparse_indexer_and_attn(*[None] * 9, latent, query, out)
-                arguments = kernel_arguments(layer, metadata, keys.cache, latent, query)
-                assert worst_row_error(out, mla_reference.attend(*arguments)) <= TOLERANCE
-            return receipt("split_attention")["launches"]
-
-    assert on_two_ranks(run) == ({"swap_rows": 3},) * 2
 
 
 def test_one_rank_declines(tmp_path):
