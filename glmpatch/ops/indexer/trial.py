@@ -11,6 +11,7 @@ import torch
 from vllm.forward_context import set_forward_context
 from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
 
+from glmpatch.ops.adoption import Slot
 from glmpatch.ops.choices import Choices
 from glmpatch.ops.indexer.adapter import MOST_TOKENS, STATE, index_keys, key_caches, require_covered
 from glmpatch.ops.sparse_mla.adapter import select_keys
@@ -26,7 +27,8 @@ from glmpatch_kernels.indexer.config import IndexerConfig, candidates
 class IndexerTrial(KernelTrial):
     """Requests have a token and its drafts, which stock can score in one pass over the keys."""
 
-    op, config_type, slot = "indexer", IndexerConfig, STATE
+    op, config_type = "indexer", IndexerConfig
+    slot: Slot[Any] = STATE
     # A graph serves every context with one config, so times are the geometric mean over these.
     contexts: tuple[int, ...] = (4096, 32768, 131072)
     _with_drafts = True

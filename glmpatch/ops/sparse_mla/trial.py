@@ -1,5 +1,6 @@
 """Sparse attention, from the absorbed query and the selected positions to the heads' values."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from vllm.forward_context import set_forward_context
 
+from glmpatch.ops.adoption import Slot
 from glmpatch.ops.attention_layers import require_covered, row_bytes
 from glmpatch.ops.choices import Choices
 from glmpatch.ops.sparse_mla.adapter import MOST_TOKENS, STATE, kernel_arguments
@@ -33,7 +35,9 @@ class Batch:
 
 
 class SparseMlaTrial(KernelTrial):
-    op, config_type, slot = "sparse_mla", SparseMlaConfig, STATE
+    op = "sparse_mla"
+    config_type: Callable[..., Any] = SparseMlaConfig
+    slot: Slot[Any] = STATE
 
     def __init__(self, layers: Layers, compiler: Compiler) -> None:
         super().__init__(layers, compiler)
