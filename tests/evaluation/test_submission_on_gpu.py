@@ -4,9 +4,7 @@ MTP, CUDA graphs and the launcher's other defaults are on. Only sizes are lowere
 servers fit one GPU. `-s` shows the progress and the figures.
 """
 
-import json
 import os
-import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,56 +14,18 @@ import pytest
 
 from glmpatch.evaluation.client import Client
 from glmpatch.evaluation.gate import acceptance, recorder
-from glmpatch.evaluation.gate.prompts import Batch, PromptSet
 from glmpatch.evaluation.gate.verdict import judge
 from glmpatch.evaluation.target import STOCK
 from glmpatch.host.files import write_json
-from glmpatch.host.gpus import gpu_count, is_blackwell
+from glmpatch.host.gpus import is_blackwell
 from glmpatch.serving.at_work import at_work
 from glmpatch.serving.bundle import write_bundle
-from glmpatch.serving.process import running_server
 from support import gpu_serving, preempting
-from support.eight_ranks import RANKS, eight_ranks, needs_eight_ranks
+from support.eight_ranks import RANKS, needs_eight_ranks
 from support.gpu_serving import say
+from support.mini_at_tp8 import prompt_set, serving
 
 pytestmark = [pytest.mark.gpu, needs_eight_ranks]
-
-GRAPHS = {
-    "decode_cudagraph_capture_request_sizes": [4, 32],
-    "prefill_cudagraph_capture_token_sizes": [64, 1280],
-}
-ARGS = [
-    "--max-model-len=4096",
-    "--max-num-seqs=32",
-    "--max-num-batched-tokens=2048",
-    "--gpu-memory-utilization=0.05",
-    "--kv-cache-memory-bytes=200000000",
-    f"--compilation-config={json.dumps(GRAPHS)}",
-    '--kernel-config={"enable_flashinfer_autotune": false}',
-    "--speculative-config.moe_backend=triton",
-]
-
-
-def prompt_set():
-    """About thirty steps. The long prompt's first chunk takes the token-sharded prefill."""
-    rng = random.Random(8)
-    texts = {f"short {i}": rng.choices(range(256, 19000), k=6 + i // 2) for i in range(27)}
-    short = Batch("short", [(name, len(tokens)) for name, tokens in texts.items()])
-    texts["long"] = rng.choices(range(256, 19000), k=2200)
-    long = Batch("long", [("long", 2200)], 1, echo=True)
-    sparse = Batch("sparse decode", [("long", 2177 + i) for i in range(13)])
-    # From 1,024 tokens the residual is sharded by token, also in a graph of ours.
-    sized = [
-        Batch(f"a step of {n}", [("long", n)], 1, n < 99, "alone") for n in (64, 65, 1280, 1281)
-    ]
-    texts["other"] = rng.choices(range(256, 19000), k=2100)
-    texts["long"] += rng.choices(range(256, 19000), k=600)
-    turns = [("long", 2800, 14), ("other", 1100, 8), ("short 0", 6, 4), ("other", 1200, 4)]
-    turns += [("long", 2500, 10), ("other", 2049, 8)]
-    overlapping = [
-        Batch(f"{n} of {t}", [(t, n)], new, arrival="overlapping") for t, n, new in turns
-    ]
-    return PromptSet(texts, [short, long, sparse, *sized, *overlapping])
 
 
 def without_our_code(path):
@@ -73,16 +33,6 @@ def without_our_code(path):
         return any(Path(folder, name).is_dir() for name in ("glmpatch", "glmpatch_kernels"))
 
     return os.pathsep.join(each for each in path.split(os.pathsep) if not holds_ours(each))
-
-
-def serving(folder, out, name, env):
-    if env is STOCK and gpu_count() < RANKS:
-        # Eight more ranks would double every step's time. Sums in another order only make the
-        # gate harder to pass, since its limits come from this server's second pass.
-        options = {"log_path": out / f"{name}.log", "timeout_s": gpu_serving.START_TIMEOUT_S}
-        args = [*ARGS, "--tensor-parallel-size=1"]
-        return running_server(str(folder), args=args, env=env, **options)
-    return eight_ranks(folder, out, name, env | preempting.ENVIRONMENT, ARGS)
 
 
 def serve_and_record(folder, out, name, env):
