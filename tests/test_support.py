@@ -19,6 +19,7 @@ from glmpatch.serving.doctor.machine import node_gpus
 from glmpatch.serving.draft_lengths import with_draft_lengths
 from glmpatch.serving.flags import value_of
 from glmpatch.serving.obstacles import switched_off
+from glmpatch.serving.speculation import draft_tokens
 
 PAGE = (Path(__file__).parents[1] / "docs/support.md").read_text()
 
@@ -73,10 +74,12 @@ def test_another_format_keeps_all_but_the_experts(tmp_path):
 
 @pytest.mark.parametrize("row", table("GPUs"), ids=lambda row: row[0])
 def test_a_gpus_recipe_fits(row, tmp_path):
-    gpu, arguments, context, cache, _ = row
+    gpu, arguments, context, cache, drafts, _ = row
     command, off = start(tmp_path, gpu := gpu.lower(), arguments)
     assert_starts(tmp_path, command, gpu)
-    assert not off and not command.notes
+    assert not off and draft_tokens(command.flags) == int(drafts)
+    notes = [note.partition(":")[0] for note in command.notes]
+    assert notes == ["MTP keeps to 3 drafts"] * (drafts == "3")
     plan = memory.plan_memory(read_config(tmp_path), node_gpus(gpu)[0], command.flags)
     assert plan.context == number(context)
     assert plan.cache_tokens(plan.context) == pytest.approx(number(cache), rel=0.05)

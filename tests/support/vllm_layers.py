@@ -148,6 +148,7 @@ def on_two_ranks(run, exit_codes=(0, 0)):
         process.start()
     for process in ranks:
         process.join(240)
+        process.kill()  # Or one that still waits for its peer would spin through all later tests.
     assert tuple(process.exitcode for process in ranks) == exit_codes
     found = dict(results.get() for code in exit_codes if code == 0)
     return found.get(0), found.get(1)
