@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import math
 import os
 import time
@@ -162,8 +163,11 @@ def test_a_slow_rank_is_waited_for_and_leaves_no_record(tmp_path):
     assert first == second and stalls.objection("all_reduce") is None
 
 
-def test_a_stalled_rank_ends_its_peer_and_the_next_start_is_stock(tmp_path, monkeypatch, capfd):
+def test_a_stalled_rank_ends_its_peer_and_the_next_start_is_stock(tmp_path, monkeypatch):
+    log = tmp_path / "log"
+
     def stall(index, two):
+        logging.getLogger("vllm").addHandler(logging.FileHandler(log))
         with member(tmp_path, index, two) as r:
             norm = serving(r)
             monkeypatch.setattr(watchdog, "SERVING_LIMIT_S", 1.0)  # too short for the check
@@ -174,7 +178,7 @@ def test_a_stalled_rank_ends_its_peer_and_the_next_start_is_stock(tmp_path, monk
                 from_every_rank(None)  # Rank 0 never comes.
 
     on_two_ranks(stall, exit_codes=(1, 0))
-    assert "all_reduce: rank 0 has waited 1 s for rank 1" in capfd.readouterr().out
+    assert "all_reduce: rank 0 has waited 1 s for rank 1" in log.read_text()
 
     def start_again(index, two):
         with member(tmp_path / "again", index, two) as r:
