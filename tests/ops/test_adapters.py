@@ -14,6 +14,9 @@ from xml.etree import ElementTree
 import pytest
 
 FILES = sorted(Path(__file__).with_name("on_cpu").glob("*_cases.py"))
+# Virtual machines have gone down while these ran, for a cause not found. So they run on request.
+if os.environ.get("GLMPATCH_TEST_TEAM") != "1":
+    FILES = [path for path in FILES if path.name != "team_cases.py"]
 CASES = [
     f"{path.stem}::{name}"
     for path in FILES
