@@ -32,6 +32,8 @@ class Op:
             entry holds for one kind of node, and its patch is off until it is asked for.
         benchmarks: Its cases in `bench.layers`: "t" and a token count, then optionally "_" and
             the name of a variant that its trial knows.
+        times_superseded: Whether its trial times the ops that it supersedes as stock's side, so
+            that whole layers need not.
     """
 
     name: str
@@ -49,6 +51,7 @@ class Op:
     supersedes: tuple[str, ...] = ()
     exchanges: bool = False
     benchmarks: tuple[str, ...] = ()
+    times_superseded: bool = False
 
     @property
     def patch(self) -> Patch:

@@ -188,7 +188,7 @@ def _mended(old: Entry, new: Entry) -> Entry:
 
 
 def _is_judged_in_layers(op: str) -> bool:
-    return OPS[op].interacts or bool(OPS[op].supersedes)
+    return OPS[op].interacts or (bool(OPS[op].supersedes) and not OPS[op].times_superseded)
 
 
 def _others(job: Job, op: str) -> dict[str, Entry]:

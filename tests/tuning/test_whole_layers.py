@@ -51,6 +51,13 @@ def test_an_op_that_supersedes_another_must_beat_layers_that_have_it(bench, monk
     assert (entries["indexer"].config_for(1), entries["sparse_mla"].config_for(1)) == (None, GOOD)
 
 
+def test_an_op_whose_trial_times_the_superseded_one_needs_no_layers(bench, monkeypatch):
+    op = replace(OPS["indexer"], supersedes=("sparse_mla",), times_superseded=True)
+    monkeypatch.setitem(OPS, "indexer", op)
+    bench.plant(indexer=[config := {"us": 70, "saves": -20}], sparse_mla=[GOOD])
+    assert tuned(bench, "indexer", "sparse_mla")["indexer"].config_for(1) == config
+
+
 def test_whole_layers_choose_among_the_right_configs(bench):
     alone, in_layers = {"us": 50, "saves": 10}, {"us": 60, "saves": 30}
     bench.plant(o_proj=[alone, {"us": 1, "saves": 99, "fault": "wrong"}, in_layers])

@@ -21,6 +21,8 @@ OP = replace(
     packages=(*indexer.OP.packages, "glmpatch_kernels.exchange"),
     trial=f"{__name__}.trial:SplitIndexerTrial",
     tokens=(8, 16, 32, 96, 256),
+    supersedes=("indexer",),
+    times_superseded=True,  # also at long contexts, which whole layers do not have
     exchanges=True,
     benchmarks=(),
 )

@@ -25,6 +25,7 @@ from glmpatch.ops.choices import Choices
 from glmpatch.ops.o_proj.trial import OutputTrial
 from glmpatch.ops.projections import adapter as projections
 from glmpatch.ops.sparse_mla import adapter as sparse_mla
+from glmpatch.plan import Row
 from glmpatch_kernels.checking import TOLERANCE, worst_row_error
 from glmpatch_kernels.indexer import cases as index_cases
 from glmpatch_kernels.indexer import op as index_op
@@ -253,6 +254,18 @@ def test_a_superseded_op_is_not_claimed_where_the_other_runs(tmp_path, monkeypat
         Attention(r, WITHOUT_INDEXER)
     assert sizes("sparse_mla")[:2] == [(1, 32, "o_proj does its work"), (33, 1023, None)]
     assert receipt("o_proj")["chosen"] and not receipt("sparse_mla")["chosen"]
+
+
+@pytest.mark.parametrize(
+    ("whole", "split"), [("indexer", "split_indexer"), ("sparse_mla", "split_attention")]
+)
+def test_an_op_that_is_split_at_every_size_need_not_launch(tmp_path, whole, split):
+    with rank(tmp_path):
+        both = [Choices(op, dict, [Row(1, {"warps": 4})]) for op in (whole, split)]
+        for choices in both:
+            choices.announce()
+    assert sizes(whole) == [(1, None, f"{split} does its work")]
+    assert receipt(split)["chosen"] and not receipt(whole)["chosen"]
 
 
 def test_a_trial_goes_through_the_adapter_and_meets_its_faults(tmp_path, monkeypatch):
