@@ -31,17 +31,19 @@ CASES = (_STEP, *_SPLIT)
 _ROUNDS = 5
 
 
-def _step_row() -> recording.Row:
+def _step_row(together: bool) -> recording.Row:
     """Both sides are glmpatch's. Stock's all-reduce is ours, with a release as late as stock's."""
     case = _STEP.replace("ranks/step_", "step/")
     variables = {"GLMPATCH": "on", "GLMPATCH_ENABLE": "all_reduce"}
-    sides = [(variables | {RELEASE_VARIABLE: when}, [case]) for when in ("late", "early")]
+    args = [*["--together"] * together, case]
+    sides = [(variables | {RELEASE_VARIABLE: when}, args) for when in ("late", "early")]
     with tempfile.TemporaryDirectory() as scratch:
         step.write_planned(model := Path(scratch, "rank"), configs.model_config("rank"))
-        reports = list(step.run_sides(model, sides, module="bench.ranks_engine"))
+        reports = list(step.run_sides(model, sides, 2 if together else 1, "bench.ranks_engine"))
     if not all("all_reduce" in report["patches"] for report in reports):
         raise GlmpatchError("The step launched no all-reduce; its log is above.")
-    return recording.comparison(_STEP, *(report["samples_us"][case] for report in reports))
+    row = recording.comparison(_STEP, *(report["samples_us"][case] for report in reports))
+    return row | {"together": together}
 
 
 def _split_rows(cases: list[str], cache_format: str) -> list[recording.Row]:
@@ -68,7 +70,11 @@ def _split_rows(cases: list[str], cache_format: str) -> list[recording.Row]:
 
 
 def main() -> None:
-    args = recording.parser(__doc__).parse_args()
+    parser = recording.parser(__doc__)
+    parser.add_argument(
+        "--together", action="store_true", help="load the step's two sides at once, as bench.step"
+    )
+    args = parser.parse_args()
     if not (cases := recording.matching(CASES, args.cases)):
         return
     gpu = first_gpu()
@@ -79,7 +85,7 @@ def main() -> None:
         recording.save(args.out, "ranks", gpu.name, [row | {"modelled": True} for row in rows])
 
     if _STEP in cases:  # First, since its engines need the whole GPU.
-        report([_step_row()])
+        report([_step_row(args.together)])
     if split := [case for case in cases if case in _SPLIT]:
         report(_split_rows(split, gpu.default_cache_format))
 

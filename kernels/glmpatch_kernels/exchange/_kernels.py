@@ -57,9 +57,10 @@ def all_reduce_norm(
     if RELEASE_EARLY:
         release_consumer()
 
+    words = gl.load(partial + at, mask=inside)
     places = first_slot(post, RANKS, ROWS, WORDS, RECEIVE) + word
     if SEND:
-        send(address, places + rank * (ROWS * WORDS), gl.load(partial + at, mask=inside), inside)
+        send(address, places + rank * (ROWS * WORDS), words, inside)
     if RECEIVE and peer == rank:
         if residual is not None:
             earlier = gl.load(residual + at, mask=inside, other=0)
@@ -107,10 +108,10 @@ def swap_rows(
     wait_for_producer()
     release_consumer()
 
+    source = sent + peer * sent_peer_stride + row * sent_row_stride + word
+    words = gl.load(source, mask=inside & (row + peer * sent_weight < sent_limit), other=0)
     places = first_slot(post, RANKS, ROWS, WORDS, RECEIVE) + word
     if SEND:
-        source = sent + peer * sent_peer_stride + row * sent_row_stride + word
-        words = gl.load(source, mask=inside & (row + peer * sent_weight < sent_limit), other=0)
         send(address, places + rank * (ROWS * WORDS), words, inside)
     if RECEIVE:
         rows = collect(post, places, inside, peer, 1, ROWS * WORDS, LATENCY_NS)

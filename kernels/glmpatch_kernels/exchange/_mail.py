@@ -94,7 +94,10 @@ def word_indices(WORDS: gl.constexpr, WARPS: gl.constexpr):
 def first_slot(
     post: Post, RANKS: gl.constexpr, ROWS: gl.constexpr, WORDS: gl.constexpr, ADVANCE: gl.constexpr
 ):
-    """Where in any inbox this block's row from rank 0 starts, in this generation."""
+    """Where in any inbox this block's row from rank 0 starts, in this generation.
+
+    It waits for a load, so start the row's own load first.
+    """
     counter = post.generations + gl.program_id(0) * RANKS + gl.program_id(1)
     generation = gl.load(counter)
     if ADVANCE:
