@@ -3,18 +3,23 @@
 On one GPU an exchange waits for eight time slices, so no trial would choose it.
 """
 
+import contextlib
+import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from glmpatch.evaluation.client import Client
+from glmpatch.evaluation.client import Client, ServerError
 from glmpatch.evaluation.gate import acceptance, recorder
 from glmpatch.evaluation.gate.verdict import judge
 from glmpatch.evaluation.target import STOCK
 from glmpatch.host.files import write_json
 from glmpatch.ops import OPS
-from glmpatch.plan import Entry, Row, Shape
+from glmpatch.plan import Entry, Row, Shape, stalls
 from glmpatch.plan.store import plan_paths, write_plan
 from glmpatch.serving.at_work import at_work
 from glmpatch.tuning.case import first_gpu, read_model_config
@@ -28,10 +33,11 @@ from support.mini_at_tp8 import prompt_set, serving
 
 pytestmark = [pytest.mark.gpu, needs_eight_ranks]
 
+# At every size that a trial could give them, so that steps change between them and the other ops.
 FORCED = {
-    "all_reduce": AllReduceConfig(),
-    "split_indexer": IndexerConfig(),
-    "split_attention": RowsConfig(),
+    "all_reduce": (Row(24, asdict(AllReduceConfig())),),
+    "split_indexer": (Row(8, None), Row(256, asdict(IndexerConfig()))),
+    "split_attention": (Row(16, None), Row(256, asdict(RowsConfig()))),
 }
 
 
@@ -40,33 +46,57 @@ def forced_plan(folder, path):
     gpu, shape = first_gpu(), Shape.from_config(read_model_config(folder), RANKS)
     job = Job(gpu.name, shape, gpu.default_cache_format, list(OPS), plan_paths(), world_size=RANKS)
     entries, _ = current_entries(job)
-    for op, config in FORCED.items():
-        entries[op] = Entry(job.key(op), (Row(max(OPS[op].tokens), asdict(config)),))
+    entries |= {op: Entry(job.key(op), rows) for op, rows in FORCED.items()}
     write_plan(path, entries.values())
     return path
 
 
+def seconds_to_end(server, client, signal):
+    """Loses a rank's sums, and asks for a decode step."""
+    signal.touch()
+    started = time.monotonic()
+    with contextlib.suppress(ServerError):
+        client.json("/v1/completions", {"prompt": [300, 301], "max_tokens": 50, "ignore_eos": True})
+    while server.exit_code() is None and time.monotonic() - started < 90:
+        time.sleep(0.1)
+    return time.monotonic() - started
+
+
 def recorded(folder, out, name, env):
     with serving(folder, out, name, env) as server:
-        client = Client(server.url, timeout_s=240)
+        say(f"{name} is up")
+        write_json(out / f"{name}.receipts.json", server.receipts())
+        client, seconds = Client(server.url, timeout_s=240), None
         recording = recorder.record_prompts(client, name, prompt_set())
         if env is STOCK:
             recording = recorder.with_repeat(client, recording)
         recording.save(out / f"{name}.json")
         write_json(out / f"{name}.receipts.json", receipts := server.receipts())
-    return recording, receipts
+        say(f"{name} is recorded; drafts: {recording.acceptance}")
+        if signal := env.get("GLMPATCH_TEST_SIGNAL"):
+            seconds = seconds_to_end(server, client, Path(signal))
+    return SimpleNamespace(
+        recording=recording, receipts=receipts, seconds_to_end=seconds, log=server.log_path
+    )
 
 
 @pytest.fixture(scope="module")
-def sides(tmp_path_factory):
+def cache(tmp_path_factory):
+    """Of its own, so that no earlier stall is read, and none is left."""
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture(scope="module")
+def sides(tmp_path_factory, cache):
     folder = gpu_serving.checkpoint(tmp_path_factory, "mini")
     out = gpu_serving.output_folder(tmp_path_factory, "exchanges")
-    forced = {
-        "GLMPATCH": "on",
+    forced = gpu_serving.with_fault("lost_rank") | {
         "GLMPATCH_ENABLE": ",".join(FORCED),
         "GLMPATCH_PLAN": str(forced_plan(folder, out / "plan.json")),
+        "GLMPATCH_TEST_SIGNAL": str(cache / "lose"),
         "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
-        "XDG_CACHE_HOME": str(tmp_path_factory.mktemp("cache")),  # no stall is read, or left
+        "XDG_CACHE_HOME": str(cache),
+        "VLLM_CACHE_ROOT": os.environ.get("VLLM_CACHE_ROOT", os.path.expanduser("~/.cache/vllm")),
     }
     with ThreadPoolExecutor(2) as pool:
         return {
@@ -76,7 +106,7 @@ def sides(tmp_path_factory):
 
 
 def test_every_rank_launches_every_exchange(sides):
-    _, receipts = sides["patched"].result()
+    receipts = sides["patched"].result().receipts
     work = at_work(receipts)
     say("\n".join(work.lines()))
     assert {rank for rank, _ in gpu_serving.kernel_entries(receipts)} == set(range(RANKS))
@@ -84,7 +114,16 @@ def test_every_rank_launches_every_exchange(sides):
 
 
 def test_the_gate_passes_against_stock_with_accepted_drafts(sides):
-    (reference, _), (candidate, _) = (sides[name].result() for name in ("stock", "patched"))
+    reference, candidate = (sides[name].result().recording for name in ("stock", "patched"))
     say(verdict := judge(reference, candidate))
     assert verdict.passed, str(verdict)
     assert acceptance.overall(candidate.acceptance[:3]) > 0.5
+
+
+def test_a_lost_rank_ends_the_server_and_keeps_the_op_out_of_the_next(sides, cache, monkeypatch):
+    patched = sides["patched"].result()
+    say(f"the server ended after {patched.seconds_to_end} s")
+    assert patched.seconds_to_end < 60
+    assert "all_reduce: rank 0 waits for rank 3" in patched.log.read_text(errors="replace")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
+    assert "rank 0 waited for rank 3" in stalls.objection("all_reduce")

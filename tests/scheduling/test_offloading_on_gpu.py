@@ -31,7 +31,8 @@ ARGS = [
     "--enable-prompt-tokens-details",
     f"--compilation-config={json.dumps(GRAPHS)}",
     '--kernel-config={"enable_flashinfer_autotune": false}',
-    '--speculative-config={"method": "mtp", "moe_backend": "triton"}',
+    # A fixed count: steps of other sizes round differently, which would hide a small fault.
+    '--speculative-config={"method": "mtp", "moe_backend": "triton", "num_speculative_tokens": 3}',
 ]
 
 

@@ -7,6 +7,8 @@ serving step calls the kernels, so the checks at start-up do not meet them first
 import functools
 import hashlib
 import os
+import threading
+import time
 from dataclasses import replace
 
 from glmpatch.patching.patcher import Patcher
@@ -22,7 +24,7 @@ def plant(name):
 
 
 _LOAD_MODEL = ("load_dummy_weights",)
-_planted = []
+_planted, _kept = [], []
 
 
 def _after_loading(original):
@@ -85,6 +87,28 @@ def _misrouted_draft(draft):
     block.gate.weight.data.copy_(block.gate.weight.data.roll(1, 0))
 
 
+def _lost_rank(model):
+    """Once the file GLMPATCH_TEST_SIGNAL exists, rank 3's sums no longer reach any inbox."""
+    import torch
+
+    from glmpatch.ops.all_reduce.adapter import STATE
+
+    (mailbox,) = STATE.get(model.model.norm).mailboxes
+    elsewhere, stream = torch.empty_like(mailbox.inbox), torch.cuda.Stream()
+    addresses = torch.full_like(mailbox.addresses, elsewhere.data_ptr())
+
+    @torch.inference_mode()
+    def lose():
+        while not os.path.exists(os.environ["GLMPATCH_TEST_SIGNAL"]):
+            time.sleep(0.1)
+        with torch.cuda.stream(stream):
+            mailbox.addresses.copy_(addresses)
+
+    if mailbox.rank == 3:
+        _kept.append(elsewhere)
+        threading.Thread(target=lose, daemon=True).start()
+
+
 def _trace_routing(_model):
     import torch
     from vllm.distributed import get_tensor_model_parallel_rank
@@ -132,5 +156,6 @@ _FAULTS = {
     "shifted_indices": _shifted_indices,
     "stale_metadata": _stale_metadata,
     "misrouted_draft": _misrouted_draft,
+    "lost_rank": _lost_rank,
     "trace_routing": _trace_routing,
 }

@@ -1,0 +1,42 @@
+"""The node trial on vLLM's real layers, with two ranks of about 20 GiB on one GPU.
+
+Their times are those of time slices, so only its checks are judged.
+"""
+
+import json
+import os
+import sys
+
+import pytest
+
+from glmpatch.ops import OPS
+from glmpatch.plan.shape import GLM_5_2_RANK
+from glmpatch.plan.store import plan_paths
+from glmpatch.tuning import tuner
+from glmpatch.tuning.case import first_gpu
+from glmpatch_kernels.checking import TOLERANCE
+from support import gpu_serving, shared_gpu
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(os.geteuid() != 0, reason="each rank's own /dev/shm needs root"),
+]
+
+
+def test_every_exchange_is_checked_and_timed(tmp_path, tmp_path_factory, monkeypatch):
+    gpu, ops = first_gpu(), [op for op in OPS if OPS[op].exchanges]
+    log = gpu_serving.output_folder(tmp_path_factory, "node") / "journal"
+    log.unlink(missing_ok=True)
+    monkeypatch.setattr(sys, "executable", shared_gpu.posing_python(tmp_path))
+    monkeypatch.setattr(tuner, "_OPENER", shared_gpu.OPENER)
+    monkeypatch.setattr(tuner, "node_obstacle", lambda _ranks: None)
+    case = gpu.name, GLM_5_2_RANK, gpu.default_cache_format, ops
+    paths = [tmp_path / "plan.json", *plan_paths()]
+    entries = tuner.tune(tuner.Job(*case, paths, tokens=[24], log=log, world_size=2))
+
+    results = [json.loads(line) for line in log.read_text().splitlines()]
+    assert not [result for result in results if result["failure"]]
+    for op, entry in entries.items():
+        (row,) = entry.rows
+        gpu_serving.say(f"{op}: {row}")
+        assert row.error <= TOLERANCE and min(row.stock_us, row.glmpatch_us) > 0
