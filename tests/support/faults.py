@@ -57,8 +57,8 @@ def _bf16_bias(model):
 def _shifted_indices(_model):
     from glmpatch_kernels.sparse_mla import op
 
-    def shifted(attend, q_latent, q_rope, keys, *rest):
-        attend(q_latent, q_rope, replace(keys, positions=keys.positions - 1), *rest)
+    def shifted(attend, q_latent, q_rope, keys, *rest, **options):
+        attend(q_latent, q_rope, replace(keys, positions=keys.positions - 1), *rest, **options)
 
     op.attend = functools.partial(shifted, op.attend)
 
@@ -140,11 +140,11 @@ def _trace_routing(_model):
 
         return traced
 
-    def attended(attend, q_latent, q_rope, keys, *rest):
+    def attended(attend, q_latent, q_rope, keys, *rest, **options):
         if not torch.cuda.is_current_stream_capturing():
             # The indexer promises a set of positions, not their order.
             write("selection", keys.positions.sort(dim=1).values)
-        attend(q_latent, q_rope, keys, *rest)
+        attend(q_latent, q_rope, keys, *rest, **options)
 
     moe._Call.decode, moe._Call.grouped = routed(moe._Call.decode), routed(moe._Call.grouped)
     mla.attend = functools.partial(attended, mla.attend)
