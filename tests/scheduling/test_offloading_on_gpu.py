@@ -1,7 +1,6 @@
 """vLLM's KV offloading beside every default patch, on one `mini-rank` server of about 14 GiB."""
 
 import json
-import os
 import random
 import statistics
 
@@ -52,7 +51,8 @@ def distance(one, other):
 
     Beyond 2,048 tokens not even stock vLLM repeats itself exactly.
     """
-    shared = max(1, len(os.path.commonprefix([one[0], other[0]])))
+    parted = (i for i, (a, b) in enumerate(zip(one[0], other[0], strict=True)) if a != b)
+    shared = max(1, next(parted, len(one[0])))
     return statistics.mean(abs(one[1][i] - other[1][i]) for i in range(shared))
 
 
