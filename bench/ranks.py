@@ -5,10 +5,9 @@ exchange. Its peers' answers are its own rows, so results are timed and not chec
 """
 
 import contextlib
-import json
 import pkgutil
 import tempfile
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from bench import recording, step
@@ -19,10 +18,9 @@ from glmpatch.ops import OPS
 from glmpatch.patching.patcher import Patcher
 from glmpatch.plan.shape import GLM_5_2_RANK
 from glmpatch.tuning.case import first_gpu
-from glmpatch_kernels.exchange.config import AllReduceConfig
 
 LATENCY_NS = 3000
-CONFIG_VARIABLE = "_GLMPATCH_MODELLED_ALL_REDUCE"
+RELEASE_VARIABLE = "_GLMPATCH_MODELLED_RELEASE"
 # Case -> (the split op, the op whose stock side it meets, tokens, the trials' variant).
 _SPLIT = {
     "ranks/attention_t256": ("split_attention", "sparse_mla", 256, None),
@@ -33,20 +31,19 @@ CASES = (_STEP, *_SPLIT)
 _ROUNDS = 5
 
 
-def _step_row(together: bool, ours: AllReduceConfig) -> recording.Row:
-    """Both sides are glmpatch's. Stock's all-reduce is ours with no prefetch and a late release."""
+def _step_row(together: bool) -> recording.Row:
+    """Both sides are glmpatch's. Stock's all-reduce is ours, with a release as late as stock's."""
     case = _STEP.replace("ranks/step_", "step/")
     variables = {"GLMPATCH": "on", "GLMPATCH_ENABLE": "all_reduce"}
     args = [*["--together"] * together, case]
-    stock = AllReduceConfig(ours.warps, release_early=False, prefetch_mib=0)
-    sides = [(variables | {CONFIG_VARIABLE: json.dumps(asdict(c))}, args) for c in (stock, ours)]
+    sides = [(variables | {RELEASE_VARIABLE: when}, args) for when in ("late", "early")]
     with tempfile.TemporaryDirectory() as scratch:
         step.write_planned(model := Path(scratch, "rank"), configs.model_config("rank"))
         reports = list(step.run_sides(model, sides, 2 if together else 1, "bench.ranks_engine"))
     if not all("all_reduce" in report["patches"] for report in reports):
         raise GlmpatchError("The step launched no all-reduce; its log is above.")
     row = recording.comparison(_STEP, *(report["samples_us"][case] for report in reports))
-    return row | {"together": together, "config": asdict(ours)}
+    return row | {"together": together}
 
 
 def _split_rows(cases: list[str], cache_format: str) -> list[recording.Row]:
@@ -77,9 +74,6 @@ def main() -> None:
     parser.add_argument(
         "--together", action="store_true", help="load the step's two sides at once, as bench.step"
     )
-    parser.add_argument(
-        "--all-reduce", type=json.loads, default={}, help="fields of the step's config, as JSON"
-    )
     args = parser.parse_args()
     if not (cases := recording.matching(CASES, args.cases)):
         return
@@ -91,7 +85,7 @@ def main() -> None:
         recording.save(args.out, "ranks", gpu.name, [row | {"modelled": True} for row in rows])
 
     if _STEP in cases:  # First, since its engines need the whole GPU.
-        report([_step_row(args.together, AllReduceConfig(**args.all_reduce))])
+        report([_step_row(args.together)])
     if split := [case for case in cases if case in _SPLIT]:
         report(_split_rows(split, gpu.default_cache_format))
 

@@ -1,14 +1,14 @@
 """One side of `bench.ranks`'s step: one rank, with a modelled all-reduce at every boundary."""
 
 import functools
-import json
 import os
 import re
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any
 
 from bench import step_engine
-from bench.ranks import CONFIG_VARIABLE, LATENCY_NS
+from bench.ranks import LATENCY_NS, RELEASE_VARIABLE
 from glmpatch.host.gpus import NODE_GPUS
 from glmpatch.ops.all_reduce import adapter
 from glmpatch.ops.choices import Choices
@@ -29,8 +29,8 @@ def share_out(model: Any) -> None:
 
 @functools.cache
 def _exchange(hidden: int) -> Exchange[AllReduceConfig]:
-    config = json.loads(os.environ[CONFIG_VARIABLE])
-    choices = Choices("all_reduce", AllReduceConfig, [Row(1, config)], MOST_TOKENS)
+    config = AllReduceConfig(release_early=os.environ[RELEASE_VARIABLE] == "early")
+    choices = Choices("all_reduce", AllReduceConfig, [Row(1, asdict(config))], MOST_TOKENS)
     (room,) = adapter.rooms(hidden)
     return Exchange(choices, [mirror(NODE_GPUS, *room, "cuda", LATENCY_NS)])
 
@@ -39,8 +39,7 @@ def _adopt_norms(original: Callable[..., None]) -> Callable[..., None]:
     def process_weights_after_loading(model: Any, model_config: Any, target_device: Any) -> None:
         share_out(model)
         original(model, model_config, target_device)
-        adapter.note_next_weights(model, 2 * (hidden := model_config.hf_config.hidden_size))
-        for norm in adapter.norms_of(model, hidden):
+        for norm in adapter.norms_of(model, hidden := model_config.hf_config.hidden_size):
             adapter.STATE.set(norm, _exchange(hidden))
 
     return process_weights_after_loading

@@ -21,7 +21,7 @@ from support.devices import DEVICE, MARKS, ON_GPU, gpu_only
 pytestmark = MARKS
 RANKS, HIDDEN, ROWS, EPS = (8, 6144, 24, 1e-5) if ON_GPU else (4, 768, 4, 1e-5)
 WIDTH = 4608 if ON_GPU else 72  # BF16 values in a row that changes owner
-CONFIG = AllReduceConfig(warps=16 if ON_GPU else 1, prefetch_mib=8)
+CONFIG = AllReduceConfig() if ON_GPU else AllReduceConfig(warps=1)
 SWAP = RowsConfig() if ON_GPU else RowsConfig(warps=1)
 
 
@@ -43,12 +43,11 @@ def bits(*tensors):
     return torch.cat(tensors).view(torch.int16)
 
 
-def reduced(boxes, partials, residual, gain, config=CONFIG, ahead=None):
+def reduced(boxes, partials, residual, gain, config=CONFIG):
     """Rank 0's result, once all are seen to have its bits and to have emptied their inboxes."""
 
     def run(box, phases):
-        own = partials[box.rank]
-        return op.all_reduce_norm(own, residual, gain, EPS, box, config, phases, ahead)
+        return op.all_reduce_norm(partials[box.rank], residual, gain, EPS, box, config, phases)
 
     found = cases.in_phases(boxes, run)
     assert all(bits(*each).equal(bits(*found[0])) for each in found)
@@ -70,15 +69,6 @@ def test_the_sum_and_its_norm_match_fp32(config):
     assert_right(boxes := mailboxes(), partials, residual, gain, config)
     assert_right(boxes, partials, None, gain, config)
     assert bits(*partials, residual).equal(before)
-
-
-@pytest.mark.parametrize("tokens", [1, 3, ROWS])
-def test_prefetching_changes_no_bit(tokens):
-    weights = [torch.ones(rows, 2 * HIDDEN, dtype=torch.uint8, device=DEVICE) for rows in (900, 3)]
-    ahead = op.row_starts(weights, 2 * HIDDEN)
-    assert ahead.tolist() == [row.data_ptr() for weight in weights for row in weight]
-    boxes, case = mailboxes(), terms(tokens)
-    assert bits(*reduced(boxes, *case, ahead=ahead)).equal(bits(*reduced(boxes, *case)))
 
 
 def test_sums_are_fp32_and_in_the_order_of_the_ranks():
@@ -177,8 +167,7 @@ class Race:
 
     def __init__(self):
         self.sums, self.swaps = mailboxes(), mailboxes(WIDTH)
-        self.weight = torch.ones(64, 2 * HIDDEN, dtype=torch.uint8, device=DEVICE)
-        self.ahead, self.inputs = op.row_starts([self.weight], 2 * HIDDEN), []
+        self.inputs = []
         for tokens in (1, 3, 2, 4, 1):
             case = terms(tokens)
             x = torch.randn(RANKS, 2 * tokens, WIDTH, device=DEVICE).bfloat16()
@@ -186,8 +175,7 @@ class Race:
 
     def differs(self, rank, turn):
         (partials, *shared), expected, x = self.inputs[turn % len(self.inputs)]
-        box, ahead = self.sums[rank], self.ahead if turn % len(self.inputs) == 1 else None
-        found = op.all_reduce_norm(partials[rank], *shared, EPS, box, CONFIG, ahead=ahead)
+        found = op.all_reduce_norm(partials[rank], *shared, EPS, self.sums[rank], CONFIG)
         wrong = (bits(*found) != expected).any()
         share = -(-x.shape[1] // RANKS)
         rows = op.to_owners(x[rank], share, self.swaps[rank], SWAP)

@@ -71,9 +71,8 @@ def run_projections():
 def run_exchanges():
     x, mailbox = rows(3), exchange_cases.mirror(8, 4, 2 * HIDDEN, "cuda")
     # In phases, since the sanitizer may run a grid's blocks one after another.
-    config, ahead = AllReduceConfig(prefetch_mib=1), exchange.row_starts([x], 2 * HIDDEN)
     for phase in (exchange.Phases.SEND, exchange.Phases.RECEIVE):
-        exchange.all_reduce_norm(x, x, x[0], 1e-5, mailbox, config, phase, ahead)
+        exchange.all_reduce_norm(x, x, x[0], 1e-5, mailbox, AllReduceConfig(), phase)
     for phase in (exchange.Phases.SEND, exchange.Phases.RECEIVE):
         exchange.gather(rows(9), 2, mailbox, RowsConfig(), phase)
 

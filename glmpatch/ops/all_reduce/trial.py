@@ -29,8 +29,6 @@ class AllReduceTrial(KernelTrial):
         super().__init__(layers, compiler)
         hidden = layers.shape.hidden
         self._norms = [norm for layer in layers.decoder for norm in adapter.norms_of(layer, hidden)]
-        for layer in layers.decoder:
-            adapter.note_next_weights(layer, 2 * hidden)
         self._mailboxes = ranks.mailboxes(layers, self.op, adapter.rooms(hidden))
 
     @staticmethod

@@ -14,7 +14,6 @@ from glmpatch_kernels.exchange._mail import (
     wait_for_producer,
     word_indices,
 )
-from glmpatch_kernels.exchange._prefetch import GRID_ROWS, prefetch
 
 
 @jit
@@ -30,7 +29,7 @@ def _words(low, high):
     return high.to(gl.int32) << 16 | low.to(gl.int32)
 
 
-@jit(do_not_specialize=["rank", "ahead_count", "ahead_bytes"])
+@jit(do_not_specialize=["rank"])
 def all_reduce_norm(
     post: Post,
     partial,
@@ -38,12 +37,8 @@ def all_reduce_norm(
     gain,
     normed,
     summed,
-    ahead,
-    ahead_count,
-    ahead_bytes,
     rank,
     eps,
-    PREFETCH_EARLY: gl.constexpr,
     RELEASE_EARLY: gl.constexpr,
     RANKS: gl.constexpr,
     ROWS: gl.constexpr,
@@ -55,13 +50,6 @@ def all_reduce_norm(
 ):
     """Tensors are BF16, seen as int32. The block that sends a row to its own rank also sums it."""
     word, peer = word_indices(WORDS, WARPS), gl.program_id(1)
-    if ahead is not None:  # noqa: SIM102, as this one is decided when compiling
-        if gl.program_id(0) + GRID_ROWS >= gl.num_programs(0):
-            if not PREFETCH_EARLY:
-                wait_for_producer()
-            block = gl.program_id(0) % GRID_ROWS * RANKS + peer
-            prefetch(ahead, ahead_count, ahead_bytes, block, GRID_ROWS * RANKS, WARPS)
-            return
     inside, at = word < WORDS, gl.program_id(0) * WORDS + word
     address = gl.load(post.addresses + peer)
     gains = gl.load(gain + word, mask=inside & (peer == rank), other=0)

@@ -54,8 +54,8 @@ def rehearse_all_reduce(config: AllReduceConfig, ranks: int, rows: int, hidden: 
     """Call the op on meta tensors, which inside `compile_only` compiles its kernels."""
     mailbox = mirror(ranks, rows, 2 * hidden, "meta")
     _, x = random_terms(ranks, 1, hidden, "meta")
-    for residual, ahead in ((x, op.row_starts([x], 2 * hidden)), (None, None), (x, None)):
-        op.all_reduce_norm(x, residual, x[0], 1e-5, mailbox, config, ahead=ahead)
+    for residual in (x, None):
+        op.all_reduce_norm(x, residual, x[0], 1e-5, mailbox, config)
 
 
 def rehearse_rows(config: RowsConfig, ranks: int, rows: int, row_bytes: int) -> None:

@@ -10,9 +10,6 @@ MOST_TOKENS = 24
 class AllReduceConfig:
     warps: int = 16
     release_early: bool = True  # so that the next kernel loads its weights while this one waits
-    prefetch_mib: int = 0  # at most, of the next weights, into L2
-    prefetch_early: bool = False  # while the producer still runs
-    prefetch_evenly: bool = False  # the start of every row, rather than the first rows
 
 
 @dataclass(frozen=True)

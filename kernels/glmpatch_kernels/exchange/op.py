@@ -5,13 +5,12 @@ Where rows have an owner, each rank owns a `share` of adjacent ones; the last ra
 """
 
 import enum
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from glmpatch_kernels.arguments import require_tensor
-from glmpatch_kernels.exchange import _kernels, _mail, _prefetch
+from glmpatch_kernels.exchange import _kernels, _mail
 from glmpatch_kernels.exchange.config import AllReduceConfig, RowsConfig
 from glmpatch_kernels.exchange.layout import Mailbox
 from glmpatch_kernels.launching import launch
@@ -31,12 +30,10 @@ def all_reduce_norm(
     mailbox: Mailbox,
     config: AllReduceConfig,
     phases: Phases = Phases.BOTH,
-    ahead: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The RMS norm of (all ranks' `partial` + `residual`), and that sum: fresh BF16 [T, hidden].
 
     Sums are in FP32 and in the order of the ranks, so every rank gets the same bits.
-    `ahead` is the `row_starts` of the weights that are read next.
     """
     shape = (len(partial), 2 * mailbox.words)
     require_tensor("partial", partial, torch.bfloat16, shape)
@@ -45,41 +42,16 @@ def all_reduce_norm(
         require_tensor("residual", residual, torch.bfloat16, shape)
     normed, summed = torch.empty_like(partial), torch.empty_like(partial)
     tensors = (partial, residual, gain, normed, summed)
-    tokens, ranks = _grid(mailbox, len(partial))
-    ranges = _ranges(ahead, 4 * mailbox.words, config)
     launch(
         _kernels.all_reduce_norm,
-        (tokens if ranges[0] is None else tokens + _prefetch.GRID_ROWS.value, ranks),
+        _grid(mailbox, len(partial)),
         _post(mailbox),
         *(None if tensor is None else tensor.view(torch.int32) for tensor in tensors),
-        *ranges,
         eps=eps,
-        PREFETCH_EARLY=config.prefetch_early,
         RELEASE_EARLY=config.release_early,
         **_settings(mailbox, config.warps, phases),
     )
     return normed, summed
-
-
-def row_starts(weights: Sequence[torch.Tensor], row_bytes: int) -> torch.Tensor:
-    """The int64 addresses of contiguous weights, cut into rows as long as the mailbox's.
-
-    The weights must outlive the result.
-    """
-    rows = (torch.arange(each.nbytes // row_bytes, device=each.device) for each in weights)
-    return torch.cat([w.data_ptr() + row_bytes * r for w, r in zip(weights, rows, strict=True)])
-
-
-def _ranges(
-    starts: torch.Tensor | None, row_bytes: int, config: AllReduceConfig
-) -> tuple[torch.Tensor | None, int, int]:
-    """What to prefetch: the addresses, how many of them, and the bytes from each."""
-    if starts is None or not config.prefetch_mib:
-        return None, 0, 0
-    budget = config.prefetch_mib * 2**20
-    if config.prefetch_evenly:
-        return starts, len(starts), min(row_bytes, -(-budget // (len(starts) * 256)) * 256)
-    return starts, min(len(starts), budget // row_bytes), row_bytes
 
 
 def owned(rows: int, share: int, rank: int) -> slice:
