@@ -125,7 +125,9 @@ class Row:
 
     @property
     def why_stock(self) -> str:
-        return self.reason + ("; `glmpatch tune` will try again" if self.unsettled else "")
+        """Never empty, as an empty reason in a receipt means that our kernel runs."""
+        reason = self.reason or "no reason is recorded"
+        return reason + ("; `glmpatch tune` will try again" if self.unsettled else "")
 
 
 def row_for(rows: Sequence[Row], tokens: int) -> Row:

@@ -247,6 +247,12 @@ def test_the_receipt_says_which_sizes_are_ours_and_why_the_others_are_not(tmp_pa
     assert sizes("o_proj") == [(1, 2, None), (3, 8, "slower"), (9, 32, None), beyond]
 
 
+def test_a_size_that_is_left_to_stock_without_a_reason_is_not_claimed(tmp_path):
+    with rank(tmp_path):
+        Choices("o_proj", dict, [Row(8, None), Row(16, {"warps": 4})]).announce()
+    assert sizes("o_proj") == [(1, 8, "no reason is recorded"), (9, None, None)]
+
+
 def test_a_superseded_op_is_not_claimed_where_the_other_runs(tmp_path, monkeypatch):
     monkeypatch.setitem(OPS, "o_proj", replace(OPS["o_proj"], supersedes=("sparse_mla",)))
     with rank(tmp_path) as r:
