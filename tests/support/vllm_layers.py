@@ -32,6 +32,7 @@ from glmpatch import plan  # noqa: E402
 from glmpatch.checkpoint import configs, generated  # noqa: E402
 from glmpatch.checkpoint.loader import GeneratedLoader  # noqa: E402
 from glmpatch.ops import OPS  # noqa: E402
+from glmpatch.ops.choices import _announced  # noqa: E402
 from glmpatch.ops.setup import Setup  # noqa: E402
 from glmpatch.patching import receipts  # noqa: E402
 from glmpatch.plan.entry import Key  # noqa: E402
@@ -95,6 +96,7 @@ def rank(folder, *, major=9, index=0, layout="nvidia", model=None, **engine_args
     """Yields a `Rank`. `model` changes config.json, and ranks of one group share `folder`."""
     pose_as(major)
     receipts.clear()
+    _announced.clear()  # An earlier test's layers linger until the collector finds them.
     os.environ["GLMPATCH_PLAN"] = str(folder / f"plan{index}.json")
     small = {"hidden_size": HIDDEN, "n_routed_experts": EXPERTS, "index_topk": SELECTED}
     hf_config = configs.model_config("mini-rank", layout=layout) | small
