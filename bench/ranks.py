@@ -20,7 +20,7 @@ from glmpatch.plan.shape import GLM_5_2_RANK
 from glmpatch.tuning.case import first_gpu
 
 LATENCY_NS = 3000
-RELEASE_VARIABLE = "_GLMPATCH_MODELLED_RELEASE"
+SIDE_VARIABLE = "_GLMPATCH_MODELLED_SIDE"
 # Case -> (the split op, the op whose stock side it meets, tokens, the trials' variant).
 _SPLIT = {
     "ranks/attention_t256": ("split_attention", "sparse_mla", 256, None),
@@ -32,11 +32,11 @@ _ROUNDS = 5
 
 
 def _step_row(together: bool) -> recording.Row:
-    """Both sides are glmpatch's. Stock's all-reduce is ours, with a release as late as stock's."""
+    """Both sides are glmpatch's. The rival's all-reduce sends and releases when stock's does."""
     case = _STEP.replace("ranks/step_", "step/")
     variables = {"GLMPATCH": "on", "GLMPATCH_ENABLE": "all_reduce"}
     args = [*["--together"] * together, case]
-    sides = [(variables | {RELEASE_VARIABLE: when}, args) for when in ("late", "early")]
+    sides = [(variables | {SIDE_VARIABLE: side}, args) for side in ("stock", "glmpatch")]
     with tempfile.TemporaryDirectory() as scratch:
         step.write_planned(model := Path(scratch, "rank"), configs.model_config("rank"))
         reports = list(step.run_sides(model, sides, 2 if together else 1, "bench.ranks_engine"))

@@ -65,7 +65,6 @@ def seconds_to_end(server, client, signal):
 def recorded(folder, out, name, env):
     with serving(folder, out, name, env) as server:
         say(f"{name} is up")
-        write_json(out / f"{name}.receipts.json", server.receipts())
         client, seconds = Client(server.url, timeout_s=240), None
         recording = recorder.record_prompts(client, name, prompt_set())
         if env is STOCK:
@@ -111,6 +110,9 @@ def test_every_rank_launches_every_exchange(sides):
     say("\n".join(work.lines()))
     assert {rank for rank, _ in gpu_serving.kernel_entries(receipts)} == set(range(RANKS))
     assert set(FORCED) <= set(work.ops)
+    launched = [each["patches"]["all_reduce"]["launches"] for each in receipts]
+    say(launched := [each for each in launched if each])
+    assert [{"collect_linear", "collect_down"} <= set(each) for each in launched] == [True] * RANKS
 
 
 def test_the_gate_passes_against_stock_with_accepted_drafts(sides):

@@ -8,6 +8,7 @@ import triton
 from glmpatch_kernels.checking import TOLERANCE, worst_row_error
 from glmpatch_kernels.nvfp4_moe._cute import compile_gate_up, launch_gate_up
 from glmpatch_kernels.nvfp4_moe._cute_down import compile_down
+from glmpatch_kernels.nvfp4_moe._cute_push import Pusher
 from glmpatch_kernels.nvfp4_moe._routing import Table
 from glmpatch_kernels.nvfp4_moe.cases import random_weights
 from glmpatch_kernels.nvfp4_moe.layout import TOP_K, WIDTH, to_checkpoint_order
@@ -39,6 +40,13 @@ def test_down_compiles(tmp_path, arch, tokens, warps, stages):
     # Its ring fills with weights before the wait, and it writes only after it.
     assert before.count("LDGSTS.E.BYPASS.LTC256B") == 6 * stages
     assert not re.search(r"\bSTG", before) and re.search(r"\bSTG", after)
+
+
+@pytest.mark.parametrize("arch", [90, 100])
+def test_down_pushes_to_every_rank_and_only_after_its_wait(tmp_path, arch):
+    shape = {"tokens": 32, "warps": 16, "stages": 2, "pusher": Pusher(8, 2**18, 2**21, False)}
+    before, after = sass_with_no_spills(tmp_path, arch, compile_down, **shape).split("ACQBULK")
+    assert not re.search(r"\bSTG", before) and after.count("STG.E.STRONG.SYS") == 2 * 8
 
 
 @pytest.mark.parametrize(

@@ -7,22 +7,30 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
 from glmpatch_kernels.checking import TOLERANCE
 from glmpatch_kernels.exchange import cases, op, reference
-from glmpatch_kernels.exchange.config import AllReduceConfig, RowsConfig, all_reduce_candidates
+from glmpatch_kernels.exchange.config import AllReduceConfig, RowsConfig
 from glmpatch_kernels.exchange.layout import EMPTY, Watch
 from glmpatch_kernels.exchange.op import Phases
+from glmpatch_kernels.nvfp4_moe.cases import random_weights
+from glmpatch_kernels.nvfp4_moe.config import MoeConfig
+from glmpatch_kernels.nvfp4_moe.op import moe_block
+from glmpatch_kernels.projection.cases import random_matrix
+from glmpatch_kernels.projection.config import GemmConfig
+from glmpatch_kernels.projection.op import linear
 from support.devices import DEVICE, MARKS, ON_GPU, gpu_only
 
 pytestmark = MARKS
 RANKS, HIDDEN, ROWS, EPS = (8, 6144, 24, 1e-5) if ON_GPU else (4, 768, 4, 1e-5)
 WIDTH = 4608 if ON_GPU else 72  # BF16 values in a row that changes owner
-CONFIG = AllReduceConfig() if ON_GPU else AllReduceConfig(warps=1)
+CONFIG = AllReduceConfig() if ON_GPU else AllReduceConfig(warps=1, blocks=1)
 SWAP = RowsConfig() if ON_GPU else RowsConfig(warps=1)
+STAGED = GemmConfig(depth=4, blocks=132) if ON_GPU else GemmConfig(warps=16, blocks=10)
 
 
 @pytest.fixture(autouse=True)
@@ -62,8 +70,9 @@ def assert_right(boxes, partials, residual, gain, config=CONFIG):
     )
 
 
-@pytest.mark.parametrize("config", all_reduce_candidates(), ids=str)
-def test_the_sum_and_its_norm_match_fp32(config):
+@pytest.mark.parametrize("early", [True, False])
+def test_the_sum_and_its_norm_match_fp32(early):
+    config = replace(CONFIG, release_early=early)
     partials, residual, gain = terms(2)
     before = bits(*partials, residual).clone()
     assert_right(boxes := mailboxes(), partials, residual, gain, config)
@@ -106,6 +115,62 @@ def test_nan_in_padding_stays_in_its_row_and_its_step():
         assert bits(*reduced(boxes, partials, residual, gain)).equal(bits(*clean))
 
 
+def assert_pushing_changes_nothing(boxes, produce, x, pusher):
+    """`produce(x, outbox=...)` is a GEMM. The last rank's does not push, as its plan may differ."""
+    _, residual, gain = terms(len(x[0]))
+    partials = torch.stack([produce(each) for each in x])
+    pushed = [produce(x[box.rank], outbox=box.outbox) for box in boxes[:-1]] + [partials[-1]]
+    assert [box.outbox.pusher for box in boxes] == [pusher] * (RANKS - 1) + [None]
+    assert bits(*pushed).equal(bits(*partials))
+    for each in pushed[:-1]:
+        each.fill_(torch.nan)  # The inboxes alone hold the sums now.
+    op.all_reduce_norm(pushed[-1], residual, gain, EPS, boxes[-1], CONFIG, Phases.SEND)
+    found = [
+        op.all_reduce_norm(pushed[box.rank], residual, gain, EPS, box, CONFIG) for box in boxes[:-1]
+    ]
+    found.append(
+        op.all_reduce_norm(pushed[-1], residual, gain, EPS, boxes[-1], CONFIG, Phases.RECEIVE)
+    )
+    expected = reduced(mailboxes(), partials, residual, gain)
+    assert all(bits(*each).equal(bits(*expected)) for each in found)
+    assert all((box.inbox == EMPTY).all() for box in boxes)
+
+
+def test_o_proj_pushes_its_sums():
+    boxes, weight = mailboxes(), random_matrix(HIDDEN, 2048, DEVICE)
+    weight[0], weight[1] = 0, -(2.0**-126)  # With tiny inputs, sums of 0 and -0.
+    for tokens in (1, ROWS, 9, 3) if ON_GPU else (1, ROWS):  # Rows differ in their generations.
+        x = torch.randn(RANKS, tokens, 2048, device=DEVICE).bfloat16()
+        x[:, 0] = 2.0**-22
+        produce = partial(linear, weight=weight, config=STAGED)
+        if not ON_GPU:  # Tensor cores may lose the sign.
+            assert produce(x[0]).view(torch.int32)[0, 0] == EMPTY
+        assert_pushing_changes_nothing(boxes, produce, x, "linear")
+
+
+@gpu_only
+def test_down_pushes_its_sums():
+    boxes, weights = mailboxes(), random_weights(32, HIDDEN, DEVICE)
+    produce = partial(moe_block, weights=weights, config=MoeConfig(up_stages=3, down_stages=2))
+    for tokens in (1, ROWS, 3):
+        x = torch.randn(RANKS, tokens, HIDDEN, device=DEVICE).bfloat16()
+        assert_pushing_changes_nothing(boxes, produce, x, "down")
+
+
+def test_a_push_must_be_collected_first_and_by_itself():
+    (box, *_), (partials, residual, gain) = mailboxes(), terms(1)
+    x, weight = random_matrix(1, 2048, DEVICE), random_matrix(HIDDEN, 2048, DEVICE)
+    with pytest.raises(ValueError, match=f"does not fit {ROWS} rows of {HIDDEN}"):
+        linear(x, weight[:32], STAGED, box.outbox)
+    linear(x, weight[:32], GemmConfig(), box.outbox)  # This kernel leaves it to the all-reduce.
+    assert (box.inbox == EMPTY).all()
+    _sums = linear(x, weight, STAGED, box.outbox)
+    with pytest.raises(RuntimeError, match="linear's sums were never collected"):
+        linear(x, weight, STAGED, box.outbox)
+    with pytest.raises(RuntimeError, match="linear pushed other sums"):
+        op.all_reduce_norm(partials[0], residual, gain, EPS, box, CONFIG)
+
+
 @pytest.mark.parametrize(
     ("tokens", "share"), [(1, 1), (RANKS + 1, 2), (2 * RANKS, 2), (RANKS * ROWS - 1, ROWS), (6, 4)]
 )
@@ -131,6 +196,8 @@ def test_what_a_mailbox_cannot_hold_is_refused():
     (box, *_), (partials, residual, gain) = mailboxes(), terms(ROWS + 1)
     with pytest.raises(ValueError, match=f"takes 1 to {ROWS} rows, not {ROWS + 1}"):
         op.all_reduce_norm(partials[0], residual, gain, EPS, box, CONFIG)
+    with pytest.raises(ValueError, match=f"5 blocks cannot share a row of {HIDDEN}"):
+        op.all_reduce_norm(partials[0, :1], None, gain, EPS, box, replace(CONFIG, blocks=5))
     with pytest.raises(ValueError, match=f"a row must be {2 * HIDDEN} contiguous bytes"):
         op.to_owners(residual[:1, :64], 1, box, SWAP)
     with pytest.raises(ValueError, match=f"is not {RANKS} shares of 1 rows"):
@@ -167,15 +234,20 @@ class Race:
 
     def __init__(self):
         self.sums, self.swaps = mailboxes(), mailboxes(WIDTH)
-        self.inputs = []
-        for tokens in (1, 3, 2, 4, 1):
-            case = terms(tokens)
+        self.inputs, weight = [], random_matrix(HIDDEN, 2048, DEVICE)
+        for tokens, is_pushed in ((1, False), (3, ON_GPU), (2, False), (4, ON_GPU), (1, False)):
+            case, produce = terms(tokens), None
+            if is_pushed:
+                rows = torch.randn(RANKS, tokens, 2048, device=DEVICE).bfloat16()
+                produce = [partial(linear, each, weight, STAGED) for each in rows]
+                case[0].copy_(torch.stack([each() for each in produce]))
             x = torch.randn(RANKS, 2 * tokens, WIDTH, device=DEVICE).bfloat16()
-            self.inputs.append((case, bits(*reduced(self.sums, *case)), x))
+            self.inputs.append((case, produce, bits(*reduced(self.sums, *case)), x))
 
     def differs(self, rank, turn):
-        (partials, *shared), expected, x = self.inputs[turn % len(self.inputs)]
-        found = op.all_reduce_norm(partials[rank], *shared, EPS, self.sums[rank], CONFIG)
+        (partials, *shared), produce, expected, x = self.inputs[turn % len(self.inputs)]
+        own = produce[rank](self.sums[rank].outbox) if produce else partials[rank]
+        found = op.all_reduce_norm(own, *shared, EPS, self.sums[rank], CONFIG)
         wrong = (bits(*found) != expected).any()
         share = -(-x.shape[1] // RANKS)
         rows = op.to_owners(x[rank], share, self.swaps[rank], SWAP)
@@ -211,7 +283,7 @@ def test_processes_race_through_shared_memory():
 
 
 def race_on_streams(rounds):
-    """Torch's kernels lie between ours, so no early launch takes an SM that another rank needs."""
+    """Torch's kernels follow every wait, so no early launch takes an SM that another rank needs."""
     race, lap = Race(), 50
     # Loading a kernel waits for the GPU, and so would deadlock beside one that spins.
     alone = copy.copy(race)

@@ -19,7 +19,8 @@ from glmpatch_kernels.launching import compile_only
 from glmpatch_kernels.nvfp4_moe import cases as moe
 from glmpatch_kernels.nvfp4_moe.config import MoeConfig
 from glmpatch_kernels.projection import cases as projection
-from glmpatch_kernels.projection.config import GemmConfig, QueryConfig
+from glmpatch_kernels.projection.config import GemmConfig, QueryConfig, gemm_candidates
+from glmpatch_kernels.projection.op import linear
 from glmpatch_kernels.prompt_attention import cases as prompt
 from glmpatch_kernels.prompt_attention.config import PromptConfig
 from glmpatch_kernels.sparse_mla import cases as mla
@@ -96,7 +97,21 @@ def test_an_exchange_sends_after_its_producer_and_waits_with_a_bound(arch, early
     }
     found = re.findall("|".join(letters), kernels[0].asm["ptx"])
     order = "".join(letters[each] for each in found)
-    assert re.fullmatch("wls+[pt]+" if early else "ws+[pt]+l", order) and "t" in order, order
+    assert re.fullmatch("wls+[pt]+" if early else "ws+[pt]+lt?", order) and "t" in order, order
+
+
+@pytest.mark.parametrize("arch", [90, 100])
+@pytest.mark.parametrize("tokens", [1, 8])
+def test_every_staged_gemm_can_push(arch, tokens, tmp_path):
+    x, weight = (projection.random_matrix(rows, 2048, "meta") for rows in (tokens, 6144))
+    with compile_only(arch) as kernels:
+        for config in (each for each in gemm_candidates(tokens) if each.blocks):
+            linear(x, weight, config, exchange.mirror(8, 24, 2 * 6144, "meta").outbox)
+    assert kernels
+    for kernel in kernels:
+        before, after = kernel.asm["ptx"].split("griddepcontrol.wait")
+        assert "st.relaxed.sys" not in before and "st.relaxed.sys" in after
+        assert stack_bytes(kernel, tmp_path) <= 64
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Launches every kernel on every path at its true widths, and prints their names."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 import triton
@@ -70,9 +71,17 @@ def run_projections():
 
 def run_exchanges():
     x, mailbox = rows(3), exchange_cases.mirror(8, 4, 2 * HIDDEN, "cuda")
-    # In phases, since the sanitizer may run a grid's blocks one after another.
+    # In phases, since the sanitizer may not run all of a grid's blocks at once.
     for phase in (exchange.Phases.SEND, exchange.Phases.RECEIVE):
         exchange.all_reduce_norm(x, x, x[0], 1e-5, mailbox, AllReduceConfig(), phase)
+    weights = moe_cases.random_weights(32, HIDDEN, "cuda")
+    for push in (
+        partial(projection.linear, rows(3, 2048), rows(HIDDEN, 2048), GemmConfig(blocks=132)),
+        partial(moe.moe_block, x[:1], weights, MoeConfig(up_stages=3, down_stages=2)),
+    ):
+        exchange.all_reduce_norm(
+            push(outbox=mailbox.outbox), None, x[0], 1e-5, mailbox, AllReduceConfig()
+        )
     for phase in (exchange.Phases.SEND, exchange.Phases.RECEIVE):
         exchange.gather(rows(9), 2, mailbox, RowsConfig(), phase)
 

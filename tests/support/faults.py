@@ -91,7 +91,7 @@ def _lost_rank(model):
     """Once the file GLMPATCH_TEST_SIGNAL exists, rank 3's sums no longer reach any inbox."""
     import torch
 
-    from glmpatch.ops.all_reduce.adapter import STATE
+    from glmpatch.ops.all_reduce.state import STATE
 
     (mailbox,) = STATE.get(model.model.norm).mailboxes
     elsewhere, stream = torch.empty_like(mailbox.inbox), torch.cuda.Stream()

@@ -8,7 +8,7 @@ _ADAPTER = f"{__name__}.adapter"
 
 OP = Op(
     name="all_reduce",
-    reason="Lets the next kernel load its weights while a small all-reduce waits for the ranks.",
+    reason="Starts a small all-reduce in the GEMM before it, and the next GEMM during its wait.",
     remove_when="The node trial finds vLLM's fused all-reduce as fast at every token count.",
     targets=(
         after_loading(f"{_ADAPTER}:adopt_norms"),
@@ -20,7 +20,7 @@ OP = Op(
         ),
         SERVING_STARTS,
     ),
-    packages=("glmpatch_kernels.exchange",),
+    packages=tuple(f"glmpatch_kernels.{each}" for each in ("exchange", "projection", "nvfp4_moe")),
     trial=f"{__name__}.trial:AllReduceTrial",
     tokens=(1, 4, 8, 16, 24),
     shape_fields=("hidden",),

@@ -1,5 +1,6 @@
 """The all-reduce and its norm, between the projection before it and the one after."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -8,7 +9,9 @@ import torch
 from vllm.models.common.ops import fused_allreduce_rms_norm as stock
 
 from glmpatch.host.gpus import NODE_GPUS
+from glmpatch.ops.adoption import from_every_rank
 from glmpatch.ops.all_reduce import adapter
+from glmpatch.ops.all_reduce.state import STATE, outbox_for
 from glmpatch.ops.choices import Choices
 from glmpatch.ops.testbed import ranks
 from glmpatch.ops.testbed.compiling import Compiler, Rehearsal
@@ -18,17 +21,27 @@ from glmpatch.ops.testbed.trial import KernelTrial
 from glmpatch.plan import Config, Shape
 from glmpatch_kernels.exchange import cases, reference
 from glmpatch_kernels.exchange.config import MOST_TOKENS, AllReduceConfig, all_reduce_candidates
+from glmpatch_kernels.nvfp4_moe.config import MoeConfig
+from glmpatch_kernels.nvfp4_moe.op import moe_block
 from glmpatch_kernels.projection.config import GemmConfig
 from glmpatch_kernels.projection.op import linear
 
+# Those kernels of o_proj and down that can push.
+_O_PROJ, _MOE = GemmConfig(depth=4, blocks=132), MoeConfig(up_stages=3, down_stages=2)
+
 
 class AllReduceTrial(KernelTrial):
-    op, config_type, slot = "all_reduce", AllReduceConfig, adapter.STATE
+    op, config_type, slot = "all_reduce", AllReduceConfig, STATE
 
     def __init__(self, layers: Layers, compiler: Compiler) -> None:
         super().__init__(layers, compiler)
         hidden = layers.shape.hidden
         self._norms = [norm for layer in layers.decoder for norm in adapter.norms_of(layer, hidden)]
+        self._producers = [
+            each
+            for layer in layers.decoder
+            for each in adapter.producers_of(layer, len(layers.decoder))
+        ]
         self._mailboxes = ranks.mailboxes(layers, self.op, adapter.rooms(hidden))
 
     @staticmethod
@@ -45,9 +58,17 @@ class AllReduceTrial(KernelTrial):
         torch.manual_seed(tokens)
         case = mailbox.ranks, tokens, len(gain), gain.device
         inputs = [cases.random_terms(*case) for _ in range(ranks.INPUTS)]
+        # Stock writes into its inputs.
+        producers: list[Callable[[], torch.Tensor]] = [
+            each[mailbox.rank].clone for each, _ in inputs
+        ]
+        for index, produce in enumerate(self._pushers(tokens) if config and config["push"] else ()):
+            partials = torch.stack(from_every_rank(produce().cpu())).to(gain.device)
+            inputs[index] = partials, inputs[index][1]
+            producers[index] = partial(produce, outbox=mailbox.outbox)
 
-        def run(partials: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
-            terms = partials[mailbox.rank].clone(), residual.clone()  # Stock writes into them.
+        def run(index: int) -> torch.Tensor:
+            terms = producers[index](), inputs[index][1].clone()
             return torch.stack(stock.fused_allreduce_rms_norm(*terms, norm))
 
         def error(index: int, found: torch.Tensor) -> float:
@@ -55,8 +76,15 @@ class AllReduceTrial(KernelTrial):
             return reference.error(found.unbind(), expected)
 
         with self.serving(config):
-            rounds = [partial(run, *each) for each in inputs]
+            rounds = [partial(run, index) for index in range(ranks.INPUTS)]
             return ranks.steady_error(rounds, mailbox, error, replicated=True)
+
+    def _pushers(self, tokens: int) -> Iterator[Callable[..., torch.Tensor]]:
+        weight = self._layers.attention[0].o_proj.weight.data
+        yield partial(linear, adapter.random_input(tokens, weight), weight, _O_PROJ)
+        for block, copy in self._layers.blocks[:1]:
+            weights = copy or block.weights()
+            yield partial(moe_block, adapter.random_input(tokens, weights.router), weights, _MOE)
 
     def time_us(self, tokens: int, config: Config | None) -> float:
         """Both sides have projections that can load early. Whole layers then have the plan's."""
@@ -68,7 +96,8 @@ class AllReduceTrial(KernelTrial):
 
         def run(layer: Any) -> None:
             attention = layer.self_attn
-            partial_sum = linear(x, attention.o_proj.weight.data, GemmConfig())
+            outbox = outbox_for(attention.o_proj, tokens)
+            partial_sum = linear(x, attention.o_proj.weight.data, _O_PROJ, outbox)
             normed, _ = stock.fused_allreduce_rms_norm(partial_sum, residual, layer.input_layernorm)
             linear(normed, attention.fused_qkv_a_proj.weight.data, GemmConfig())
 
@@ -80,4 +109,4 @@ class AllReduceTrial(KernelTrial):
         return attention.o_proj.weight.nbytes + attention.fused_qkv_a_proj.weight.nbytes
 
     def states(self, choices: Choices[AllReduceConfig]) -> dict[Any, Any]:
-        return ranks.exchange_states(self._norms, choices, self._mailboxes)
+        return ranks.exchange_states(self._norms + self._producers, choices, self._mailboxes)

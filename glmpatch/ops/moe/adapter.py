@@ -24,6 +24,7 @@ from glmpatch.ops.adoption import (
     require_accuracy,
     require_plain_glm,
 )
+from glmpatch.ops.all_reduce.state import outbox_for
 from glmpatch.ops.choices import Choices
 from glmpatch.ops.moe.weights import LoadedBlock, Reorder, has_nvfp4_experts
 from glmpatch.patching import receipts
@@ -167,6 +168,7 @@ def run_block(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tens
             return original(block, hidden_states, *args, **kwargs)
         receipts.launched(_NAME, "decode" if config.slots == 8 else "grouped")
         padding = get_moe_padding_mask(len(hidden_states))
-        return op.moe_block(hidden_states, state.weights, config, padding)
+        outbox = outbox_for(block, len(hidden_states))
+        return op.moe_block(hidden_states, state.weights, config, padding, outbox)
 
     return forward

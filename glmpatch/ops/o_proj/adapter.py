@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from glmpatch.ops.adoption import Slot, require, require_accuracy
+from glmpatch.ops.all_reduce.state import outbox_for
 from glmpatch.ops.attention_layers import adopting
 from glmpatch.ops.choices import Choices
 from glmpatch.patching import receipts
@@ -50,6 +51,6 @@ def run_linear(original: Callable[..., Any]) -> Callable[..., Any]:
         if not (choices and (config := choices[len(input_)])):
             return original(linear, input_)
         receipts.launched(_NAME, "linear")
-        return op.linear(input_, linear.weight.data, config), None
+        return op.linear(input_, linear.weight.data, config, outbox_for(linear, len(input_))), None
 
     return forward

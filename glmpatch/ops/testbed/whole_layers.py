@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 import torch
+from vllm.models.common.ops import fused_allreduce_rms_norm as boundary
 from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
 
 from glmpatch.ops.attention_layers import row_bytes
@@ -38,6 +39,8 @@ class WholeLayers:
                 hidden, residual = x.clone(), None  # the layers add to their input in place
                 for layer in decoder:
                     hidden, residual = layer(positions, hidden, residual)
+                if self._layers.ranks > 1:  # The last block may have pushed its sums.
+                    boundary.fused_allreduce_rms_norm(hidden, residual, decoder[0].input_layernorm)
 
             return graph_time_us([step]) / len(decoder)
 

@@ -1,16 +1,20 @@
-"""The all-reduce with its norm, and the exchange of rows. Both have the grid (rows, ranks).
+"""The all-reduce with its norm, and the exchange of rows.
 
 A block sends before it waits, and the blocks that wait are too few to fill a chip, so no order of
 blocks can deadlock. With only one of SEND and RECEIVE, a launch is one phase of an exchange.
 """
 
 from glmpatch_kernels._dialect import gl, jit
+from glmpatch_kernels._outbox import as_words
 from glmpatch_kernels.exchange._mail import (
     Post,
     collect,
+    empty,
     first_slot,
+    model_latency,
     release_consumer,
     send,
+    sum_over_blocks,
     wait_for_producer,
     word_indices,
 )
@@ -20,13 +24,6 @@ from glmpatch_kernels.exchange._mail import (
 def _pair(words):
     """Words as the two BF16 values that each holds, in FP32."""
     return (words << 16).to(gl.float32, bitcast=True), (words & -65536).to(gl.float32, bitcast=True)
-
-
-@jit
-def _words(low, high):
-    low = low.to(gl.bfloat16).to(gl.uint16, bitcast=True)
-    high = high.to(gl.bfloat16).to(gl.uint16, bitcast=True)
-    return high.to(gl.int32) << 16 | low.to(gl.int32)
 
 
 @jit(do_not_specialize=["rank"])
@@ -40,6 +37,7 @@ def all_reduce_norm(
     rank,
     eps,
     RELEASE_EARLY: gl.constexpr,
+    BLOCKS: gl.constexpr,
     RANKS: gl.constexpr,
     ROWS: gl.constexpr,
     WORDS: gl.constexpr,
@@ -48,23 +46,30 @@ def all_reduce_norm(
     RECEIVE: gl.constexpr,
     LATENCY_NS: gl.constexpr,
 ):
-    """Tensors are BF16, seen as int32. The block that sends a row to its own rank also sums it."""
-    word, peer = word_indices(WORDS, WARPS), gl.program_id(1)
-    inside, at = word < WORDS, gl.program_id(0) * WORDS + word
-    address = gl.load(post.addresses + peer)
-    gains = gl.load(gain + word, mask=inside & (peer == rank), other=0)
+    """Tensors are BF16, seen as int32. Block (row, part) sends and sums that part of that row."""
+    PART: gl.constexpr = WORDS // BLOCKS
+    word = word_indices(PART, WARPS)
+    inside, word = word < PART, word + gl.program_id(1) * PART
+    at, addresses = gl.program_id(0) * WORDS + word, ()
+    for peer in gl.static_range(RANKS if SEND else 0):
+        addresses += (gl.load(post.addresses + peer),)
+    gains = gl.load(gain + word, mask=inside, other=0)
     wait_for_producer()
     if RELEASE_EARLY:
         release_consumer()
 
-    words = gl.load(partial + at, mask=inside)
-    places = first_slot(post, RANKS, ROWS, WORDS, RECEIVE) + word
+    counter = post.generations + gl.program_id(0) * RANKS
+    generation = gl.load(counter)
+    if residual is not None:
+        earlier = gl.load(residual + at, mask=inside, other=0)
     if SEND:
-        send(address, places + rank * (ROWS * WORDS), words, inside)
-    if RECEIVE and peer == rank:
-        if residual is not None:
-            earlier = gl.load(residual + at, mask=inside, other=0)
-        rows = collect(post, places, inside, 0, RANKS, ROWS * WORDS, LATENCY_NS)
+        words = gl.load(partial + at, mask=inside)
+    places = first_slot(generation, RANKS, ROWS, WORDS) + word
+    for peer in gl.static_range(len(addresses)):
+        send(addresses[peer], places + rank * (ROWS * WORDS), words, inside)
+    if RECEIVE:
+        model_latency(post, LATENCY_NS, SEND)
+        rows = collect(post, places, inside, 0, RANKS, ROWS * WORDS)
         if not RELEASE_EARLY:
             release_consumer()
         if residual is not None:
@@ -73,10 +78,18 @@ def all_reduce_norm(
         for index in gl.static_range(1, len(rows)):
             next_low, next_high = _pair(rows[index])
             low, high = low + next_low, high + next_high
-        gl.store(summed + at, _words(low, high), mask=inside)
-        scale = gl.rsqrt(gl.sum(low * low + high * high, 0) / (2 * WORDS) + eps)
+        squares = sum_over_blocks(
+            post, gl.sum(low * low + high * high, 0), generation, BLOCKS, WARPS
+        )
+        scale = gl.rsqrt(squares / (2 * WORDS) + eps)
+        gl.store(summed + at, as_words(low, high), mask=inside)
         low_gain, high_gain = _pair(gains)
-        gl.store(normed + at, _words(low * scale * low_gain, high * scale * high_gain), mask=inside)
+        gl.store(
+            normed + at, as_words(low * scale * low_gain, high * scale * high_gain), mask=inside
+        )
+        empty(post, places, inside, 0, RANKS, ROWS * WORDS)
+        # The sum of squares needed every thread of the row, so all have read the counter.
+        gl.store(counter, generation + 1, mask=gl.program_id(1) == 0)
 
 
 @jit(do_not_specialize=["rank", "sent_weight", "sent_limit", "received_weight", "received_limit"])
@@ -101,7 +114,10 @@ def swap_rows(
     RECEIVE: gl.constexpr,
     LATENCY_NS: gl.constexpr,
 ):
-    """Each side is an `op._Rows`. A row that does not exist is sent as zeros, or dropped."""
+    """Block (row, peer) swaps that row with that peer.
+
+    Each side is an `op._Rows`. A row that does not exist is sent as zeros, or dropped.
+    """
     word, row, peer = word_indices(WORDS, WARPS), gl.program_id(0), gl.program_id(1)
     inside = word < WORDS
     address = gl.load(post.addresses + peer)
@@ -110,10 +126,16 @@ def swap_rows(
 
     source = sent + peer * sent_peer_stride + row * sent_row_stride + word
     words = gl.load(source, mask=inside & (row + peer * sent_weight < sent_limit), other=0)
-    places = first_slot(post, RANKS, ROWS, WORDS, RECEIVE) + word
+    counter = post.generations + row * RANKS + peer
+    generation = gl.load(counter)
+    places = first_slot(generation, RANKS, ROWS, WORDS) + word
     if SEND:
         send(address, places + rank * (ROWS * WORDS), words, inside)
     if RECEIVE:
-        rows = collect(post, places, inside, peer, 1, ROWS * WORDS, LATENCY_NS)
+        model_latency(post, LATENCY_NS, SEND)
+        rows = collect(post, places, inside, peer, 1, ROWS * WORDS)
+        empty(post, places, inside, peer, 1, ROWS * WORDS)
+        gl.barrier()  # every thread reads the counter, and one writes it
+        gl.store(counter, generation + 1)
         target = received + peer * received_peer_stride + row * received_row_stride + word
         gl.store(target, rows[0], mask=inside & (row + peer * received_weight < received_limit))

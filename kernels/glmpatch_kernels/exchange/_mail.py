@@ -1,4 +1,4 @@
-"""Posting and collecting on the device. Block (row, peer) sends that row to that peer."""
+"""Posting and collecting on the device."""
 
 import time
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from glmpatch_kernels.exchange import layout
 _EMPTY = gl.constexpr(layout.EMPTY)
 _RUN = gl.constexpr(layout.RUN)
 _GENERATIONS = gl.constexpr(layout.GENERATIONS)
+_MOST_BLOCKS = gl.constexpr(layout.MOST_BLOCKS)
 _NOTICE_NS = gl.constexpr(int(layout.NOTICE_S * 1e9))
 # A wait's state is 1 + the rank that is missing, plus one of these.
 _LATE = gl.constexpr(2**8)
@@ -25,6 +26,8 @@ class Post(NamedTuple):
     inbox: Any
     addresses: Any
     generations: Any
+    squares: Any
+    sent_ns: Any
     awaited: Any
     patience_ns: Any
 
@@ -91,18 +94,8 @@ def word_indices(WORDS: gl.constexpr, WARPS: gl.constexpr):
 
 
 @jit
-def first_slot(
-    post: Post, RANKS: gl.constexpr, ROWS: gl.constexpr, WORDS: gl.constexpr, ADVANCE: gl.constexpr
-):
-    """Where in any inbox this block's row from rank 0 starts, in this generation.
-
-    It waits for a load, so start the row's own load first.
-    """
-    counter = post.generations + gl.program_id(0) * RANKS + gl.program_id(1)
-    generation = gl.load(counter)
-    if ADVANCE:
-        gl.barrier()  # every thread reads the counter, and one writes it
-        gl.store(counter, generation + 1)
+def first_slot(generation, RANKS: gl.constexpr, ROWS: gl.constexpr, WORDS: gl.constexpr):
+    """Where in any inbox this block's row from rank 0 starts."""
     return ((generation & (_GENERATIONS - 1)) * RANKS * ROWS + gl.program_id(0)) * WORDS
 
 
@@ -148,17 +141,12 @@ def collect(
     first_rank,
     RANKS: gl.constexpr,
     STRIDE: gl.constexpr,
-    LATENCY_NS: gl.constexpr,
 ):
-    """Wait for the words of RANKS senders from `first_rank` on, and empty their slots.
+    """Wait for the words of RANKS senders from `first_rank` on, for `empty` to clear.
 
     `places` are rank 0's, and each later rank's lie STRIDE further.
     """
     slots, started = post.inbox + places + first_rank * STRIDE, _now_ns()
-    if LATENCY_NS > 0:
-        now = started
-        while now - started < LATENCY_NS:
-            now = _now_ns()
     patience = gl.load(post.patience_ns)
     rows, state = _look(slots, inside, first_rank, 0, RANKS, STRIDE)
     worst = state
@@ -173,6 +161,43 @@ def collect(
         worst = gl.maximum(worst, state)
     if worst > _LATE:
         _tell_host(post.awaited, state)
-    for index in gl.static_range(RANKS):
-        gl.store(slots + index * STRIDE, _EMPTY, mask=inside)
     return rows
+
+
+@jit
+def empty(post: Post, places, inside, first_rank, RANKS: gl.constexpr, STRIDE: gl.constexpr):
+    for index in gl.static_range(RANKS):
+        gl.store(post.inbox + places + (first_rank + index) * STRIDE, _EMPTY, mask=inside)
+
+
+@jit
+def model_latency(post: Post, LATENCY_NS: gl.constexpr, JUST_SENT: gl.constexpr):
+    """Where one GPU models a node, wait until LATENCY_NS after the last word left."""
+    if LATENCY_NS > 0:
+        now = _now_ns()
+        sent = now if JUST_SENT else gl.load(post.sent_ns, volatile=True)
+        while now - sent < LATENCY_NS:
+            now = _now_ns()
+
+
+@jit
+def sum_over_blocks(post: Post, value, generation, BLOCKS: gl.constexpr, WARPS: gl.constexpr):
+    """Of each block's FP32 `value`, among a row's BLOCKS, in a fixed order.
+
+    A value travels in one word with its generation, so nothing needs a fence or emptying. A
+    cluster's barriers would each wait for every store in flight, including those to the peers.
+    """
+    if BLOCKS > 1:
+        slots, tag = post.squares + gl.program_id(0) * _MOST_BLOCKS, generation + 1
+        own = tag.to(gl.int64) << 32 | value.to(gl.uint32, bitcast=True).to(gl.int64)
+        gl.atomic_xchg(slots + gl.program_id(1), own, sem="relaxed")
+        block = gl.arange(0, _MOST_BLOCKS, gl.BlockedLayout([1], [32], [WARPS], [0]))
+        deadline = _now_ns() + 2 * gl.load(post.patience_ns)  # One that lacks a rank traps first.
+        found = gl.load(slots + block, volatile=True)
+        while gl.max(((block < BLOCKS) & ((found >> 32).to(gl.int32) != tag)).to(gl.int32), 0) > 0:
+            if _now_ns() > deadline:
+                _trap()
+            found = gl.load(slots + block, volatile=True)
+        values = found.to(gl.int32).to(gl.float32, bitcast=True)
+        value = gl.sum(gl.where(block < BLOCKS, values, 0.0), 0)
+    return value

@@ -56,6 +56,8 @@ def rehearse_all_reduce(config: AllReduceConfig, ranks: int, rows: int, hidden: 
     _, x = random_terms(ranks, 1, hidden, "meta")
     for residual in (x, None):
         op.all_reduce_norm(x, residual, x[0], 1e-5, mailbox, config)
+    if config.push:
+        op.all_reduce_norm(x, x, x[0], 1e-5, mailbox, config, Phases.RECEIVE)
 
 
 def rehearse_rows(config: RowsConfig, ranks: int, rows: int, row_bytes: int) -> None:
@@ -71,7 +73,7 @@ def self_check() -> Iterator[tuple[str, float]]:
 
     def run(mailbox: Mailbox, phases: Phases) -> tuple[torch.Tensor, torch.Tensor]:
         own = partials[mailbox.rank]
-        return op.all_reduce_norm(own, *shared, mailbox, AllReduceConfig(), phases)
+        return op.all_reduce_norm(own, *shared, mailbox, AllReduceConfig(blocks=1), phases)
 
     found = in_phases(local_mailboxes(8, 2, 2 * 768, "cpu"), run)[-1]
     yield "all-reduce", reference.error(found, reference.all_reduce_norm(partials, *shared))

@@ -8,8 +8,10 @@ MOST_TOKENS = 24
 
 @dataclass(frozen=True)
 class AllReduceConfig:
-    warps: int = 16
+    warps: int = 4
     release_early: bool = True  # so that the next kernel loads its weights while this one waits
+    blocks: int = 8  # that share a row. They wait for each other, so Triton's interpreter needs 1.
+    push: bool = True  # the GEMM before it sends its sums itself, if its kernel can
 
 
 @dataclass(frozen=True)
@@ -18,4 +20,7 @@ class RowsConfig:
 
 
 def all_reduce_candidates() -> list[AllReduceConfig]:
-    return [AllReduceConfig(), AllReduceConfig(warps=32), AllReduceConfig(release_early=False)]
+    choices = (True, False)
+    return [
+        AllReduceConfig(release_early=early, push=push) for push in choices for early in choices
+    ]

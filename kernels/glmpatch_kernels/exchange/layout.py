@@ -8,18 +8,25 @@ Each row alternates between two slots. That is enough because exchanges are symm
 a row's generation g + 2 only after it has received that row's g + 1 from the same peer, who by then
 has emptied g. Rows count their generations apart and on the GPU, so graphs of any sizes may take
 turns. All ranks must make the same calls in the same order, and a mailbox serves one stream.
+
+An all-reduce's rows are sent by its own kernel or by the GEMM before it, through the `Outbox`.
+Peers cannot tell which, so ranks need not agree on that.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import torch
 
-EMPTY = -(2**31)
-"""As BF16, E4M3 or FP32 values this word is all zeros, the last negative. It is sent as 0."""
+from glmpatch_kernels._outbox import EMPTY as EMPTY
+from glmpatch_kernels._outbox import Outbox, Route
+
 GENERATIONS = 2
 RUN = 4
 """Words in one store."""
+MOST_BLOCKS = 16
+"""That share a row of an all-reduce."""
 NOTICE_S = 1.0
 """A kernel that has waited this long tells the host for whom."""
 
@@ -52,7 +59,10 @@ class Mailbox:
     rank: int
     inbox: torch.Tensor  # int32, of `inbox_shape`
     addresses: torch.Tensor  # int64 [ranks]: every rank's inbox, as this rank reaches it
-    generations: torch.Tensor  # int32 [rows, ranks]: a count for each block, so that none share one
+    # int32 [rows, ranks]. Each block of a swap has its own count; an all-reduce uses the first.
+    generations: torch.Tensor
+    squares: torch.Tensor  # int64 [rows, MOST_BLOCKS]: a generation, and a block's sum of squares
+    sent_ns: torch.Tensor  # int64 [1]: when a push ended, from which `latency_ns` counts
     watch: Watch
     latency_ns: int = 0  # added to every exchange, where one GPU models a node
 
@@ -66,7 +76,15 @@ class Mailbox:
         if any(address % (4 * RUN) for address in addresses):
             raise ValueError(f"every inbox must start at a multiple of {4 * RUN} bytes")
         peers = torch.tensor(addresses, device=inbox.device)
-        return cls(rank, inbox, peers, inbox.new_zeros(rows, ranks), watch, latency_ns)
+        own = inbox.new_zeros(rows, ranks), peers.new_zeros(rows, MOST_BLOCKS), peers.new_zeros(1)
+        return cls(rank, inbox, peers, *own, watch, latency_ns)
+
+    @cached_property
+    def outbox(self) -> Outbox:
+        sent_ns, odd_bytes = self.sent_ns if self.latency_ns else None, self.inbox[0].nbytes
+        own_bytes = self.rank * odd_bytes // self.ranks
+        route = Route(self.addresses, self.generations, sent_ns, own_bytes, odd_bytes)
+        return Outbox(route, self.rows, 2 * self.words)
 
     @property
     def ranks(self) -> int:

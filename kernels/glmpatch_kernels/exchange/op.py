@@ -12,7 +12,7 @@ import torch
 from glmpatch_kernels.arguments import require_tensor
 from glmpatch_kernels.exchange import _kernels, _mail
 from glmpatch_kernels.exchange.config import AllReduceConfig, RowsConfig
-from glmpatch_kernels.exchange.layout import Mailbox
+from glmpatch_kernels.exchange.layout import MOST_BLOCKS, RUN, Mailbox
 from glmpatch_kernels.launching import launch
 
 
@@ -33,22 +33,28 @@ def all_reduce_norm(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The RMS norm of (all ranks' `partial` + `residual`), and that sum: fresh BF16 [T, hidden].
 
-    Sums are in FP32 and in the order of the ranks, so every rank gets the same bits.
+    Sums are in FP32 and in the order of the ranks, so every rank gets the same bits. If
+    `partial` was pushed to the mailbox's outbox, it is not sent again.
     """
     shape = (len(partial), 2 * mailbox.words)
     require_tensor("partial", partial, torch.bfloat16, shape)
     require_tensor("gain", gain, torch.bfloat16, shape[1:])
     if residual is not None:
         require_tensor("residual", residual, torch.bfloat16, shape)
+    if not 0 < config.blocks <= MOST_BLOCKS or mailbox.words % (config.blocks * RUN):
+        raise ValueError(f"{config.blocks} blocks cannot share a row of {shape[1]} values")
+    if Phases.SEND in phases and mailbox.outbox.finish(partial):
+        phases &= ~Phases.SEND
     normed, summed = torch.empty_like(partial), torch.empty_like(partial)
     tensors = (partial, residual, gain, normed, summed)
     launch(
         _kernels.all_reduce_norm,
-        _grid(mailbox, len(partial)),
+        (_checked(len(partial), mailbox), config.blocks),
         _post(mailbox),
         *(None if tensor is None else tensor.view(torch.int32) for tensor in tensors),
         eps=eps,
         RELEASE_EARLY=config.release_early,
+        BLOCKS=config.blocks,
         **_settings(mailbox, config.warps, phases),
     )
     return normed, summed
@@ -137,21 +143,21 @@ def _swap(
 ) -> None:
     launch(
         _kernels.swap_rows,
-        _grid(mailbox, share),
+        (_checked(share, mailbox), mailbox.ranks),
         *(_post(mailbox), *sent, *received),
         **_settings(mailbox, config.warps, phases),
     )
 
 
-def _grid(mailbox: Mailbox, rows: int) -> tuple[int, int]:
+def _checked(rows: int, mailbox: Mailbox) -> int:
     if not 0 < rows <= mailbox.rows:
         raise ValueError(f"the mailbox takes 1 to {mailbox.rows} rows, not {rows}")
-    return rows, mailbox.ranks
+    return rows
 
 
 def _post(mailbox: Mailbox) -> _mail.Post:
     watch = mailbox.watch
-    own = mailbox.inbox, mailbox.addresses, mailbox.generations
+    own = mailbox.inbox, mailbox.addresses, mailbox.generations, mailbox.squares, mailbox.sent_ns
     return _mail.Post(*own, watch.awaited, watch.patience_ns)
 
 

@@ -10,8 +10,10 @@ import cutlass
 import torch
 from cutlass import BFloat16, Float32, Int32, Int64, Uint8, cute
 
+from glmpatch_kernels._outbox import Outbox
 from glmpatch_kernels.launching import target_arch
 from glmpatch_kernels.nvfp4_moe import _cute_ptx as ptx
+from glmpatch_kernels.nvfp4_moe._cute_push import Pusher, fake_route
 from glmpatch_kernels.nvfp4_moe._cute_tiles import (
     CHUNK,
     INPUT_BYTES,
@@ -45,6 +47,7 @@ def launch_down(
     table: Table,
     out: torch.Tensor,
     native_fp4: bool,
+    outbox: Outbox | None,
     *,
     warps: int,
     stages: int,
@@ -55,10 +58,15 @@ def launch_down(
     """
     tokens, hidden_size = out.shape
     columns = min(each for each in _COLUMNS if each >= tokens)
-    kernel = compile_down(target_arch(), hidden_size, native_fp4, columns, warps, stages)
+    route = outbox and outbox.start("down", out)
+    pusher = route and Pusher(len(route.addresses), *route[3:], route.sent_ns is not None)
+    shape = hidden_size, native_fp4, columns, warps, stages
+    kernel = compile_down(target_arch(), *shape, pusher=pusher)
     if not out.is_meta:
         experts = weights.down, weights.down_scales
-        kernel(intermediate, *experts, *shared_expert[1:], *table[:3], out)
+        kernel(
+            intermediate, *experts, *shared_expert[1:], *table[:3], out, *(route or [None] * 3)[:3]
+        )
 
 
 @cache
@@ -70,6 +78,7 @@ def compile_down(
     warps: int,
     stages: int,
     options: str = "",
+    pusher: Pusher | None = None,
 ):
     """The kernel for a chip (90, 100) that need not be present, and up to `tokens` tokens."""
     experts, items, rows = cute.sym_int(), cute.sym_int(), cute.sym_int()
@@ -83,8 +92,9 @@ def compile_down(
         fake(Int32, items, align=4),
         fake(Int32, items, 8, align=4),
         fake(BFloat16, rows, hidden_size),
+        *fake_route(pusher),
     )
-    kernel = _Down(native_fp4, hidden_size, tokens, warps, stages)
+    kernel = _Down(native_fp4, hidden_size, tokens, warps, stages, pusher)
     return compiled(kernel.launch, arguments, arch, options)
 
 
@@ -100,7 +110,7 @@ def _store_if(wanted, address, word):
 
 
 class _Down:
-    def __init__(self, native, hidden_size, tokens, warps, stages):
+    def __init__(self, native, hidden_size, tokens, warps, stages, pusher):
         if hidden_size % ROWS:
             raise ValueError(f"blocks of {ROWS} rows cannot cover {hidden_size}")
         if warps < _SHARED_WARPS or warps % 2:
@@ -113,13 +123,30 @@ class _Down:
         self.tokens_at = warps * self.ring_bytes
         self.experts_at = self.tokens_at + 16 * self.items
         self.bytes = self.tokens_at + _ITEM_BYTES * self.items
+        self.pusher, self.rows_at = pusher, -(-self.bytes // 128) * 128
+        if pusher:
+            self.bytes = self.rows_at + pusher.note_bytes(tokens, 32 * warps)
         require_room(self.bytes, warps, stages)
 
     @cute.jit
     def launch(
-        self, inputs, values, scales, dense, dense_inputs, size, experts, pairs, out, stream
+        self,
+        inputs,
+        values,
+        scales,
+        dense,
+        dense_inputs,
+        size,
+        experts,
+        pairs,
+        out,
+        peers,
+        generations,
+        sent_ns,
+        stream,
     ):
-        self.kernel(inputs, values, scales, dense, dense_inputs, size, experts, pairs, out).launch(
+        tensors = inputs, values, scales, dense, dense_inputs, size, experts, pairs, out
+        self.kernel(*tensors, (peers, generations, sent_ns)).launch(
             grid=(self.hidden_size // ROWS, 1, 1),
             block=(32 * self.warps, 1, 1),
             smem=self.bytes,
@@ -130,7 +157,7 @@ class _Down:
         )
 
     @cute.kernel
-    def kernel(self, inputs, values, scales, dense, dense_inputs, size, experts, pairs, out):
+    def kernel(self, inputs, values, scales, dense, dense_inputs, size, experts, pairs, out, route):
         thread, _, _ = cute.arch.thread_idx()
         block, _, _ = cute.arch.block_idx()
         warp, lane = cute.arch.make_warp_uniform(thread // 32), thread % 32
@@ -155,6 +182,10 @@ class _Down:
             if first_item + step * self.at_once < items:
                 early = first_item + step * self.at_once
                 self.fill_weights(ring + step * _STAGE_BYTES, weights, base, early, lane)
+        if cutlass.const_expr(self.pusher is not None):
+            # The last all-reduce ended before the router did. The last warps have least to do.
+            mine, row_bytes = 32 * self.warps - 1 - thread, 2 * self.hidden_size
+            self.pusher.note_row(route, base + self.rows_at, mine, out.shape[0], row_bytes)
         totals = cute.make_rmem_tensor((4, self.groups, _TILES), Float32)
         totals.fill(0.0)
         if warp < _SHARED_WARPS:
@@ -185,6 +216,8 @@ class _Down:
                 stage = ring
             self.add_item(totals, operands, [ptx.equal(tokens, each) for each in columns], lane)
         self.store(totals, out, base, first_row, warp, lane)
+        if cutlass.const_expr(self.pusher is not None):
+            self.pusher.stamp(route)
 
     def copy_table(self, base, experts, pairs, thread):
         """To shared memory, junk past its end included, so that all loads leave at once."""
@@ -274,4 +307,6 @@ class _Down:
                 token = share // _TILES * 8 + lane % 4 * 2 + i
                 both = ptx.pack(total[i], total[2 + i])
                 if token < out.shape[0]:
+                    if cutlass.const_expr(self.pusher is not None):
+                        self.pusher.push(base + self.rows_at, token, column, both)
                     ptx.store_word(out.iterator + (token * self.hidden_size + column), both)

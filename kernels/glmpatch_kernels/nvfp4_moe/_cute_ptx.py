@@ -40,6 +40,19 @@ def store_word(pointer, word):
     _ptx("st.global.b32 [$0], $1;", [], [pointer.toint(), word], pure=False)
 
 
+def send_word(address, word):
+    """To memory that another GPU polls."""
+    _ptx("st.relaxed.sys.global.b32 [$0], $1;", [], [Int64(address), word], pure=False)
+
+
+def stamp(pointer):
+    """Have the block's first thread raise the Int64 at a global pointer to the present time."""
+    text = """{ .reg .pred first; .reg .b32 thread; .reg .b64 now;
+        mov.u32 thread, %tid.x; setp.eq.u32 first, thread, 0; mov.u64 now, %globaltimer;
+        @first red.relaxed.gpu.global.max.u64 [$0], now; }"""
+    _ptx(text, [], [pointer.toint()], pure=False)
+
+
 def copy_async(shared, source, size, *, streaming=False, filled=None):
     """Start copying 4, 8 or 16 bytes, or only `filled` of them and then zeros.
 

@@ -3,6 +3,7 @@
 import torch
 import triton
 
+from glmpatch_kernels._outbox import Outbox
 from glmpatch_kernels.arguments import require_tensor
 from glmpatch_kernels.launching import launch, target_arch
 from glmpatch_kernels.nvfp4_moe import _decode, _fp4, _grouped, _routing
@@ -17,11 +18,16 @@ from glmpatch_kernels.toolchain import has_native_fp4
 
 
 def moe_block(
-    x: torch.Tensor, weights: MoeWeights, config: MoeConfig, padding: torch.Tensor | None = None
+    x: torch.Tensor,
+    weights: MoeWeights,
+    config: MoeConfig,
+    padding: torch.Tensor | None = None,
+    outbox: Outbox | None = None,
 ) -> torch.Tensor:
     """BF16 x [T, H] to a fresh, un-reduced BF16 [T, H]. Safe to capture in a CUDA graph.
 
     Rows that bool `padding` [T] marks bring in no experts, and their results mean nothing.
+    The CuTe DSL kernel for down also pushes the result to `outbox`.
     """
     hidden = weights.router.shape[1]
     if x.dtype != torch.bfloat16 or x.ndim != 2 or x.shape[1] != hidden:
@@ -33,7 +39,7 @@ def moe_block(
     if padding is not None:
         require_tensor("padding", padding, torch.bool, (len(x),))
     call = _Call(x.contiguous(), weights, config, padding)
-    return call.decode() if config.slots == 8 else call.grouped()
+    return call.decode(outbox) if config.slots == 8 else call.grouped()
 
 
 def _native_fp4(config: MoeConfig) -> bool:
@@ -76,7 +82,7 @@ class _Call:
         # Gate/up has read this before anything is written to the output.
         self.reordered = self.out
 
-    def decode(self) -> torch.Tensor:
+    def decode(self, outbox: Outbox | None) -> torch.Tensor:
         x, config = self.x, self.config
         fused = config.router_fused and self.tokens <= FUSED_ROUTING_TOKENS
         in_gluon = not (config.up_stages or config.down_stages)
@@ -92,7 +98,7 @@ class _Call:
         else:
             self._gate_up_in_gluon(logits, intermediate, lone_token)
         if config.down_stages and self.hidden_size % CUTE_DOWN_ROWS == 0:
-            self._down_in_cute(intermediate)
+            self._down_in_cute(intermediate, outbox)
         else:
             self._down_in_gluon(intermediate, lone_token)
         return self.out
@@ -186,12 +192,12 @@ class _Call:
             warps=config.down_warps,
         )
 
-    def _down_in_cute(self, intermediate: torch.Tensor) -> None:
+    def _down_in_cute(self, intermediate: torch.Tensor, outbox: Outbox | None) -> None:
         from glmpatch_kernels.nvfp4_moe import _cute_down  # takes seconds
 
         tensors = (intermediate, self.weights, self.shared, self.table, self.out)
         warps, stages = self.config.down_warps, self.config.down_stages
-        _cute_down.launch_down(*tensors, self.native_fp4, warps=warps, stages=stages)
+        _cute_down.launch_down(*tensors, self.native_fp4, outbox, warps=warps, stages=stages)
 
     def _route_few(self, logits: torch.Tensor, write_table: bool) -> None:
         w, warps = self.weights, self.config.router_warps

@@ -11,11 +11,14 @@ from glmpatch_kernels._device import (
     index_of,
     multiply,
     product_layout,
+    relabel,
+    split_rows,
     sum_over_warps,
     tile_layout,
     wait_for_inputs,
 )
 from glmpatch_kernels._dialect import async_copy, gl, jit
+from glmpatch_kernels._outbox import as_words, push, row_offsets
 
 _CHUNK = gl.constexpr(128)
 
@@ -95,10 +98,13 @@ def project_staged(
     WARPS: gl.constexpr,
     PREFETCH: gl.constexpr,
     TURNS: gl.constexpr,
+    route,
+    RANKS: gl.constexpr,
 ):
     """A block takes ROWS rows TURNS times. It reads x once, and keeps all of it in registers.
 
     Weights pass through a ring in shared memory, whose PREFETCH stages fill before the wait.
+    With a `route`, the output also goes to RANKS inboxes.
     """
     STRIDE: gl.constexpr = WARPS * _CHUNK
     STEPS: gl.constexpr = K // STRIDE
@@ -123,6 +129,10 @@ def project_staged(
     x_rows, inputs = x + gl.minimum(along(1, TOKENS, TILE), tokens - 1) * x_stride + k, ()
     for step in gl.static_range(STEPS):
         inputs += (gl.load(x_rows + step * STRIDE),)
+    if route is not None:
+        PAIRS: gl.constexpr = gl.BlockedLayout([1, 1], [ROWS // 2, 64 // ROWS], [1, WARPS], [0, 1])
+        token, column = along(1, TOKENS, PAIRS, 2), 2 * along(0, ROWS // 2, PAIRS, 2)
+        offsets = row_offsets(route, token, tokens, OUT_ROWS, RANKS) + 2 * column
 
     for turn in gl.static_range(TURNS):
         product = gl.zeros([WARPS, ROWS, TOKENS], gl.float32, product_layout(WARPS))
@@ -138,6 +148,9 @@ def project_staged(
             product = multiply(weights, inputs[i % STEPS], product, 8)
         y = sum_over_warps(product)
         if starts[turn] < OUT_ROWS:
+            if route is not None:
+                words = relabel(as_words(*split_rows(y)), PAIRS)
+                push(route, offsets + 2 * starts[turn], words, token < tokens, RANKS, words.numel)
             _store(
                 y, starts[turn], norm_weight, out, sum_squares, tokens, OUT_ROWS, NORMED_ROWS, ROWS
             )

@@ -3,6 +3,7 @@
 import torch
 import triton
 
+from glmpatch_kernels._outbox import Outbox
 from glmpatch_kernels.launching import launch
 from glmpatch_kernels.projection import _gemm, _norm_rope
 from glmpatch_kernels.projection.config import MOST_TOKENS, GemmConfig, QueryConfig
@@ -17,9 +18,14 @@ from glmpatch_kernels.projection.layout import (
 from glmpatch_kernels.sparse_mla.layout import HEADS, LATENT, ROPE
 
 
-def linear(x: torch.Tensor, weight: torch.Tensor, config: GemmConfig) -> torch.Tensor:
-    """BF16 x [T, K] @ weight [N, K]^T, as a fresh BF16 [T, N]."""
-    return _project(x, weight, None, config)
+def linear(
+    x: torch.Tensor, weight: torch.Tensor, config: GemmConfig, outbox: Outbox | None = None
+) -> torch.Tensor:
+    """BF16 x [T, K] @ weight [N, K]^T, as a fresh BF16 [T, N].
+
+    A config with `blocks` also pushes it to `outbox`.
+    """
+    return _project(x, weight, None, config, outbox=outbox)
 
 
 def prepare_attention(
@@ -96,6 +102,7 @@ def _project(
     second: torch.Tensor | None,
     config: GemmConfig,
     norm: tuple[torch.Tensor, torch.Tensor] | None = None,
+    outbox: Outbox | None = None,
 ) -> torch.Tensor:
     tokens, k = x.shape
     if x.dtype != torch.bfloat16 or x.stride(1) != 1 or not 0 < tokens <= MOST_TOKENS:
@@ -129,7 +136,9 @@ def _project(
     if config.blocks:
         turns = triton.cdiv(parts, config.blocks)
         grid = (triton.cdiv(parts, turns),)
-        launch(_gemm.project_staged, grid, *arguments, **constants, TURNS=turns)
+        route, ranks = (outbox.start("linear", out), outbox.ranks) if outbox else (None, 0)
+        constants |= {"TURNS": turns, "RANKS": ranks}
+        launch(_gemm.project_staged, grid, *arguments, route=route, **constants)
     else:
         launch(_gemm.project, (parts,), *arguments, **constants)
     return out
