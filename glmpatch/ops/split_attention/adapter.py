@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from vllm import _custom_ops
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.attention.attention import get_attention_context
@@ -77,12 +76,6 @@ def _narrowed(metadata: Any, own: slice) -> Any:
     return narrowed
 
 
-def _joined(latent: torch.Tensor, rope: torch.Tensor) -> torch.Tensor:
-    query = latent.new_empty(len(latent), HEADS, LATENT + ROPE)
-    _custom_ops.concat_mla_q(latent, rope, query)
-    return query
-
-
 def _attend(
     layer: Any, query: torch.Tensor, exchange: Exchange[RowsConfig], config: RowsConfig
 ) -> torch.Tensor:
@@ -122,7 +115,7 @@ def run_attention(original: Callable[..., None]) -> Callable[..., None]:
         receipts.launched(_NAME, "swap_rows")
         query = mqa_q[:tokens]
         if not layer._fp8_query:  # then mqa_q holds only the rotated part
-            query = _joined(ql_nope[:tokens], query)
+            query = torch.cat((ql_nope[:tokens], query), -1)
         latents = _attend(layer, query, exchange, config)
         values = output[:tokens].unflatten(1, (HEADS, -1))
         torch.bmm(latents.transpose(0, 1), layer.W_UV, out=values.transpose(0, 1))
