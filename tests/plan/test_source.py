@@ -76,7 +76,7 @@ def test_our_ops_hash_what_their_kernels_compile_in(monkeypatch):
 
         monkeypatch.setattr(Path, "read_bytes", recording)
         source_hash(op.packages)
-    assert hashed_by["nvfp4_moe/_cute"] == {"moe"}
+    assert hashed_by["nvfp4_moe/_cute"] == {"moe", "all_reduce"}
     assert "projections" in hashed_by["sparse_mla/layout"]
     unused = ("selfcheck", "_interpreter", "reference", "cases")
     assert not [module for module in hashed_by if module.endswith(unused)]
