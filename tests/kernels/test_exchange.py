@@ -28,7 +28,7 @@ from support.devices import DEVICE, MARKS, ON_GPU, gpu_only
 pytestmark = MARKS
 RANKS, HIDDEN, ROWS, EPS = (8, 6144, 24, 1e-5) if ON_GPU else (4, 768, 4, 1e-5)
 WIDTH = 4608 if ON_GPU else 72  # BF16 values in a row that changes owner
-CONFIG = AllReduceConfig() if ON_GPU else AllReduceConfig(warps=1, blocks=1)
+CONFIG = AllReduceConfig() if ON_GPU else AllReduceConfig(warps=1)
 SWAP = RowsConfig() if ON_GPU else RowsConfig(warps=1)
 STAGED = GemmConfig(depth=4, blocks=132) if ON_GPU else GemmConfig(warps=16, blocks=10)
 
@@ -196,8 +196,6 @@ def test_what_a_mailbox_cannot_hold_is_refused():
     (box, *_), (partials, residual, gain) = mailboxes(), terms(ROWS + 1)
     with pytest.raises(ValueError, match=f"takes 1 to {ROWS} rows, not {ROWS + 1}"):
         op.all_reduce_norm(partials[0], residual, gain, EPS, box, CONFIG)
-    with pytest.raises(ValueError, match=f"5 blocks cannot share a row of {HIDDEN}"):
-        op.all_reduce_norm(partials[0, :1], None, gain, EPS, box, replace(CONFIG, blocks=5))
     with pytest.raises(ValueError, match=f"a row must be {2 * HIDDEN} contiguous bytes"):
         op.to_owners(residual[:1, :64], 1, box, SWAP)
     with pytest.raises(ValueError, match=f"is not {RANKS} shares of 1 rows"):

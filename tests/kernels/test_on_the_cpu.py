@@ -97,7 +97,7 @@ def test_an_exchange_sends_after_its_producer_and_waits_with_a_bound(arch, early
     }
     found = re.findall("|".join(letters), kernels[0].asm["ptx"])
     order = "".join(letters[each] for each in found)
-    assert re.fullmatch("wls+[pt]+" if early else "ws+[pt]+lt?", order) and "t" in order, order
+    assert re.fullmatch("wls+[pt]+" if early else "ws+[pt]+l", order) and "t" in order, order
 
 
 @pytest.mark.parametrize("arch", [90, 100])

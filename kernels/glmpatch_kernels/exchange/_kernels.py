@@ -14,7 +14,6 @@ from glmpatch_kernels.exchange._mail import (
     model_latency,
     release_consumer,
     send,
-    sum_over_blocks,
     wait_for_producer,
     word_indices,
 )
@@ -37,7 +36,6 @@ def all_reduce_norm(
     rank,
     eps,
     RELEASE_EARLY: gl.constexpr,
-    BLOCKS: gl.constexpr,
     RANKS: gl.constexpr,
     ROWS: gl.constexpr,
     WORDS: gl.constexpr,
@@ -46,10 +44,9 @@ def all_reduce_norm(
     RECEIVE: gl.constexpr,
     LATENCY_NS: gl.constexpr,
 ):
-    """Tensors are BF16, seen as int32. Block (row, part) sends and sums that part of that row."""
-    PART: gl.constexpr = WORDS // BLOCKS
-    word = word_indices(PART, WARPS)
-    inside, word = word < PART, word + gl.program_id(1) * PART
+    """Tensors are BF16, seen as int32. A block has a whole row, so that no two must meet."""
+    word = word_indices(WORDS, WARPS)
+    inside = word < WORDS
     at, addresses = gl.program_id(0) * WORDS + word, ()
     for peer in gl.static_range(RANKS if SEND else 0):
         addresses += (gl.load(post.addresses + peer),)
@@ -78,18 +75,15 @@ def all_reduce_norm(
         for index in gl.static_range(1, len(rows)):
             next_low, next_high = _pair(rows[index])
             low, high = low + next_low, high + next_high
-        squares = sum_over_blocks(
-            post, gl.sum(low * low + high * high, 0), generation, BLOCKS, WARPS
-        )
-        scale = gl.rsqrt(squares / (2 * WORDS) + eps)
+        scale = gl.rsqrt(gl.sum(low * low + high * high, 0) / (2 * WORDS) + eps)
         gl.store(summed + at, as_words(low, high), mask=inside)
         low_gain, high_gain = _pair(gains)
         gl.store(
             normed + at, as_words(low * scale * low_gain, high * scale * high_gain), mask=inside
         )
         empty(post, places, inside, 0, RANKS, ROWS * WORDS)
-        # The sum of squares needed every thread of the row, so all have read the counter.
-        gl.store(counter, generation + 1, mask=gl.program_id(1) == 0)
+        # The sum of squares needed every thread, so all have read the counter.
+        gl.store(counter, generation + 1)
 
 
 @jit(do_not_specialize=["rank", "sent_weight", "sent_limit", "received_weight", "received_limit"])

@@ -13,7 +13,6 @@ from glmpatch_kernels.exchange import layout
 _EMPTY = gl.constexpr(layout.EMPTY)
 _RUN = gl.constexpr(layout.RUN)
 _GENERATIONS = gl.constexpr(layout.GENERATIONS)
-_MOST_BLOCKS = gl.constexpr(layout.MOST_BLOCKS)
 _NOTICE_NS = gl.constexpr(int(layout.NOTICE_S * 1e9))
 # A wait's state is 1 + the rank that is missing, plus one of these.
 _LATE = gl.constexpr(2**8)
@@ -26,7 +25,6 @@ class Post(NamedTuple):
     inbox: Any
     addresses: Any
     generations: Any
-    squares: Any
     sent_ns: Any
     awaited: Any
     patience_ns: Any
@@ -178,26 +176,3 @@ def model_latency(post: Post, LATENCY_NS: gl.constexpr, JUST_SENT: gl.constexpr)
         sent = now if JUST_SENT else gl.load(post.sent_ns, volatile=True)
         while now - sent < LATENCY_NS:
             now = _now_ns()
-
-
-@jit
-def sum_over_blocks(post: Post, value, generation, BLOCKS: gl.constexpr, WARPS: gl.constexpr):
-    """Of each block's FP32 `value`, among a row's BLOCKS, in a fixed order.
-
-    A value travels in one word with its generation, so nothing needs a fence or emptying. A
-    cluster's barriers would each wait for every store in flight, including those to the peers.
-    """
-    if BLOCKS > 1:
-        slots, tag = post.squares + gl.program_id(0) * _MOST_BLOCKS, generation + 1
-        own = tag.to(gl.int64) << 32 | value.to(gl.uint32, bitcast=True).to(gl.int64)
-        gl.atomic_xchg(slots + gl.program_id(1), own, sem="relaxed")
-        block = gl.arange(0, _MOST_BLOCKS, gl.BlockedLayout([1], [32], [WARPS], [0]))
-        deadline = _now_ns() + 2 * gl.load(post.patience_ns)  # One that lacks a rank traps first.
-        found = gl.load(slots + block, volatile=True)
-        while gl.max(((block < BLOCKS) & ((found >> 32).to(gl.int32) != tag)).to(gl.int32), 0) > 0:
-            if _now_ns() > deadline:
-                _trap()
-            found = gl.load(slots + block, volatile=True)
-        values = found.to(gl.int32).to(gl.float32, bitcast=True)
-        value = gl.sum(gl.where(block < BLOCKS, values, 0.0), 0)
-    return value

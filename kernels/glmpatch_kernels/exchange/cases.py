@@ -73,7 +73,7 @@ def self_check() -> Iterator[tuple[str, float]]:
 
     def run(mailbox: Mailbox, phases: Phases) -> tuple[torch.Tensor, torch.Tensor]:
         own = partials[mailbox.rank]
-        return op.all_reduce_norm(own, *shared, mailbox, AllReduceConfig(blocks=1), phases)
+        return op.all_reduce_norm(own, *shared, mailbox, AllReduceConfig(), phases)
 
     found = in_phases(local_mailboxes(8, 2, 2 * 768, "cpu"), run)[-1]
     yield "all-reduce", reference.error(found, reference.all_reduce_norm(partials, *shared))

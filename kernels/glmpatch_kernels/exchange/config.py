@@ -8,9 +8,8 @@ MOST_TOKENS = 24
 
 @dataclass(frozen=True)
 class AllReduceConfig:
-    warps: int = 4
+    warps: int = 32
     release_early: bool = True  # so that the next kernel loads its weights while this one waits
-    blocks: int = 8  # that share a row. They wait for each other, so Triton's interpreter needs 1.
     push: bool = True  # the GEMM before it sends its sums itself, if its kernel can
 
 

@@ -25,8 +25,6 @@ from glmpatch_kernels._outbox import Outbox, Route
 GENERATIONS = 2
 RUN = 4
 """Words in one store."""
-MOST_BLOCKS = 16
-"""That share a row of an all-reduce."""
 NOTICE_S = 1.0
 """A kernel that has waited this long tells the host for whom."""
 
@@ -61,7 +59,6 @@ class Mailbox:
     addresses: torch.Tensor  # int64 [ranks]: every rank's inbox, as this rank reaches it
     # int32 [rows, ranks]. Each block of a swap has its own count; an all-reduce uses the first.
     generations: torch.Tensor
-    squares: torch.Tensor  # int64 [rows, MOST_BLOCKS]: a generation, and a block's sum of squares
     sent_ns: torch.Tensor  # int64 [1]: when a push ended, from which `latency_ns` counts
     watch: Watch
     latency_ns: int = 0  # added to every exchange, where one GPU models a node
@@ -76,7 +73,7 @@ class Mailbox:
         if any(address % (4 * RUN) for address in addresses):
             raise ValueError(f"every inbox must start at a multiple of {4 * RUN} bytes")
         peers = torch.tensor(addresses, device=inbox.device)
-        own = inbox.new_zeros(rows, ranks), peers.new_zeros(rows, MOST_BLOCKS), peers.new_zeros(1)
+        own = inbox.new_zeros(rows, ranks), peers.new_zeros(1)
         return cls(rank, inbox, peers, *own, watch, latency_ns)
 
     @cached_property

@@ -12,7 +12,7 @@ import torch
 from glmpatch_kernels.arguments import require_tensor
 from glmpatch_kernels.exchange import _kernels, _mail
 from glmpatch_kernels.exchange.config import AllReduceConfig, RowsConfig
-from glmpatch_kernels.exchange.layout import MOST_BLOCKS, RUN, Mailbox
+from glmpatch_kernels.exchange.layout import Mailbox
 from glmpatch_kernels.launching import launch
 
 
@@ -41,20 +41,17 @@ def all_reduce_norm(
     require_tensor("gain", gain, torch.bfloat16, shape[1:])
     if residual is not None:
         require_tensor("residual", residual, torch.bfloat16, shape)
-    if not 0 < config.blocks <= MOST_BLOCKS or mailbox.words % (config.blocks * RUN):
-        raise ValueError(f"{config.blocks} blocks cannot share a row of {shape[1]} values")
     if Phases.SEND in phases and mailbox.outbox.finish(partial):
         phases &= ~Phases.SEND
     normed, summed = torch.empty_like(partial), torch.empty_like(partial)
     tensors = (partial, residual, gain, normed, summed)
     launch(
         _kernels.all_reduce_norm,
-        (_checked(len(partial), mailbox), config.blocks),
+        (_checked(len(partial), mailbox),),
         _post(mailbox),
         *(None if tensor is None else tensor.view(torch.int32) for tensor in tensors),
         eps=eps,
         RELEASE_EARLY=config.release_early,
-        BLOCKS=config.blocks,
         **_settings(mailbox, config.warps, phases),
     )
     return normed, summed
@@ -157,7 +154,7 @@ def _checked(rows: int, mailbox: Mailbox) -> int:
 
 def _post(mailbox: Mailbox) -> _mail.Post:
     watch = mailbox.watch
-    own = mailbox.inbox, mailbox.addresses, mailbox.generations, mailbox.squares, mailbox.sent_ns
+    own = mailbox.inbox, mailbox.addresses, mailbox.generations, mailbox.sent_ns
     return _mail.Post(*own, watch.awaited, watch.patience_ns)
 
 

@@ -24,7 +24,7 @@ from glmpatch_kernels.exchange import cases, reference
 from glmpatch_kernels.exchange.config import AllReduceConfig
 from glmpatch_kernels.projection.config import GemmConfig
 
-PUSHED, SENT = (asdict(AllReduceConfig(blocks=1, push=push)) for push in (True, False))
+PUSHED, SENT = (asdict(AllReduceConfig(push=push)) for push in (True, False))
 STAGED = GemmConfig(rows=32, warps=16, blocks=16)
 RANKS = 2
 

@@ -36,7 +36,7 @@ from glmpatch_kernels.indexer import cases as index_cases
 from glmpatch_kernels.indexer import reference as index_reference
 from glmpatch_kernels.indexer.config import IndexerConfig
 
-SMALL = AllReduceConfig(warps=8, blocks=1, push=False)
+SMALL = AllReduceConfig(warps=8, push=False)
 
 
 @pytest.fixture(autouse=True)
