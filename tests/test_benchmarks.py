@@ -14,23 +14,23 @@ from glmpatch.errors import GlmpatchError
 ROOT = Path(__file__).parents[1]
 
 
-def run(benchmark, *arguments):
-    command = [sys.executable, "-m", f"bench.{benchmark}", *arguments]
+def run(module, *arguments):
+    command = [sys.executable, "-m", f"bench.{module}", *arguments]
     return subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("benchmark", "case"), [("layers", "moe/t1"), ("step", "step/b1")])
-def test_a_case_is_measured_and_recorded(benchmark, case, tmp_path):
-    print(run(benchmark, "--cases", case, "--out", tmp_path))
+@pytest.mark.parametrize(("module", "case"), [("layers", "moe/t1"), ("step", "step/b1")])
+def test_a_case_is_measured_and_recorded(module, case, tmp_path):
+    print(run(module, "--cases", case, "--out", tmp_path))
     ((row,),) = (json.loads(path.read_bytes()) for path in tmp_path.glob("*.json"))
     assert row["case"] == case
     assert min(row["stock_us"], row["glmpatch_us"], row["floor_us"]) > 0
 
 
-@pytest.mark.parametrize("benchmark", ["layers", "step"])
-def test_a_mistyped_case_lists_the_real_ones(benchmark):
-    assert "No case here matches moe/t7. There are: " in run(benchmark, "--cases", "moe/t7")
+@pytest.mark.parametrize("module", ["layers", "step"])
+def test_a_mistyped_case_lists_the_real_ones(module):
+    assert "No case here matches moe/t7. There are: " in run(module, "--cases", "moe/t7")
 
 
 def test_a_new_result_replaces_only_its_own_case(tmp_path):
