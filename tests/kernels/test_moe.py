@@ -147,7 +147,7 @@ def test_marked_rows_bring_in_no_expert(weights, config):
     x, config = inputs(4), replace(config, wgmma=is_hopper())
     padding = torch.tensor([False, True, False, True], device=DEVICE)
     call = _Call(x, weights, config, padding)
-    out = call.decode() if config.slots == 8 else call.grouped()
+    out = call.decode(None) if config.slots == 8 else call.grouped()
     read = call.table.experts[: call.table.size.item()]
     assert read.tolist() == reference.route(x[~padding], weights)[0].unique().tolist()
     assert worst_row_error(out[~padding], reference.moe_block(x[~padding], weights)) < TOLERANCE
