@@ -18,12 +18,13 @@ def with_preemptions(client, recording):
     again = {n: batch for n, batch in enumerate(batches) if batch.arrival == "overlapping"}
     prompts = replace(recording.prompt_set, batches=list(again.values()))
     first = last = client.counters()
+    due = 1  # With long drafts, a few short answers can end within one interval.
     with ThreadPoolExecutor(1) as pool:
         asked = pool.submit(recorder.record_prompts, client, recording.source, prompts)
         while not asked.done():
-            if ((now := client.counters()) - last)["vllm:generation_tokens_total"] >= _TOKENS:
+            if ((now := client.counters()) - last)["vllm:generation_tokens_total"] >= due:
                 client.request("/reset_prefix_cache?reset_running_requests=true", {})
-                last = now
+                last, due = now, _TOKENS
             time.sleep(0.01)
     preemptions = (client.counters() - first)["vllm:num_preemptions_total"]
     say(f"{recording.source}: {preemptions} preemptions")
