@@ -58,7 +58,8 @@ def _shifted_indices(_model):
     from glmpatch_kernels.sparse_mla import op
 
     def shifted(attend, q_latent, q_rope, keys, *rest, **options):
-        attend(q_latent, q_rope, replace(keys, positions=keys.positions - 1), *rest, **options)
+        keys = replace(keys, positions=keys.positions - 1)
+        return attend(q_latent, q_rope, keys, *rest, **options)
 
     op.attend = functools.partial(shifted, op.attend)
 
