@@ -6,8 +6,8 @@ from glmpatch.ops.adoption import Slot
 
 if TYPE_CHECKING:  # The adapters of default ops import this module.
     from glmpatch.ops.team.adopting import Exchange
-    from glmpatch_kernels._outbox import Outbox
     from glmpatch_kernels.exchange.config import AllReduceConfig
+    from glmpatch_kernels.exchange.layout import Outbox
 
 STATE: "Slot[Exchange[AllReduceConfig]]" = Slot("all_reduce")
 

@@ -20,7 +20,8 @@ from typing import Self
 import torch
 
 from glmpatch_kernels._outbox import EMPTY as EMPTY
-from glmpatch_kernels._outbox import Outbox, Route
+from glmpatch_kernels._outbox import Outbox as Outbox
+from glmpatch_kernels._outbox import Route
 
 GENERATIONS = 2
 RUN = 4
