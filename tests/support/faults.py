@@ -127,8 +127,8 @@ def _trace_routing(_model):
             print(label, hashlib.sha256(bits).hexdigest(), file=file)
 
     def routed(run):
-        def traced(call):
-            out, table = run(call), call.table
+        def traced(call, *arguments):
+            out, table = run(call, *arguments), call.table
             if not torch.cuda.is_current_stream_capturing():
                 pairs = table.pairs[: table.size.item()]
                 write(
@@ -145,7 +145,7 @@ def _trace_routing(_model):
         if not torch.cuda.is_current_stream_capturing():
             # The indexer promises a set of positions, not their order.
             write("selection", keys.positions.sort(dim=1).values)
-        attend(q_latent, q_rope, keys, *rest, **options)
+        return attend(q_latent, q_rope, keys, *rest, **options)
 
     moe._Call.decode, moe._Call.grouped = routed(moe._Call.decode), routed(moe._Call.grouped)
     mla.attend = functools.partial(attended, mla.attend)
