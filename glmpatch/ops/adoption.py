@@ -27,6 +27,11 @@ def require(condition: object, otherwise: str) -> None:
         raise Declined(otherwise)
 
 
+def random_input(tokens: int, weight: torch.Tensor) -> torch.Tensor:
+    """BF16 [tokens, K] for a weight [N, K], on its device."""
+    return torch.randn(tokens, weight.shape[1], device=weight.device).bfloat16()
+
+
 def require_accuracy(error: float, what: str) -> None:
     require(error <= TOLERANCE, f"{what} differs from FP32 by {error:.3g}, over {TOLERANCE}")
 

@@ -79,7 +79,7 @@ def row_offsets(route: Route, token, tokens, WIDTH: gl.constexpr, RANKS: gl.cons
 def push(route: Route, offsets, words, wanted, RANKS: gl.constexpr, THREADS: gl.constexpr):
     """Store `words` at `offsets` in every inbox.
 
-    Threads from THREADS on hold copies, which must stay: one could arrive in an emptied slot.
+    Threads from THREADS on hold copies and send nothing: one could arrive in an emptied slot.
     """
     words, addresses = gl.where(words == _EMPTY, 0, words), ()
     for peer in gl.static_range(RANKS):

@@ -10,7 +10,7 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.models.deepseek_v32.nvidia.model import DeepseekV32DecoderLayer
 
-from glmpatch.ops.adoption import require, require_accuracy
+from glmpatch.ops.adoption import random_input, require, require_accuracy
 from glmpatch.ops.all_reduce.state import STATE
 from glmpatch.ops.choices import Choices
 from glmpatch.ops.moe import adapter as moe
@@ -47,10 +47,6 @@ def producers_of(model: Any, target_layers: int) -> list[Any]:
     layers = [each for each in model.modules() if isinstance(each, DeepseekV32DecoderLayer)]
     blocks = [layer.mlp for layer in layers if layer.layer_idx < target_layers]
     return [*(layer.self_attn.o_proj for layer in layers), *blocks]
-
-
-def random_input(tokens: int, weight: torch.Tensor) -> torch.Tensor:
-    return torch.randn(tokens, weight.shape[1], device=weight.device).bfloat16()
 
 
 def _planned_pushes(producers: Sequence[Any], tokens: int) -> Iterator[Callable[..., torch.Tensor]]:

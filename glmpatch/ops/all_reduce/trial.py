@@ -9,7 +9,7 @@ import torch
 from vllm.models.common.ops import fused_allreduce_rms_norm as stock
 
 from glmpatch.host.gpus import NODE_GPUS
-from glmpatch.ops.adoption import from_every_rank
+from glmpatch.ops.adoption import from_every_rank, random_input
 from glmpatch.ops.all_reduce import adapter
 from glmpatch.ops.all_reduce.state import STATE, outbox_for
 from glmpatch.ops.choices import Choices
@@ -81,10 +81,10 @@ class AllReduceTrial(KernelTrial):
 
     def _pushers(self, tokens: int) -> Iterator[Callable[..., torch.Tensor]]:
         weight = self._layers.attention[0].o_proj.weight.data
-        yield partial(linear, adapter.random_input(tokens, weight), weight, _O_PROJ)
+        yield partial(linear, random_input(tokens, weight), weight, _O_PROJ)
         for block, copy in self._layers.blocks[:1]:
             weights = copy or block.weights()
-            yield partial(moe_block, adapter.random_input(tokens, weights.router), weights, _MOE)
+            yield partial(moe_block, random_input(tokens, weights.router), weights, _MOE)
 
     def time_us(self, tokens: int, config: Config | None) -> float:
         """Both sides have projections that can load early. Whole layers then have the plan's."""

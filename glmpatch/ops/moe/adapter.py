@@ -20,6 +20,7 @@ from glmpatch.errors import GlmpatchError
 from glmpatch.ops.adoption import (
     Slot,
     on_every_rank,
+    random_input,
     require,
     require_accuracy,
     require_plain_glm,
@@ -110,7 +111,7 @@ class _Adoption:
 
 def check_block(weights: layout.MoeWeights, cases: Sequence[tuple[int, MoeConfig]]) -> None:
     for tokens, config in cases:
-        x = torch.randn(tokens, weights.router.shape[1], device=weights.router.device).bfloat16()
+        x = random_input(tokens, weights.router)
         out = op.moe_block(x, weights, config)
         # Tokens do not affect each other, so a few of them check the weights.
         rows = reference.settled_rows(x, weights).nonzero()[-_CHECKED_ROWS:, 0]

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from glmpatch.ops.adoption import Slot, require, require_accuracy
+from glmpatch.ops.adoption import Slot, random_input, require, require_accuracy
 from glmpatch.ops.all_reduce.state import outbox_for
 from glmpatch.ops.attention_layers import adopting
 from glmpatch.ops.choices import Choices
@@ -26,7 +26,7 @@ def require_covered(linear: Any) -> None:
 
 
 def error(weight: torch.Tensor, tokens: int, run: Callable[[torch.Tensor], torch.Tensor]) -> float:
-    x = torch.randn(tokens, weight.shape[1], device=weight.device).bfloat16()
+    x = random_input(tokens, weight)
     return worst_row_error(run(x), x.float() @ weight.float().T)
 
 

@@ -4,8 +4,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-import torch
-
+from glmpatch.ops.adoption import random_input
 from glmpatch.ops.choices import Choices
 from glmpatch.ops.o_proj import adapter
 from glmpatch.ops.testbed.compiling import Compiler, Rehearsal
@@ -40,7 +39,7 @@ class OutputTrial(KernelTrial):
             return adapter.error(linear.weight.data, tokens, lambda x: linear(x)[0])
 
     def time_us(self, tokens: int, config: Config | None) -> float:
-        x = torch.randn(tokens, self._linears[0].weight.shape[1], device="cuda").bfloat16()
+        x = random_input(tokens, self._linears[0].weight)
         with self.serving(config):
             return graph_time_us([partial(linear, x) for linear in self._linears])
 

@@ -11,7 +11,7 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
 
-from glmpatch.ops.adoption import Slot, require, require_accuracy
+from glmpatch.ops.adoption import Slot, random_input, require, require_accuracy
 from glmpatch.ops.attention_layers import adopting, cache_format, require_covered, row_bytes
 from glmpatch.ops.choices import Choices
 from glmpatch.patching import receipts
@@ -93,7 +93,7 @@ def cache_slots(
 
 def _check(layer: Any, weights: layout.QueryWeights, tokens: int, config: QueryConfig) -> None:
     device = str(weights.qkv_a.device)
-    x = torch.randn(tokens, weights.qkv_a.shape[1], device=device).bfloat16()
+    x = random_input(tokens, weights.qkv_a)
     positions = torch.randint(len(weights.cos_sin), (tokens,), device=device)
     kv = cases.empty_slots(tokens, row_bytes(layer), device)
     index = cases.empty_slots(tokens, cases.INDEX_ROW, device) if weights.indexer else None

@@ -11,7 +11,7 @@ from support.vllm_layers import HIDDEN, rank, receipt
 # isort: split
 from vllm.models.deepseek_v32.nvidia import model as vllm_model
 
-from glmpatch.ops.adoption import Declined
+from glmpatch.ops.adoption import Declined, random_input
 from glmpatch.ops.all_reduce import adapter, trial
 from glmpatch.ops.all_reduce.state import STATE
 from glmpatch.ops.choices import Choices
@@ -52,7 +52,7 @@ def test_o_proj_pushes_at_the_sizes_that_the_plan_names(tmp_path):
         norm, linear = layer.post_attention_layernorm, layer.self_attn.o_proj
         exchange = adopted(layer, [Row(1, PUSHED), Row(2, SENT), Row(3, None)])
         for tokens, peers in ((1, RANKS), (2, RANKS), (3, 1), (1, RANKS)):
-            sums = linear(adapter.random_input(tokens, linear.weight))[0]
+            sums = linear(random_input(tokens, linear.weight))[0]
             residual = torch.randn(tokens, HIDDEN)
             terms = sums.expand(peers, -1, -1), residual, norm.weight.data, norm.variance_epsilon
             expected = reference.all_reduce_norm(*terms)
