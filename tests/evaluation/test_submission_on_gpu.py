@@ -52,8 +52,9 @@ def serve_and_record(folder, out, name, env):
         else:
             preempted = preempting.with_preemptions(client, recording)
             preempted.save(out / f"{name}.preempted.json")
-            # Without log-probabilities, verification is replayed too.
-            body = {"prompt": recording.prompt_set.texts["short 26"], "max_tokens": 10}
+            # Without log-probabilities, verification is replayed too, from the second decode step.
+            # The answer outlasts that step even if seven drafts are accepted each time.
+            body = {"prompt": recording.prompt_set.texts["short 26"], "max_tokens": 18}
             body |= {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
             replies = (client.json("/v1/completions", body | {"logprobs": n}) for n in (None, 1))
             tokens = [reply["choices"][0]["token_ids"] for reply in replies]
