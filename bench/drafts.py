@@ -12,7 +12,7 @@ from bench.scheduler.workloads import ACCEPTANCE
 from bench.step import run_sides, write_planned
 from glmpatch.checkpoint import configs
 from glmpatch.host.exits import exit_code_of
-from glmpatch.scheduling.lengths import LONGEST
+from glmpatch.patches.scheduler.lengths import LONGEST
 from glmpatch.tuning.case import first_gpu
 
 # By position, the chance that a draft and all before it are accepted.

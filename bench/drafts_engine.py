@@ -12,7 +12,7 @@ from bench.drafts import CHANCES, COSTS, LENGTHS, USUAL
 from bench.step import Case
 from bench.step_engine import Engine, await_timing, await_turn
 from glmpatch.host.files import write_json
-from glmpatch.scheduling import lengths
+from glmpatch.patches.scheduler import lengths
 
 _SEATS, _SHARED_TOKENS = 64, 4032
 # A smaller batch needs more steps to show that acceptance has changed.

@@ -23,7 +23,7 @@ from vllm.renderers import renderer_from_config
 from vllm.renderers.online_renderer import OnlineRenderer
 
 from bench import recording
-from glmpatch.frontend import TOKEN_CACHE
+from glmpatch.patches.token_cache import TOKEN_CACHE
 from glmpatch.patching import activation
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -14,7 +14,7 @@ from glmpatch.host.gpus import NODE_GPUS
 from glmpatch.ops.all_reduce import adapter
 from glmpatch.ops.all_reduce.state import STATE
 from glmpatch.ops.choices import Choices
-from glmpatch.ops.team.adopting import Exchange
+from glmpatch.ops.collectives.adopting import Exchange
 from glmpatch.plan import Row
 from glmpatch_kernels.exchange.cases import mirror
 from glmpatch_kernels.exchange.config import MOST_TOKENS, AllReduceConfig

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from glmpatch import _moved
 from glmpatch.errors import GlmpatchError
 from glmpatch.metrics import hooks as _metrics_hooks
 from glmpatch.patches import PATCHES as _PATCHES
@@ -34,7 +33,6 @@ def status() -> dict[str, dict[str, Any]]:
     return _activation.status()
 
 
-_moved.install()
 try:
     activate()
 except GlmpatchError as _error:

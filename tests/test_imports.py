@@ -15,7 +15,6 @@ LAYERS = [
     "serving",
     "tuning",
     "patches",
-    "frontend scheduling",
     "ops",
     "plan",
     "patching",
@@ -74,7 +73,7 @@ def test_every_package_has_its_row():
     [
         ("glmpatch.plan.store", "def f():\n    from glmpatch import tuning"),
         ("glmpatch.ops.moe.adapter", "TRIAL = 'glmpatch.serving.flags:integer'"),
-        ("glmpatch.frontend.cache", "import glmpatch.scheduling.cost"),
+        ("glmpatch.patches.token_cache.cache", "import glmpatch.patches.scheduler.cost"),
         ("glmpatch.ops.moe.trial", "from glmpatch_kernels.nvfp4_moe import _decode"),
         ("glmpatch.serving.status", "from glmpatch.plan.store import _SHIPPED"),
         ("glmpatch_kernels.indexer.op", "import vllm"),

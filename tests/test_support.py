@@ -11,7 +11,7 @@ from glmpatch.checkpoint.findings import Finding
 from glmpatch.checkpoint.presets import PRESETS
 from glmpatch.ops import OPS
 from glmpatch.patches import PATCHES
-from glmpatch.scheduling.records import SCHEDULER_PATCHES
+from glmpatch.patches.scheduler import SCHEDULER_PATCHES
 from glmpatch.serving import memory
 from glmpatch.serving.arguments import preview_command
 from glmpatch.serving.doctor.checks import examine_model

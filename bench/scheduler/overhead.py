@@ -11,8 +11,8 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 
 from bench.scheduler.simulation import Engine, only_patches
 from bench.scheduler.workloads import Setting, Trace
-from glmpatch.scheduling.binding.scheduler import SteeredScheduler
-from glmpatch.scheduling.records import SCHEDULER_PATCHES
+from glmpatch.patches.scheduler import SCHEDULER_PATCHES
+from glmpatch.patches.scheduler.adapter import SteeredScheduler
 
 _RUNS = 3
 # What each call of the engine runs of ours. The per-request hook is left out: it stands in for a

@@ -16,7 +16,7 @@ from bench.scheduler import workloads
 from bench.scheduler.workloads import DRAFTING, Setting, Trace
 from glmpatch.errors import GlmpatchError, printable
 from glmpatch.evaluation.client import Client
-from glmpatch.scheduling.records import SCHEDULER_PATCHES
+from glmpatch.patches.scheduler import SCHEDULER_PATCHES
 from glmpatch.serving.process import running_server
 
 _TIMEOUT_S = 300

@@ -29,9 +29,9 @@ from bench.scheduler import agents, step_costs, workloads
 from bench.scheduler.calls import Call, Outcome
 from bench.scheduler.workloads import Setting, Trace
 from glmpatch.checkpoint.configs import model_config
+from glmpatch.patches.scheduler import SCHEDULER_PATCHES
+from glmpatch.patches.scheduler.lengths import table_of
 from glmpatch.patching import activation
-from glmpatch.scheduling.lengths import table_of
-from glmpatch.scheduling.records import SCHEDULER_PATCHES
 
 BLOCK = 64
 

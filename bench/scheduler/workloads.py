@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from glmpatch.scheduling.records import SCHEDULER_PATCHES
+from glmpatch.patches.scheduler import SCHEDULER_PATCHES
 
 VERSION = 3
 """Of the loads. Results of different versions cannot be compared; rows with none are of 1."""

@@ -18,7 +18,7 @@ SERVING_STARTS = Target(
     "vllm.v1.worker.gpu_worker",
     "Worker.compile_or_warm_up_model",
     ("self",),
-    "glmpatch.ops.team.watchdog:after_warm_up",
+    "glmpatch.ops.collectives.watchdog:after_warm_up",
 )
 """For every op that exchanges data."""
 

@@ -1,6 +1,5 @@
 """The patches, in the order in which they wrap. Importing this imports nothing heavy."""
 
-from glmpatch.frontend import TOKEN_CACHE
 from glmpatch.ops import OPS
 from glmpatch.patches.records import (
     DRAFT_GRAPH,
@@ -10,9 +9,10 @@ from glmpatch.patches.records import (
     GATE_UP_SCALES,
     PADDING,
 )
+from glmpatch.patches.scheduler import SCHEDULER_PATCHES
 from glmpatch.patches.step_graph import STEP_GRAPH
+from glmpatch.patches.token_cache import TOKEN_CACHE
 from glmpatch.patching.record import Patch
-from glmpatch.scheduling.records import SCHEDULER_PATCHES
 
 KERNEL_PATCHES = (
     GATE_UP_SCALES,

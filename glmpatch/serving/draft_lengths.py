@@ -8,8 +8,8 @@ from glmpatch.checkpoint.config_reader import read_config
 from glmpatch.errors import GlmpatchError
 from glmpatch.host.gpus import ASSUMABLE, BLACKWELL, Gpu
 from glmpatch.patches import PATCHES
+from glmpatch.patches.scheduler import lengths
 from glmpatch.patching.settings import selected
-from glmpatch.scheduling import lengths
 from glmpatch.serving import memory
 from glmpatch.serving.arguments import ServeCommand
 from glmpatch.serving.flags import flag, is_on, number, settings_of

@@ -8,7 +8,7 @@ from glmpatch.checkpoint import schema
 from glmpatch.checkpoint.configs import Config
 from glmpatch.checkpoint.findings import Finding
 from glmpatch.host.gpus import BLACKWELL, Gpu
-from glmpatch.scheduling.lengths import TABLE, usual_length
+from glmpatch.patches.scheduler.lengths import TABLE, usual_length
 from glmpatch.serving.flags import Flag, attention_backend, is_on, number, settings_of, value_of
 from glmpatch.serving.overrides import reshaping_keys
 from glmpatch.serving.speculation import SPECULATIVE, draft_tokens

@@ -11,10 +11,10 @@ from glmpatch.errors import GlmpatchError, printable
 from glmpatch.host.gpus import NODE_GPUS, Gpu
 from glmpatch.ops import OPS
 from glmpatch.ops.setup import FP8_CACHES, obstacles
+from glmpatch.patches.scheduler import FIXED_COUNT, OFFLOADING_CONNECTOR, SCHEDULER_PATCHES
+from glmpatch.patches.scheduler.lengths import TABLE, usual_length
 from glmpatch.patching.settings import is_asked_for
 from glmpatch.plan.shape import GLM_5_2_RANK
-from glmpatch.scheduling.lengths import TABLE, usual_length
-from glmpatch.scheduling.records import FIXED_COUNT, OFFLOADING_CONNECTOR, SCHEDULER_PATCHES
 from glmpatch.serving.arguments import ServeCommand
 from glmpatch.serving.flags import Flag, has, is_on, number, settings_of, value_of
 from glmpatch.serving.model import is_modelopt

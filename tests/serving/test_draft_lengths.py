@@ -6,7 +6,7 @@ import pytest
 
 from glmpatch.checkpoint import configs, generated
 from glmpatch.host.gpus import ASSUMABLE
-from glmpatch.scheduling.lengths import TABLE, usual_length
+from glmpatch.patches.scheduler.lengths import TABLE, usual_length
 from glmpatch.serving.arguments import preview_command
 from glmpatch.serving.draft_lengths import with_draft_lengths
 from glmpatch.serving.flags import settings_of

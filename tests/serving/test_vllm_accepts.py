@@ -8,9 +8,9 @@ import pytest
 from glmpatch.checkpoint import configs, generated
 from glmpatch.evaluation import demo
 from glmpatch.evaluation.benchmark import stock, sweep
+from glmpatch.patches.scheduler import FIXED_COUNT, SCHEDULER_PATCHES
 from glmpatch.patching.builtin import RECEIPTS_VARIABLE
 from glmpatch.patching.receipt_files import read_receipts, writer_of
-from glmpatch.scheduling.records import FIXED_COUNT, SCHEDULER_PATCHES
 from glmpatch.serving.arguments import build_command
 from glmpatch.serving.draft_lengths import with_draft_lengths
 from glmpatch.serving.flags import parse_flags

@@ -17,8 +17,8 @@ from vllm import LLM, SamplingParams
 
 import glmpatch
 from glmpatch.checkpoint import configs, generated
-from glmpatch.scheduling import lengths
-from glmpatch.scheduling.drafts import DraftPolicy
+from glmpatch.patches.scheduler import lengths
+from glmpatch.patches.scheduler.drafts import DraftPolicy
 
 # Each is a batch. Its requests end one by one, so that every smaller batch runs too.
 SETTINGS = {

@@ -78,7 +78,7 @@ def declines(config):
     from vllm.config import set_current_vllm_config
 
     from glmpatch.ops.adoption import Declined, require_plain_glm
-    from glmpatch.scheduling.binding.scheduler import patch_obstacles
+    from glmpatch.patches.scheduler.adapter import patch_obstacles
 
     found = patch_obstacles(config)
     with set_current_vllm_config(config):

@@ -10,8 +10,8 @@ from glmpatch.evaluation.benchmark.sweep import CHUNK_FLAG, DRAFTS_FLAG
 from glmpatch.evaluation.target import Target
 from glmpatch.ops import OPS
 from glmpatch.patches import PATCHES
+from glmpatch.patches.scheduler import SCHEDULER_PATCHES
 from glmpatch.patching.settings import selected
-from glmpatch.scheduling.records import SCHEDULER_PATCHES
 
 _LADDERS = {DRAFTS_FLAG: (0, 1, 2, 3, 5, 7), CHUNK_FLAG: (1024, 2048, 8192, 16384, 32768)}
 # vLLM's own, which helps only where the cache is too small for the conversations.

@@ -13,10 +13,10 @@ from vllm.models.deepseek_v32.nvidia.model import DeepseekV32DecoderLayer
 from glmpatch.ops.adoption import random_input, require, require_accuracy
 from glmpatch.ops.all_reduce.state import STATE
 from glmpatch.ops.choices import Choices
+from glmpatch.ops.collectives.adopting import Exchange, Proposal, adopting_together
+from glmpatch.ops.collectives.peers import Room
 from glmpatch.ops.moe import adapter as moe
 from glmpatch.ops.o_proj import adapter as o_proj
-from glmpatch.ops.team.adopting import Exchange, Proposal, adopting_together
-from glmpatch.ops.team.peers import Room
 from glmpatch.patching import receipts
 from glmpatch_kernels.exchange import cases, op, reference
 from glmpatch_kernels.exchange.config import MOST_TOKENS, AllReduceConfig

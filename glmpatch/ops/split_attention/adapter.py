@@ -12,9 +12,9 @@ from vllm.model_executor.layers.attention.attention import get_attention_context
 from glmpatch.ops.adoption import Slot, require
 from glmpatch.ops.attention_layers import attention_layers, cache_format, require_covered
 from glmpatch.ops.choices import Choices
+from glmpatch.ops.collectives.adopting import Exchange, Proposal, adopting_together, check_rows
+from glmpatch.ops.collectives.peers import Room
 from glmpatch.ops.sparse_mla.adapter import select_keys
-from glmpatch.ops.team.adopting import Exchange, Proposal, adopting_together, check_rows
-from glmpatch.ops.team.peers import Room
 from glmpatch.patching import receipts
 from glmpatch_kernels.exchange import op
 from glmpatch_kernels.exchange.config import RowsConfig

@@ -11,9 +11,9 @@ from vllm.distributed import get_tp_group
 from glmpatch.ops.adoption import Slot
 from glmpatch.ops.attention_layers import attention_layers
 from glmpatch.ops.choices import Choices
+from glmpatch.ops.collectives.adopting import Exchange, Proposal, adopting_together, check_rows
+from glmpatch.ops.collectives.peers import Room
 from glmpatch.ops.indexer import adapter as indexer
-from glmpatch.ops.team.adopting import Exchange, Proposal, adopting_together, check_rows
-from glmpatch.ops.team.peers import Room
 from glmpatch.patching import receipts
 from glmpatch_kernels.exchange import op
 from glmpatch_kernels.exchange.config import RowsConfig

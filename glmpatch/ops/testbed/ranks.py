@@ -8,8 +8,8 @@ import torch
 
 from glmpatch.ops.adoption import from_every_rank
 from glmpatch.ops.choices import Choices
-from glmpatch.ops.team.adopting import Exchange
-from glmpatch.ops.team.peers import Room, team_of
+from glmpatch.ops.collectives.adopting import Exchange
+from glmpatch.ops.collectives.peers import Room, team_of
 from glmpatch.ops.testbed import timing
 from glmpatch.ops.testbed.engine import Layers
 from glmpatch_kernels.exchange.cases import mirror

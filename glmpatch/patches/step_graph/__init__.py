@@ -3,28 +3,28 @@
 from glmpatch.ops.targets import RUNNER, attention_metadata, graph_capture, step_inputs
 from glmpatch.patching.record import Patch, Target
 
-_BINDING = f"{__name__}.binding"
+_ADAPTER = f"{__name__}.adapter"
 _GPU = "vllm.v1.worker.gpu"
 
 STEP_GRAPH = Patch(
     name="step_graph",
     reason="Replays a decode step's inputs, verification and drafts from CUDA graphs.",
     targets=(
-        graph_capture(f"{_BINDING}:capture_after_stock"),
-        step_inputs(f"{_BINDING}:advance"),
-        attention_metadata(f"{_BINDING}:known_metadata"),
-        Target(RUNNER, "GPUModelRunner.prepare_attn", ("input_batch",), f"{_BINDING}:known_tables"),
+        graph_capture(f"{_ADAPTER}:capture_after_stock"),
+        step_inputs(f"{_ADAPTER}:advance"),
+        attention_metadata(f"{_ADAPTER}:known_metadata"),
+        Target(RUNNER, "GPUModelRunner.prepare_attn", ("input_batch",), f"{_ADAPTER}:known_tables"),
         Target(
             RUNNER,
             "GPUModelRunner._get_num_drafted_and_verified",
             ("input_batch",),
-            f"{_BINDING}:known_counts",
+            f"{_ADAPTER}:known_counts",
         ),
         Target(
             RUNNER,
             "GPUModelRunner.sample",
             ("hidden_states", "input_batch", "grammar_output"),
-            f"{_BINDING}:verify",
+            f"{_ADAPTER}:verify",
         ),
         Target(
             f"{_GPU}.spec_decode.target_dependent_ar.speculator",
@@ -35,7 +35,7 @@ STEP_GRAPH = Patch(
                 *("next_prefill_tokens", "temperature", "seeds", "dp_sync_state", "dummy_run"),
                 *("skip_attn_for_dummy_run", "mm_inputs", "is_profile", "num_speculative_tokens"),
             ),
-            f"{_BINDING}:draft",
+            f"{_ADAPTER}:draft",
         ),
         Target(
             f"{_GPU}.input_batch",

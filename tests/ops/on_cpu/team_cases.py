@@ -24,9 +24,9 @@ from vllm.v1.attention.ops import shardq
 
 from glmpatch.ops.adoption import from_every_rank
 from glmpatch.ops.all_reduce.trial import AllReduceTrial
+from glmpatch.ops.collectives import peers, watchdog
 from glmpatch.ops.indexer import adapter as indexer
 from glmpatch.ops.sparse_mla.adapter import select_keys
-from glmpatch.ops.team import peers, watchdog
 from glmpatch.ops.testbed import ranks, timing
 from glmpatch.plan import stalls
 from glmpatch_kernels.checking import TOLERANCE, worst_row_error

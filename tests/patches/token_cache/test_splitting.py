@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 from transformers import ByT5Tokenizer, TokenizersBackend
 
-from glmpatch.frontend import splitting
-from glmpatch.frontend.splitting import InexactSplitError, Splitter
+from glmpatch.patches.token_cache import splitting
+from glmpatch.patches.token_cache.splitting import InexactSplitError, Splitter
 
 LETTERS = "abA<> "
 MERGES = [("a", "b"), ("▁", "a"), (" ", " "), ("b", "<"), (">", "a"), ("ab", "ab")]

@@ -8,7 +8,7 @@ from torch.distributed import _symmetric_memory as symmetric
 from vllm.distributed import get_tp_group
 
 from glmpatch.ops.adoption import from_every_rank
-from glmpatch.ops.team.watchdog import Watchdog
+from glmpatch.ops.collectives.watchdog import Watchdog
 from glmpatch_kernels.exchange.layout import EMPTY, Mailbox, inbox_shape
 
 

@@ -6,7 +6,7 @@ row alone, so wherever the patch is not at work, vLLM drafts the usual length by
 
 from typing import Any
 
-from glmpatch.scheduling.drafts import candidate_lengths
+from glmpatch.patches.scheduler.drafts import candidate_lengths
 
 TABLE = "num_speculative_tokens_per_batch_size"
 LONGEST = 7

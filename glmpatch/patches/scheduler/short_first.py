@@ -12,11 +12,11 @@ from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
-from glmpatch.scheduling.admission import Prompt
-from glmpatch.scheduling.binding.eviction import EarlyEnds
-from glmpatch.scheduling.binding.prefixes import Prefixes
-from glmpatch.scheduling.passing import PassingPolicy
-from glmpatch.scheduling.variables import passing_share
+from glmpatch.patches.scheduler.admission import Prompt
+from glmpatch.patches.scheduler.eviction import EarlyEnds
+from glmpatch.patches.scheduler.passing import PassingPolicy
+from glmpatch.patches.scheduler.prefixes import Prefixes
+from glmpatch.patches.scheduler.variables import passing_share
 
 _LOOK_AHEAD = 32  # waiting requests; it bounds the time that a step spends here
 _WORTH_A_WAIT = 1024  # shared tokens, for which a request begins to wait

@@ -18,13 +18,13 @@ _STEERING = (
         "vllm.config.scheduler",
         "SchedulerConfig.get_scheduler_cls",
         ("self",),
-        "glmpatch.scheduling.binding.scheduler:use_steered_scheduler",
+        "glmpatch.patches.scheduler.adapter:use_steered_scheduler",
     ),
     Target(
         "vllm.v1.metrics.loggers",
         "StatLoggerManager.record",
         ("self", "scheduler_stats", "iteration_stats", "mm_cache_stats", "engine_idx"),
-        "glmpatch.scheduling.binding.metrics:export_decisions",
+        "glmpatch.patches.scheduler.metrics:export_decisions",
     ),
     Target(_SCHEDULER, "Scheduler.schedule", ("self", "throttle_prefills")),
     Target(_SCHEDULER, "Scheduler._needs_no_more_steps", ("self", "request")),
@@ -48,7 +48,7 @@ SCHEDULER_PATCHES = (
         reason="Sizes each prefill chunk to hold an inter-token target, from measured steps.",
         targets=(
             *_STEERING,
-            Target(*_GRAPH_SIZES, "glmpatch.scheduling.binding.timed_chunks:check_target"),
+            Target(*_GRAPH_SIZES, "glmpatch.patches.scheduler.timed_chunks:check_target"),
         ),
         remove_when="vLLM budgets a step by time.",
         default_on=False,
@@ -58,7 +58,7 @@ SCHEDULER_PATCHES = (
         reason="Lets a prompt with little uncached work pass, and computes a shared prefix once.",
         targets=(
             *_STEERING,
-            Target(*_GRAPH_SIZES, "glmpatch.scheduling.variables:check_share"),
+            Target(*_GRAPH_SIZES, "glmpatch.patches.scheduler.variables:check_share"),
             Target(
                 _POOL, "BlockPool.get_cached_block", ("self", "block_hash", "kv_cache_group_ids")
             ),
@@ -72,37 +72,37 @@ SCHEDULER_PATCHES = (
         reason="Chooses MTP's draft length from measured step cost and live acceptance.",
         targets=(
             *_STEERING,
-            Target(*_GRAPH_SIZES, "glmpatch.scheduling.binding.graphs:declare_lengths"),
+            Target(*_GRAPH_SIZES, "glmpatch.patches.scheduler.graphs:declare_lengths"),
             Target(
                 "vllm.config.vllm",
                 "VllmConfig.get_decode_cudagraph_query_lens",
                 ("self", "decode_query_len"),
-                "glmpatch.scheduling.binding.graphs:capture_every_length",
+                "glmpatch.patches.scheduler.graphs:capture_every_length",
             ),
             Target(
                 "vllm.v1.worker.gpu.cudagraph_utils",
                 "CudaGraphManager.capture",
                 ("self", "create_forward_fn", "progress_bar_desc", "stream"),
-                "glmpatch.scheduling.binding.graphs:skip_unused_drafts",
+                "glmpatch.patches.scheduler.graphs:skip_unused_drafts",
             ),
             Target(
                 _INDEXER,
                 "_use_flattening",
                 ("vllm_config",),
-                "glmpatch.scheduling.binding.graphs:score_as_usual",
+                "glmpatch.patches.scheduler.graphs:score_as_usual",
             ),
             Target(_INDEXER, "_supports_native_decode", ("next_n",)),
             Target(
                 "vllm.v1.worker.gpu_worker",
                 "Worker.compile_or_warm_up_model",
                 ("self",),
-                "glmpatch.scheduling.binding.graphs:check_graphs",
+                "glmpatch.patches.scheduler.graphs:check_graphs",
             ),
             Target(
                 "vllm.v1.executor.abstract",
                 "Executor.compile_or_warm_up_model",
                 ("self",),
-                "glmpatch.scheduling.binding.graphs:ask_workers",
+                "glmpatch.patches.scheduler.graphs:ask_workers",
             ),
         ),
         remove_when="vLLM chooses the draft length from acceptance.",

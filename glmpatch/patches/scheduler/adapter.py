@@ -1,4 +1,4 @@
-"""Steers vLLM's `AsyncScheduler` with the policies of `glmpatch.scheduling`."""
+"""Steers vLLM's `AsyncScheduler` with the policies of `glmpatch.patches.scheduler`."""
 
 import itertools
 import time
@@ -10,25 +10,25 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
-from glmpatch.patching import is_applied, receipts
-from glmpatch.scheduling.binding.graphs import (
+from glmpatch.patches.scheduler.cost import StepTimer
+from glmpatch.patches.scheduler.drafts import DraftPolicy
+from glmpatch.patches.scheduler.graphs import (
     default_length,
     draft_lengths,
     draft_obstacle,
     largest_graph_batches,
 )
-from glmpatch.scheduling.binding.metrics import attach_decisions
-from glmpatch.scheduling.binding.obstacles import (
+from glmpatch.patches.scheduler.metrics import attach_decisions
+from glmpatch.patches.scheduler.obstacles import (
     decline_all,
     short_first_obstacle,
     steering_obstacle,
 )
-from glmpatch.scheduling.binding.short_first import ShortFirst
-from glmpatch.scheduling.binding.steps import StepReader
-from glmpatch.scheduling.binding.timed_chunks import TimedChunks
-from glmpatch.scheduling.cost import StepTimer
-from glmpatch.scheduling.drafts import DraftPolicy
-from glmpatch.scheduling.step import Step
+from glmpatch.patches.scheduler.short_first import ShortFirst
+from glmpatch.patches.scheduler.step import Step
+from glmpatch.patches.scheduler.step_reader import StepReader
+from glmpatch.patches.scheduler.timed_chunks import TimedChunks
+from glmpatch.patching import is_applied, receipts
 
 _ACCEPTANCE_SAMPLE = 32  # requests that stand for a larger batch
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from glmpatch.patches.scheduler import OFFLOADING_CONNECTOR, SCHEDULER_PATCHES
 from glmpatch.patching import is_applied, receipts
-from glmpatch.scheduling.records import OFFLOADING_CONNECTOR, SCHEDULER_PATCHES
 
 
 def steering_obstacle(config: Any) -> str | None:

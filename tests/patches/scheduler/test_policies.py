@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from glmpatch.scheduling.admission import AdmissionPolicy, Prompt, ShortestFirstQueue
-from glmpatch.scheduling.chunks import ChunkPolicy
-from glmpatch.scheduling.cost import CostModel, StepTimer
-from glmpatch.scheduling.drafts import DraftPolicy, candidate_lengths
-from glmpatch.scheduling.step import Step
+from glmpatch.patches.scheduler.admission import AdmissionPolicy, Prompt, ShortestFirstQueue
+from glmpatch.patches.scheduler.chunks import ChunkPolicy
+from glmpatch.patches.scheduler.cost import CostModel, StepTimer
+from glmpatch.patches.scheduler.drafts import DraftPolicy, candidate_lengths
+from glmpatch.patches.scheduler.step import Step
 
 GRAPHS = range(64, 8193, 64)
 
@@ -27,7 +27,7 @@ def settle(policy, seconds_for, context=0, steps=150):
 
 
 def test_the_policies_import_no_vllm():
-    modules = ", ".join(f"glmpatch.scheduling.{name}" for name in ("admission", "chunks", "drafts"))
+    modules = ", ".join(f"glmpatch.patches.scheduler.{name}" for name in ("admission", "chunks", "drafts"))
     script = f"import sys, {modules}; assert not {{'vllm', 'torch'}} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
 

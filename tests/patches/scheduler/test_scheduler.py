@@ -22,9 +22,9 @@ from bench.scheduler.simulation import Engine, build_config, only_patches
 from bench.scheduler.step_costs import DRAFT_S
 from bench.scheduler.workloads import ACCEPTANCE, Setting, Trace, score
 from glmpatch.errors import GlmpatchError
-from glmpatch.scheduling.binding import graphs as scheduler_graphs
-from glmpatch.scheduling.binding import scheduler, timed_chunks
-from glmpatch.scheduling.records import FIXED_COUNT
+from glmpatch.patches.scheduler import FIXED_COUNT, timed_chunks
+from glmpatch.patches.scheduler import adapter as scheduler
+from glmpatch.patches.scheduler import graphs as scheduler_graphs
 from support.scheduling import engine_with, steps
 
 ALL = ("timed_chunks", "short_first", "draft_length")

@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from glmpatch.scheduling.cost import CostModel
-from glmpatch.scheduling.step import Step
+from glmpatch.patches.scheduler.cost import CostModel
+from glmpatch.patches.scheduler.step import Step
 
 _PROBE_EVERY = 32  # steps
 _FIRST_STEPS = 3  # of each length, in a batch of a new size

@@ -14,9 +14,9 @@ from weakref import WeakKeyDictionary
 from vllm.renderers.hf import HfRenderer
 from vllm.renderers.params import TokenizeParams
 
-from glmpatch.frontend import TOKEN_CACHE
-from glmpatch.frontend.splitting import LEAST_PIECE, InexactSplitError
-from glmpatch.frontend.token_cache import Salts, TokenCache
+from glmpatch.patches.token_cache import TOKEN_CACHE
+from glmpatch.patches.token_cache.cache import Salts, TokenCache
+from glmpatch.patches.token_cache.splitting import LEAST_PIECE, InexactSplitError
 from glmpatch.patching import receipts
 from glmpatch.patching.receipt_files import publish_api_server
 

@@ -11,7 +11,7 @@ from vllm.distributed import get_tp_group
 from glmpatch.ops.adoption import Slot, on_every_rank, require, require_plain_glm
 from glmpatch.ops.attention_layers import AfterLoading
 from glmpatch.ops.choices import Choices, KernelConfig
-from glmpatch.ops.team.peers import Room, Team, team_of
+from glmpatch.ops.collectives.peers import Room, Team, team_of
 from glmpatch.patching import receipts
 from glmpatch.plan import stalls
 from glmpatch_kernels.exchange import op

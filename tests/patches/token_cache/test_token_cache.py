@@ -17,8 +17,8 @@ from vllm.renderers.params import TokenizeParams
 
 import glmpatch
 from bench.frontend import front_end
-from glmpatch.frontend import TOKEN_CACHE, binding, splitting
-from glmpatch.frontend.token_cache import TokenCache
+from glmpatch.patches.token_cache import TOKEN_CACHE, adapter, splitting
+from glmpatch.patches.token_cache.cache import TokenCache
 from glmpatch.patching import activation, receipts
 from glmpatch.patching.builtin import RECEIPTS_VARIABLE
 from glmpatch.patching.receipt_files import read_receipts
@@ -51,12 +51,12 @@ def synthetic(model_folder):
 
 @pytest.fixture
 def server(synthetic):
-    binding._caches.pop(synthetic.renderer, None)
+    adapter._caches.pop(synthetic.renderer, None)
     return synthetic
 
 
 def counts(server):
-    return dict(binding._caches[server.renderer].counts)
+    return dict(adapter._caches[server.renderer].counts)
 
 
 def chat(server, messages, *, skip_mm_cache=False, **fields):
@@ -78,7 +78,7 @@ def assert_as_stock(server, call):
     ours = outcome(call)
     with pytest.MonkeyPatch.context() as stock:
         # With no cache, vLLM's code gets its own arguments and its own tokenizer.
-        stock.setitem(binding._caches, server.renderer, None)
+        stock.setitem(adapter._caches, server.renderer, None)
         assert ours == outcome(call)
     return ours
 
@@ -155,7 +155,7 @@ def test_the_ids_are_exactly_stocks(model, model_folder, monkeypatch):
     message = messages_of(text)
     # Short pieces bring many cuts into a short conversation.
     monkeypatch.setattr(splitting, "LEAST_PIECE", 5)
-    monkeypatch.setattr(binding, "_LEAST_TEXT", 1)
+    monkeypatch.setattr(adapter, "_LEAST_TEXT", 1)
 
     @settings(max_examples=12, deadline=None, suppress_health_check=list(HealthCheck))
     @given(st.data())
@@ -199,7 +199,7 @@ def test_truncation_takes_the_tokenizers_own_side(server, side):
     )
     for limit in (0, 1, 2000):
         options = {"truncation": True, "max_length": limit, "add_special_tokens": False}
-        ids = binding._encode(tokenizer, cache, (), text, **options)["input_ids"]
+        ids = adapter._encode(tokenizer, cache, (), text, **options)["input_ids"]
         assert ids == tokenizer(text, **options)["input_ids"]
         assert len(ids) == limit < cache.counts["new_tokens"]
 
@@ -232,7 +232,7 @@ def test_salts_share_nothing(server):
 def test_routes_that_take_no_salt_leave_nothing_behind(server):
     history = conversation(2)
     asyncio.run(chat(server, history, skip_mm_cache=True))  # as /tokenize does
-    counted = binding.count_tokens(chat)
+    counted = adapter.count_tokens(chat)
     asyncio.run(counted(server, history))
     assert counts(server) == {"reused_tokens": 0, "new_tokens": 0, "bytes": 0}
 

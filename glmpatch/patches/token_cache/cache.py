@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from cachetools import LRUCache
 
-from glmpatch.frontend.splitting import Splitter
+from glmpatch.patches.token_cache.splitting import Splitter
 
 MOST_BYTES = 128 * 2**20
 _ENTRY_BYTES = 512  # its two tuples, and its places in the cache's tables

@@ -2,7 +2,7 @@
 
 from glmpatch.patching.record import Patch, Target
 
-_BINDING = f"{__name__}.binding"
+_ADAPTER = f"{__name__}.adapter"
 _OPTIONS = ("tok_params", "prompt_extras", "skip_mm_cache")
 
 TOKEN_CACHE = Patch(
@@ -14,7 +14,7 @@ TOKEN_CACHE = Patch(
                 "vllm.renderers.base",
                 f"BaseRenderer.{method}{variant}",
                 ("self", *inputs, *_OPTIONS),
-                f"{_BINDING}:{method}",
+                f"{_ADAPTER}:{method}",
             )
             for method, inputs in (
                 ("render_chat", ("conversations", "chat_params")),
@@ -26,13 +26,13 @@ TOKEN_CACHE = Patch(
             "vllm.renderers.hf",
             "tokenize_prompt",
             ("tokenizer", "prompt", "params", "want_offsets"),
-            f"{_BINDING}:tokenize_prompt",
+            f"{_ADAPTER}:tokenize_prompt",
         ),
         Target(
             "vllm.entrypoints.anthropic.serving",
             "AnthropicServingMessages.count_tokens",
             ("self", "request", "raw_request"),
-            f"{_BINDING}:count_tokens",
+            f"{_ADAPTER}:count_tokens",
         ),
     ),
     remove_when="vLLM keeps the token ids of earlier turns, or tokenises as fast as it looks up.",

@@ -7,10 +7,9 @@ it. So we give it a table that names every candidate. The scheduler never follow
 from collections.abc import Callable
 from typing import Any
 
+from glmpatch.patches.scheduler import FIXED_COUNT, lengths
+from glmpatch.patches.scheduler.obstacles import first_obstacle, steering_obstacle
 from glmpatch.patching import receipts, settings
-from glmpatch.scheduling import lengths
-from glmpatch.scheduling.binding.obstacles import first_obstacle, steering_obstacle
-from glmpatch.scheduling.records import FIXED_COUNT
 
 # What the workers found after their capture, by the engine's `instance_id`.
 _missing_graphs: dict[str, str] = {}

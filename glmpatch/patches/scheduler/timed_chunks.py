@@ -6,10 +6,10 @@ from typing import Any
 from vllm.logger import init_logger
 from vllm.v1.request import Request
 
+from glmpatch.patches.scheduler.chunks import ChunkPolicy
+from glmpatch.patches.scheduler.step import Step
+from glmpatch.patches.scheduler.variables import target_seconds
 from glmpatch.patching import receipts
-from glmpatch.scheduling.chunks import ChunkPolicy
-from glmpatch.scheduling.step import Step
-from glmpatch.scheduling.variables import target_seconds
 
 _logger = init_logger("vllm.glmpatch")
 _DENSE_ADVICE = (

@@ -5,8 +5,8 @@ from collections.abc import Container, Sequence
 
 from vllm.v1.request import Request
 
-from glmpatch.scheduling.admission import Prompt
-from glmpatch.scheduling.binding.prefixes import Prefixes
+from glmpatch.patches.scheduler.admission import Prompt
+from glmpatch.patches.scheduler.prefixes import Prefixes
 
 
 class EarlyEnds:

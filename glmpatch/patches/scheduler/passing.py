@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Generic, TypeVar
 
-from glmpatch.scheduling.admission import AdmissionPolicy, Prompt
+from glmpatch.patches.scheduler.admission import AdmissionPolicy, Prompt
 
 _Request = TypeVar("_Request", bound=Hashable)
 # A prompt passes only if it saves this many times the wait that it causes. An early first token

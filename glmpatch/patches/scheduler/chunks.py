@@ -6,8 +6,8 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from glmpatch.scheduling.cost import CostModel
-from glmpatch.scheduling.step import Step
+from glmpatch.patches.scheduler.cost import CostModel
+from glmpatch.patches.scheduler.step import Step
 
 # With this many tokens in a step, attention leaves our kernel for vLLM's. With this many prefill
 # tokens, vLLM splits it across the ranks.

@@ -6,7 +6,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
 
-from glmpatch.scheduling.step import Step
+from glmpatch.patches.scheduler.step import Step
 
 _CONTEXT_SAMPLE = 16  # requests that stand for a larger batch
 _CONTEXT_EVERY = 8  # steps; the mean context of a large batch moves slowly

@@ -1,1 +1,0 @@
-"""Binds the policies to vLLM's scheduler."""
