@@ -27,7 +27,8 @@ def settle(policy, seconds_for, context=0, steps=150):
 
 
 def test_the_policies_import_no_vllm():
-    modules = ", ".join(f"glmpatch.patches.scheduler.{name}" for name in ("admission", "chunks", "drafts"))
+    policies = ("admission", "chunks", "drafts")
+    modules = ", ".join(f"glmpatch.patches.scheduler.{name}" for name in policies)
     script = f"import sys, {modules}; assert not {{'vllm', 'torch'}} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
 
