@@ -20,6 +20,7 @@ LAYERS = [
     "patching",
     "checkpoint",
     "host",
+    "envs",
     "errors",
 ]
 ROW = {package: row for row, packages in enumerate(LAYERS) for package in packages.split()}
@@ -73,7 +74,7 @@ def test_every_package_has_its_row():
     [
         ("glmpatch.plan.store", "def f():\n    from glmpatch import tuning"),
         ("glmpatch.ops.moe.adapter", "TRIAL = 'glmpatch.serving.flags:integer'"),
-        ("glmpatch.patches.token_cache.cache", "import glmpatch.patches.scheduler.cost"),
+        ("glmpatch.metrics.collector", "import glmpatch.evaluation.client"),
         ("glmpatch.ops.moe.trial", "from glmpatch_kernels.nvfp4_moe import _decode"),
         ("glmpatch.serving.status", "from glmpatch.plan.store import _SHIPPED"),
         ("glmpatch_kernels.indexer.op", "import vllm"),

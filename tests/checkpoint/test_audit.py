@@ -224,7 +224,7 @@ def test_a_config_that_vllm_cannot_decode_says_how_to_save_it(folder, encoding):
     path = folder / files.CONFIG
     text = path.read_text().replace("\n", "\r\n")
     path.write_bytes(text.encode(encoding))
-    assert "Save it as UTF-8" in messages(folder)
+    assert "in UTF-8 with no byte order mark" in messages(folder)
     path.write_bytes(text.encode())
     assert audit_checkpoint(folder).is_fit
 
