@@ -15,6 +15,7 @@ class _Activity:
         self.declined: list[str] = []
         self.launches: Counter[str] = Counter()
         self.notes: dict[str, Any] = {}
+        self.failed: str | None = None
 
 
 _activity: defaultdict[str, _Activity] = defaultdict(_Activity)
@@ -38,6 +39,12 @@ def withdrawn(patch: str, reason: str) -> None:
     declined(patch, reason)
 
 
+def failed(patch: str, reason: str) -> None:
+    """The patch failed its check on this node and has withdrawn itself. The server goes on."""
+    withdrawn(patch, reason)
+    _activity[patch].failed = reason
+
+
 def launched(patch: str, kernel: str) -> None:
     """Count a launch. One inside a CUDA graph counts at capture, not at each replay."""
     _activity[patch].launches[kernel] += 1
@@ -53,13 +60,14 @@ def note(patch: str, key: str, value: Any) -> None:
 
 
 def activity(patch: str) -> dict[str, Any]:
-    """A copy of the patch's `chosen`, `declined`, `launches` and `notes`."""
+    """A copy of the patch's `chosen`, `declined`, `launches`, `notes` and, if it has, `failed`."""
     seen = _activity[patch]
     return {
         "chosen": list(seen.chosen),
         "declined": list(seen.declined),
         "launches": dict(seen.launches),
         "notes": dict(seen.notes),
+        **({"failed": seen.failed} if seen.failed else {}),
     }
 
 

@@ -2,23 +2,21 @@
 
 import json
 import os
-import shutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from glmpatch.errors import GlmpatchError
 from glmpatch.host.exits import exit_code_of
-from glmpatch.host.gpus import Gpu, visible_gpus
+from glmpatch.host.gpus import visible_gpus
 from glmpatch.patches import PATCHES
 from glmpatch.patching import builtin, settings
 from glmpatch.patching.checks import IncompatibleVllmError, check_patches, installed_vllm_version
-from glmpatch.patching.receipt_files import writer_of
-from glmpatch.serving import bundle, flags, preflight, registry
-from glmpatch.serving.arguments import ServeCommand, build_command, stored_variables
+from glmpatch.serving import bundle
+from glmpatch.serving.arguments import build_command, stored_variables
 from glmpatch.serving.draft_lengths import with_draft_lengths
 from glmpatch.serving.environment import StartRules, offline_environment, take_variables
 from glmpatch.serving.obstacles import obstacle_lines, switched_off
-from glmpatch.serving.supervisor import StartError, exit_on_signals, is_healthy, say, supervise
+from glmpatch.serving.start import fall_back, start, stop_grace_s, vllm_program
+from glmpatch.serving.supervisor import say
 
 _HELP = """\
 usage: glmpatch serve [MODEL] [ARGUMENT ...]
@@ -40,7 +38,6 @@ Variables:
   GLMPATCH_REQUIRE=moe,...  fail unless these patches are at work
   GLMPATCH_FALLBACK=1       serve stock vLLM if the patched server does not come up
   GLMPATCH_DOCTOR=off       skip the doctor"""
-_STOP_GRACE_S = 25
 
 
 def launch(words: Sequence[str]) -> int:
@@ -62,66 +59,14 @@ def launch(words: Sequence[str]) -> int:
     for line in (*command.notes, *obstacle_lines(obstacles)):
         say(line)
     rules.check(command, patches, obstacles)
-    grace_s = _STOP_GRACE_S + flags.integer(command.flags, "--shutdown-timeout", 0, least=0)
+    stop_grace_s(command)  # A dry run refuses a bad --shutdown-timeout too.
     if is_dry_run:
         if command.model.folder is None:
             say(f"{command.model.name} is not downloaded yet")
         print(json.dumps(command.argv))
         return 0
 
-    command.model.require_folder()
-    ranks, address = command.ranks, command.address
-    writers = [*(["engine"] if address else []), *(f"rank {rank}" for rank in ranks)]
-    exit_on_signals()
-    with preflight.claimed(address):
-        preflight.check_gpus(len(ranks), len(gpus))
-        with registry.registered(
-            port=address[1] if address else None,
-            cluster=command.cluster,
-            writers=writers if known_vllm else [],
-            patches=patches,
-            host=address[0] if address else None,
-            tls=flags.has(command.flags, "--ssl-certfile"),
-        ) as node:
-            if fallback:
-                node.mark_fallback(fallback)
-            if known_vllm:
-                _prepare(command, gpus, rules)
-            return _serve(command, stock, node, rules, grace_s)
-
-
-def _serve(
-    patched: ServeCommand,
-    stock: ServeCommand,
-    node: registry.Node,
-    rules: StartRules,
-    grace_s: float,
-) -> int:
-    def start(*, may_fall_back: bool) -> int:
-        command = patched if settings.patching_is_on() else stock
-        return supervise(
-            [*_vllm_program(), *command.argv[1:]],
-            node,
-            _readiness(node),
-            grace_s=grace_s,
-            deadline_s=rules.deadline_s,
-            required=rules.required,
-            early_exit_raises=may_fall_back,
-        )
-
-    if rules.fall_back and settings.patching_is_on():
-        try:
-            return start(may_fall_back=True)
-        except StartError as error:
-            node.mark_fallback(_fall_back(error))
-    return start(may_fall_back=False)
-
-
-def _fall_back(cause: GlmpatchError) -> str:
-    say(f"the patched server did not come up: {cause}")
-    say("FALLING BACK TO STOCK vLLM, as GLMPATCH_FALLBACK asks. No patch will be at work.")
-    os.environ["GLMPATCH"] = "off"
-    return str(cause)
+    return start(command, stock, gpus, rules, known_vllm=known_vllm, fallback=fallback)
 
 
 def _help(word: str) -> int:
@@ -130,7 +75,7 @@ def _help(word: str) -> int:
         return 0
     if not visible_gpus():  # vLLM cannot build its parser without a platform.
         os.environ["VLLM_TARGET_DEVICE"] = "cpu"
-    os.execvp((program := _vllm_program())[0], [*program, "serve", word])
+    os.execvp((program := vllm_program())[0], [*program, "serve", word])
 
 
 def _check_vllm(rules: StartRules) -> tuple[bool, str | None]:
@@ -142,30 +87,8 @@ def _check_vllm(rules: StartRules) -> tuple[bool, str | None]:
         if (patching and not rules.fall_back) or installed_vllm_version() is None:
             raise
         say("unknown vLLM, so no doctor and no receipts")
-        return False, _fall_back(error) if patching else None
+        return False, fall_back(error) if patching else None
     return True, None
-
-
-def _prepare(command: ServeCommand, gpus: Sequence[Gpu], rules: StartRules) -> None:
-    # Imported late, so that a dry run and the quick checks do not wait for them.
-    from glmpatch.serving.doctor import check_command
-    from glmpatch.serving.planning import plan_for_command
-
-    check_command(command, gpus)
-    if settings.patching_is_on() and (plan := plan_for_command(command, rules.required)):
-        os.environ["GLMPATCH_PLAN"] = str(plan)
-
-
-def _vllm_program() -> list[str]:
-    found = shutil.which("vllm")
-    return [found] if found else [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main"]
-
-
-def _readiness(node: registry.Node) -> Callable[[], bool]:
-    if (host := node.host) and (port := node.port):
-        return lambda: is_healthy(host, port, tls=node.tls)
-    # A headless node shows no sign of being up but its receipts.
-    return lambda: set(map(writer_of, node.receipts())) >= set(node.writers)
 
 
 if __name__ == "__main__":

@@ -28,11 +28,11 @@ def install(folder):
 
 def _launch(words):
     from glmpatch.host.exits import exit_code_of
-    from glmpatch.serving import launcher
+    from glmpatch.serving import launcher, start
 
-    launcher.PATCHES = ()
+    launcher.PATCHES = start.PATCHES = ()
     launcher._check_vllm = lambda _: (False, None)  # An unknown vLLM gets no doctor.
-    launcher.preflight.check_gpus = lambda *_: None
+    start.preflight.check_gpus = lambda *_: None
     sys.exit(exit_code_of(lambda: launcher.launch(words[words.index(launcher.__name__) + 1 :])))
 
 
