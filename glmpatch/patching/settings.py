@@ -3,7 +3,8 @@
 import os
 from collections.abc import Mapping, Sequence
 
-from glmpatch.errors import GlmpatchError
+from glmpatch.envs import DISABLE, ENABLE, Env
+from glmpatch.errors import GlmpatchError, printable
 from glmpatch.patching.record import Patch
 
 _WORDS = {
@@ -27,33 +28,29 @@ def patching_is_on() -> bool:
     return switch("GLMPATCH", default=True)
 
 
-def selected(patches: Sequence[Patch]) -> tuple[Patch, ...]:
+def selected(patches: Sequence[Patch], env: Env | None = None) -> tuple[Patch, ...]:
     """The patches that GLMPATCH, GLMPATCH_ENABLE and GLMPATCH_DISABLE leave on."""
-    enabled, disabled = _names("GLMPATCH_ENABLE", patches), _names("GLMPATCH_DISABLE", patches)
-    if not patching_is_on():
-        return ()
+    env = env or Env.read()
+    check_names(ENABLE, env.enable, patches)
+    check_names(DISABLE, env.disable, patches)
     return tuple(
         patch
         for patch in patches
-        if (patch.default_on or patch.name in enabled) and patch.name not in disabled
+        if env.patching
+        and (patch.default_on or patch.name in env.enable)
+        and patch.name not in env.disable
     )
+
+
+def check_names(variable: str, names: Sequence[str], patches: Sequence[Patch]) -> None:
+    known = [patch.name for patch in patches]
+    if unknown := [name for name in names if name not in known]:
+        raise GlmpatchError(
+            f"{variable} names no such patch: {printable(', '.join(unknown))}. "
+            f"The patches are: {', '.join(known)}."
+        )
 
 
 def is_asked_for(patch: str, environment: Mapping[str, str] = os.environ) -> bool:
     """Whether GLMPATCH_ENABLE names the patch."""
-    return patch in _words(environment.get("GLMPATCH_ENABLE", ""))
-
-
-def _words(text: str) -> set[str]:
-    return set(text.replace(",", " ").split())
-
-
-def _names(variable: str, patches: Sequence[Patch]) -> set[str]:
-    names = _words(os.environ.get(variable, ""))
-    known = [patch.name for patch in patches]
-    if unknown := names.difference(known):
-        raise GlmpatchError(
-            f"{variable} names no such patch: {', '.join(sorted(unknown))}. "
-            f"The patches are: {', '.join(known)}."
-        )
-    return names
+    return patch in Env.read(environment).enable
