@@ -15,7 +15,7 @@ from prometheus_client import Metric
 from prometheus_client.parser import text_string_to_metric_families
 
 from glmpatch.errors import GlmpatchError, printable
-from glmpatch.evaluation.redaction import hide
+from glmpatch.host.secrets import hide
 
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 _CONNECT_TIMEOUT_S = 10

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from glmpatch.errors import GlmpatchError
-from glmpatch.evaluation import redaction
 from glmpatch.evaluation.benchmark.conditions import our_variables
 from glmpatch.evaluation.target import RECEIPTS_SUFFIX
 from glmpatch.evaluation.versions import STACK, installed_versions
+from glmpatch.host import secrets
 from glmpatch.host.files import write_json
 from glmpatch.host.gpus import visible_gpus
 from glmpatch.host.json_files import UnreadableFileError, read_json
@@ -74,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
         ],
         "runs": [{"folder": name, "files": files} for name, files in runs.items() if files],
     }
-    write_json(args.out, {"format": _FORMAT} | _cleaned(report, redaction.known_secrets()))
+    write_json(args.out, {"format": _FORMAT} | _cleaned(report, secrets.known_secrets()))
     counts = ", ".join(f"{part}: {len(report[part])}" for part in ("plans", "servers", "runs"))
     print(f"Wrote {args.out} ({counts}). Nothing has been sent.")
     print("It holds no key, prompt or answer, but it does name your model's path and any URL.")
@@ -116,20 +116,20 @@ def _content(path: Path) -> dict[str, Any]:
         return {"unreadable": str(error)}
 
 
-def _cleaned(value: Any, secrets: Sequence[str], key: str = "", own: bool = False) -> Any:
+def _cleaned(value: Any, known: Sequence[str], key: str = "", own: bool = False) -> Any:
     """Files of earlier releases may hold keys. `own`: this is below a run on the user's prompts."""
     if isinstance(value, dict):
         own |= isinstance(settings := value.get("settings"), dict) and bool(settings.get("prompts"))
-        return {_cleaned(k, secrets): _cleaned(v, secrets, k, own) for k, v in value.items()}
+        return {_cleaned(k, known): _cleaned(v, known, k, own) for k, v in value.items()}
     if isinstance(value, list | tuple):
-        return [_cleaned(item, secrets, "", own) for item in value]
+        return [_cleaned(item, known, "", own) for item in value]
     if not isinstance(value, str):
         return value
     if key == "error" and own and "From its log:" not in value:  # A start has met no prompt.
         return "It failed. The message is left out, since it may quote a prompt."
     if key == "arguments":
         value = _arguments(value)
-    return redaction.hide(value, secrets).replace(os.path.join(Path.home(), ""), "~/")
+    return secrets.hide(value, known).replace(os.path.join(Path.home(), ""), "~/")
 
 
 def _arguments(text: str) -> str:
@@ -138,5 +138,5 @@ def _arguments(text: str) -> str:
         kept = [
             each._replace(values=()) if each.option in _TEMPLATE_FLAGS else each for each in given
         ]
-        return shlex.join(redaction.hide_in_flags(kept))
-    return redaction.HIDDEN
+        return shlex.join(secrets.hide_in_words([w for f in kept for w in f.words()]))
+    return secrets.HIDDEN

@@ -17,8 +17,9 @@ from urllib.parse import urlsplit
 
 from glmpatch.checkpoint.synth import is_synthetic
 from glmpatch.errors import GlmpatchError
-from glmpatch.evaluation import ASSUME_VARIABLE, redaction
+from glmpatch.evaluation import ASSUME_VARIABLE
 from glmpatch.evaluation.client import Client
+from glmpatch.host import secrets
 from glmpatch.host.exits import exit_code_of
 from glmpatch.host.files import make_writable, write_json
 from glmpatch.patching.receipt_files import Receipt
@@ -114,8 +115,9 @@ class Target:
             try:
                 url = stack.enter_context(launch).url
             except GlmpatchError as error:  # It quotes the log.
-                secrets = [self.api_key, *redaction.known_secrets(self.given)]
-                raise ServerStartError(redaction.hide(str(error), secrets)) from None
+                words = [word for each in self.given for word in each.words()]
+                known = [self.api_key, *secrets.known_secrets(words)]
+                raise ServerStartError(secrets.hide(str(error), known)) from None
             server = Server(Client(url, self.api_key), label)
             try:
                 yield server
@@ -136,7 +138,7 @@ class Target:
             if len(ranks) > len(gpus):
                 raise GlmpatchError(f"The node needs {len(ranks)} GPUs and has {len(gpus)}.")
             check_command(command, gpus, assumed=True)
-        print(json.dumps([*command.argv[:3], *redaction.hide_in_flags(command.flags)]))
+        print(json.dumps(secrets.hide_in_words(command.argv)))
         sys.exit(0)
 
 

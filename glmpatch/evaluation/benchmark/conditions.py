@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from glmpatch.errors import GlmpatchError
-from glmpatch.evaluation import redaction
 from glmpatch.evaluation.benchmark.results import Results
 from glmpatch.evaluation.client import Client
 from glmpatch.evaluation.gate.prompts import Own
 from glmpatch.evaluation.prompt_layouts import Prompt
 from glmpatch.evaluation.target import Target, is_dry_run
 from glmpatch.evaluation.versions import installed_versions
+from glmpatch.host import secrets
 from glmpatch.host.gpus import describe_gpus
 from glmpatch.patching.activation import submission_folder
 from glmpatch.serving import flags
@@ -48,7 +48,7 @@ def of_launches(target: Target) -> dict[str, Any]:
     return {
         "server": target.model,
         "checkpoint": _checkpoint(target.model, flags.value_of(given, "--revision")),
-        "arguments": shlex.join(redaction.hide_in_flags(given)),
+        "arguments": shlex.join(secrets.hide_in_words([w for f in given for w in f.words()])),
         "patches": ours,
         "variables": _variables(_STACK),
         "files": digest(path.read_bytes() for path in named) if named else None,
@@ -102,9 +102,9 @@ def _plain(prompt: Prompt) -> object:
 
 def _variables(prefixes: tuple[str, ...]) -> dict[str, str]:
     return {
-        name: redaction.hide(value)
+        name: secrets.hide(value)
         for name, value in sorted(os.environ.items())
-        if name.startswith(prefixes) and not redaction.is_secret(name)
+        if name.startswith(prefixes) and not secrets.is_secret(name)
     }
 
 

@@ -3,10 +3,10 @@
 import shlex
 from pathlib import Path
 
-from glmpatch.evaluation import redaction
 from glmpatch.evaluation.benchmark import conditions, sweep
 from glmpatch.evaluation.benchmark.results import HEADLINE, Results
 from glmpatch.evaluation.target import STOCK, Target
+from glmpatch.host import secrets
 from glmpatch.serving.environment import FALLBACK, REQUIRE
 from glmpatch.serving.settings_file import FILE, SettingsFile
 
@@ -39,7 +39,7 @@ def write(results: Results, winner: str, target: Target) -> list[str]:
     # The two lists are always written, so that a shell's own do not change the server.
     lists = dict.fromkeys(sweep.PATCH_LISTS.values(), "")
     given = [each for each in target.given if each.option not in _NOT_SETTINGS]
-    secret = [each for each in given if redaction.hide_in_flags([each]) != each.words()]
+    secret = [each for each in given if secrets.holds_secret(each.words())]
     kept = [word for each in given if each not in secret for word in each.words()]
     lines = [f"{why}. The settings are those of {chosen.removesuffix(' (baseline)')}.", *advice]
     SettingsFile(

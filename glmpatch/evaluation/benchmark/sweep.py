@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from glmpatch.errors import GlmpatchError
-from glmpatch.evaluation import redaction
+from glmpatch.host import secrets
 from glmpatch.patches import PATCHES
 from glmpatch.serving.flags import check_values, parse_flags
 
@@ -71,9 +71,9 @@ def _is_flag(name: str) -> bool:
 
 def _axis(sweep: str) -> tuple[str, list[str]]:
     flag, _, text = (part.strip() for part in sweep.partition("="))
-    if redaction.is_secret(f"--{flag.lstrip('-').replace('_', '-')}"):
+    if secrets.is_secret(f"--{flag.lstrip('-').replace('_', '-')}"):
         raise GlmpatchError(f"{flag} holds a key, which would end up in the report.")
-    usage = f"Give NAME=A,B,C, or NAME=[...] with a JSON list, not {redaction.hide(sweep)!r}."
+    usage = f"Give NAME=A,B,C, or NAME=[...] with a JSON list, not {secrets.hide(sweep)!r}."
     try:
         listed = json.loads(text if text[:1] == "[" else f"[{text}]") if text[:1] in "[{" else None
     except ValueError as error:
@@ -84,7 +84,7 @@ def _axis(sweep: str) -> tuple[str, list[str]]:
     ]
     if not (values and all(values)):
         raise GlmpatchError(usage)
-    if any(redaction.hide(value) != value for value in values):
+    if any(secrets.hide(value) != value for value in values):
         raise GlmpatchError(f"A value of {flag} holds a key, which would end up in the report.")
     if not _is_flag(flag):
         return flag, list(dict.fromkeys(_our_value(flag, value) for value in values))

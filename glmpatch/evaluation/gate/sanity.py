@@ -13,7 +13,7 @@ from glmpatch.errors import printable
 from glmpatch.evaluation import texts
 from glmpatch.evaluation.client import Client, ServerError
 from glmpatch.evaluation.gate import acceptance
-from glmpatch.evaluation.redaction import hide
+from glmpatch.host.secrets import hide
 
 _NEEDLE_DISTANCE = 36_000  # Tokens after the needle; an estimate, so well beyond 32K.
 _NEEDLE = "731954"

@@ -1,0 +1,122 @@
+"""Says what a secret is, and keeps it out of command lines, results, logs and messages."""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+HIDDEN = "***"
+_KEY_FLAGS = ("--api-key", "--hf-token")
+# How a name ends that holds a secret. A word starts after a separator, or at a capital letter.
+_START = r"(?:(?<![a-z])|(?-i:(?<=[a-z])(?=[A-Z]))|api|access|auth|account|private|session)"
+_OF_A_MODEL = "".join(
+    rf"(?<!{each}[-_])" for each in ("bos", "eos", "pad", "unk", "mask", "end", "per", "first")
+)
+_NAME = (
+    r"(?:(?:secret|passw(?:or)?d|passphrase|credential|authorization)[\w-]{0,40}"
+    rf"|{_START}(?:keys?(?:.?id)?|{_OF_A_MODEL}token|auth|pass|cookie|signature|sas|pat|jwt|dsn"
+    r"|bearer|headers|connection.?string)(?:[-_]?\d+)?)"
+)
+_SECRET_NAME = re.compile(rf"(?i){_NAME}\+?$")
+# The second group is the secret.
+_PLACES = [
+    re.compile(each)
+    for each in (
+        r"""(?i)(\bBearer |\bAuthorization[:=] ?Basic )([\w.~+/=-]+)""",
+        # After its name: quoted or listed, as in JSON and a dict's repr, or as a bare word.
+        rf"""(?i)({_NAME}\\*["']?\s*[:=]\s*\[\s*["'])([^\]]+)(?=["']\s*\])""",
+        rf"""(?i)({_NAME}["']?\s*[:=]\s*")((?:[^"\\]|\\.)+)""",
+        rf"""(?i)({_NAME}["']?\s*[:=]\s*')((?:[^'\\]|\\.)+)""",
+        rf"""(?i)({_NAME}\\+"\s*:\s*\\+")([^"]+?)(?=\\+")""",
+        rf"""(?i)({_NAME}(?:["']: ?|=))(?!true|false|null|none)([^\s,;&"'()\[\]{{}}]+)""",
+        # In a URL: its user and password, and its query.
+        r"""(://)([^\s/"']+|[^\s/:"']*:(?!\d+/)[^\s"']+)(?=@)""",
+        r"""(://[^\s?"']+\?)([^\s"']+)""",
+        # Under any name, by its issuer's prefix.
+        r"""(\b)((?:hf|gh[pousr])_[A-Za-z0-9]{30,}|sk-[\w-]{20,}|A[KS]IA[A-Z0-9]{16})""",
+    )
+]
+# A shorter secret is hidden only as a whole word, or it would eat the message around it.
+_LONG = 8
+# A variable with a shorter value is a switch or a count, whatever its name.
+_MIN_LENGTH = 5
+
+_Mask = Callable[[str], str]
+
+
+def is_secret(name: str) -> bool:
+    """Whether a variable, a flag or a JSON key holds one. vLLM takes abbreviations of flags."""
+    flag = name.replace("_", "-")
+    abbreviated = len(flag) > 2 and any(each.startswith(flag) for each in _KEY_FLAGS)
+    return abbreviated or bool(_SECRET_NAME.search(name))
+
+
+def known_secrets(words: Sequence[str] = (), environ: Mapping[str, str] = os.environ) -> list[str]:
+    """Those in a command line and in the environment, for `hide` to find wherever they recur."""
+    found: list[str] = []
+
+    def note(secret: str) -> str:
+        found.extend([secret, *re.findall(r"[:=]([^:=&]+)", secret)])  # user:password, name=value
+        return HIDDEN
+
+    _masked(dict(environ), note)
+    found[:] = [each for each in found if len(each) >= _MIN_LENGTH]
+    _masked_words(words, note)
+    return found
+
+
+def hide(text: str, secrets: Iterable[str | None] = ()) -> str:
+    """`text` without those secrets, and without whatever stands where secrets stand."""
+    known = {secret.strip() for secret in secrets if secret and secret.strip()}
+    for each in sorted(known | {json.dumps(each)[1:-1] for each in known}, key=len, reverse=True):
+        # A log that quotes JSON escapes its quotes once more.
+        pattern = r"\\*".join(map(re.escape, re.split(r"""(?=["'\\])""", each)))
+        text = re.sub(pattern if len(each) >= _LONG else rf"(?<!\w){pattern}(?!\w)", HIDDEN, text)
+    return str(hide_in_json(text))
+
+
+def hide_in_json(value: Any) -> Any:
+    """A copy of nested dicts and lists, such as a config or the environment, fit to be stored."""
+    return _masked(value, lambda _: HIDDEN)
+
+
+def hide_in_words(words: Sequence[str]) -> list[str]:
+    """A command line, fit to be shown or stored."""
+    return _masked_words(words, lambda _: HIDDEN)
+
+
+def holds_secret(words: Sequence[str]) -> bool:
+    return hide_in_words(words) != list(words)
+
+
+def _masked_words(words: Sequence[str], mask: _Mask) -> list[str]:
+    masked, secret = [], False
+    for word in words:
+        if flag := re.fullmatch(r"(--?[A-Za-z][^=\s]*)(=?)(.*)", word, re.DOTALL):
+            name, equals, value = flag.groups()
+            secret = any(map(is_secret, name.split(".")))
+            masked.append(name + equals + _masked(value, mask, secret))
+        else:
+            masked.append(_masked(word, mask, secret))
+    return masked
+
+
+def _masked(value: Any, mask: _Mask, secret: bool = False) -> Any:
+    """`secret`: the value stands under a name that says so."""
+    if isinstance(value, dict):
+        return {k: _masked(v, mask, secret or is_secret(str(k))) for k, v in value.items()}
+    if isinstance(value, list | tuple):
+        return [_masked(item, mask, secret) for item in value]
+    if secret and value and str(value).lower() not in ("true", "false"):
+        return mask(str(value))
+    if not isinstance(value, str):
+        return value
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(parsed := json.loads(value), dict | list):
+            masked = _masked(parsed, mask)
+            return value if json.dumps(masked) == json.dumps(parsed) else json.dumps(masked)
+    for place in _PLACES:
+        value = place.sub(lambda found: found[1] + mask(found[2]), value)
+    return value

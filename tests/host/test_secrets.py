@@ -1,0 +1,71 @@
+"""What counts as a secret, and where it is found."""
+
+import json
+
+import pytest
+
+from glmpatch.host.secrets import hide, hide_in_words, holds_secret, is_secret, known_secrets
+
+KEY = "harbour-4f9a"
+STORE = "--kv-transfer-config"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("--api-key", "--api_k", "--hf-tok", "HF_TOKEN", "VLLM_API_KEYS", "S3_ACCESS_KEY_ID"),
+        *("PGPASSWORD", "REDIS_PASS", "SECRET_KEY_BASE", "accessToken", "apikey", "API_KEY_2"),
+        *("OTEL_EXPORTER_OTLP_HEADERS", "AZURE_STORAGE_CONNECTION_STRING", "x-auth"),
+    ],
+)
+def test_names_of_secrets(name):
+    assert is_secret(name)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("--max-num-batched-tokens", "--tokenizer", "--ssl-keyfile", "num_speculative_tokens"),
+        *("eos_token", "eos_token_id", "ms_per_token", "pass_config", "monkey", "PWD", "PATH"),
+    ],
+)
+def test_other_names(name):
+    assert not is_secret(name)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--api-key", "first", KEY],
+        [f"--hf-token={KEY}"],
+        [f"{STORE}.extra.password", KEY],
+        [f"{STORE}.credentials.user={KEY}"],
+        [STORE, json.dumps({"extra": {"password": f'a"b {KEY}'}})],
+        [STORE, json.dumps({"credentials": {"of": ["me", KEY]}})],
+        [STORE, json.dumps({"extra": json.dumps({"accessToken": KEY})})],
+        [f"{STORE}=" + json.dumps({"url": f"redis://:{KEY}@store:6379"})],
+        [STORE, f"{{'api_key': ['first', '{KEY}']}}"],
+        ["--download-dir", f"s3://me:a/{KEY}@bucket/model"],
+        ["--otlp-traces-endpoint", f"https://traces.test/v1?sig={KEY}&x=1"],
+        ["--anything", f"Server=store;Password={KEY};"],
+    ],
+)
+def test_a_secret_is_hidden_on_a_command_line_and_where_a_log_repeats_it(words):
+    assert holds_secret(words)
+    shown = hide_in_words([*words, "--max-num-seqs", "8"])
+    assert KEY not in " ".join(shown)
+    assert shown[-2:] == ["--max-num-seqs", "8"]
+    log = f"INFO non-default args: {words!r}"
+    assert KEY not in hide(log, known_secrets(words, {}))
+
+
+def test_other_words_stay_as_they_were_written():
+    words = ["--hf-overrides", '{"eos_token":"x",  "a": NaN}', "--url", "http://h:80/m@main", "-tp"]
+    assert hide_in_words(words) == words
+
+
+def test_variables_give_their_secrets_and_keep_their_switches():
+    environ = {"A_TOKEN": KEY, "USE_KEY": "1", "PROXY": "http://me:sesame-open@proxy.test"}
+    found = known_secrets((), environ)
+    assert hide(f"1 of {KEY}, then sesame-open", found) == "1 of ***, then ***"
+    assert hide("as hf_" + "a1" * 17) == "as ***"
