@@ -4,7 +4,7 @@ import json
 import os
 import threading
 import time
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,16 +13,14 @@ from typing import Any
 import requests
 
 from bench.scheduler import workloads
-from bench.scheduler.workloads import DRAFTING, Setting, Trace
+from bench.scheduler.workloads import Setting, Trace
 from glmpatch.errors import GlmpatchError, printable
-from glmpatch.evaluation.client import Client
 from glmpatch.patches.scheduler import SCHEDULER_PATCHES
 from glmpatch.serving.process import running_server
 
 _TIMEOUT_S = 300
 _ENCODING_S = 0.5  # the time that the threads get to start before the load does
 _TOKEN_BYTES = 53_941  # of cache, over 78 layers
-_Loads = dict[str, dict[str, float]]
 
 
 class Server:
@@ -50,22 +48,8 @@ class Server:
     def take_gpu(self) -> None:
         self._gpu_is_free.touch()
 
-    def measure(self, setting: Setting) -> _Loads:
-        loads = workloads.measured_loads(setting)
-        self.set_acceptance(setting)
-        scores = {name: self.serve(traces) for name, traces in loads.items()}
-        self.check_patches()
-        del scores["warm-up"]
-        return scores
-
-    def set_acceptance(self, setting: Setting) -> None:
-        if setting.drafts:
-            call = {"method": "set_acceptance", "args": [setting.acceptance]}
-            Client(self.started.result().url).request("/collective_rpc", call)
-
-    def serve(self, traces: Sequence[Trace]) -> dict[str, float]:
+    def serve(self, traces: Sequence[Trace]) -> None:
         send(self.started.result().url, traces)
-        return workloads.score(traces)
 
     def check_patches(self) -> None:
         for receipt in self.started.result().receipts():
@@ -83,82 +67,9 @@ class Server:
         self._stack.close()
 
 
-def measure(model: Path, setting: Setting, extra_args: Sequence[str], log: Path) -> _Loads:
-    """The scores of each load of one setting."""
-    server = Server(model, setting, [*server_args(setting), *extra_args], log)
-    try:
-        server.take_gpu()
-        return server.measure(setting)
-    finally:
-        server.stop()
-
-
-def measure_rounds(
-    model: Path,
-    rounds: Sequence[Sequence[Setting]],
-    args: Sequence[str],
-    logs: Path,
-    in_turns: bool = False,
-) -> Generator[dict[Setting, _Loads], None, None]:
-    """Yield each round's scores. Its servers start together, and serve one at a time.
-
-    With `in_turns`, a `draft_length` server stays up throughout, and alternates with each setting.
-    """
-    with ExitStack() as stack:
-
-        def start(settings: Sequence[Setting]) -> dict[Setting, Server]:
-            servers = {}
-            for each in dict.fromkeys(setting.server for setting in settings):
-                words = [*server_args(each), *args]
-                servers[each] = Server(model, each, words, logs / f"{each.name}.log")
-                stack.callback(servers[each].stop)
-            return servers
-
-        steered = start([DRAFTING] if in_turns and rounds else [])
-        upcoming = map(start, rounds)
-        servers = next(upcoming, {})
-        for settings in rounds:
-            for server in (steered | servers).values():
-                server.take_gpu()
-            following = next(upcoming, {})
-            for server in (steered | servers).values():
-                server.started.result()
-            yield {
-                each: _take_turns(each, servers[each.server], steered[DRAFTING])
-                if in_turns
-                else servers[each.server].measure(each)
-                for each in settings
-            }
-            with ThreadPoolExecutor() as pool:
-                list(pool.map(Server.stop, servers.values()))
-            servers = following
-
-
-def _take_turns(setting: Setting, fixed: Server, steered: Server) -> _Loads:
-    """The host bounds a small batch, and its speed drifts by more than the sides differ."""
-    for server in (fixed, steered):
-        server.set_acceptance(setting)
-        server.serve(workloads.loads(setting)["warm-up"])
-    scores = {}
-    for load in workloads.turn_loads(setting.acceptance):
-        speeds: dict[Server, list[float]] = {fixed: [], steered: []}
-        for turn in range(workloads.TURNS):
-            for server in (steered, fixed) if turn % 2 else (fixed, steered):
-                traces = workloads.turn_loads(setting.acceptance)[load]
-                speeds[server].append(server.serve(traces)["output_tokens_per_s"])
-        scores[load] = workloads.score_turns(speeds[fixed], speeds[steered])
-    for server in (fixed, steered):
-        server.check_patches()
-    return scores
-
-
 def server_env(setting: Setting) -> dict[str, str]:
     """Only the scheduler differs between the sides: the kernel patches are the same on both."""
-    switches = workloads.switches(setting.patches, os.environ.get("GLMPATCH_DISABLE", "").split())
-    return switches | {
-        "GLMPATCH_ITL_MS": f"{workloads.TARGET_S * 1e3:g}",
-        "GLMPATCH_PASSING_SHARE": setting.passing_share,
-    }
+    return workloads.switches(setting.patches, os.environ.get("GLMPATCH_DISABLE", "").split())
 
 
 def server_args(setting: Setting, overrides: Mapping[str, object] | None = None) -> list[str]:
@@ -188,7 +99,6 @@ def server_args(setting: Setting, overrides: Mapping[str, object] | None = None)
         "max-num-seqs": workloads.MAX_REQUESTS,
         "max-num-batched-tokens": 1024 if setting.drafts else setting.chunk,
         "long-prefill-token-threshold": setting.threshold,
-        "prefill-schedule-interval": setting.interval,
         # Without it, a short prompt holds up every stream for 130 ms or more, on either side.
         "attention-config": json.dumps({"sparse_mla_force_mqa": True}),
         "speculative-config": json.dumps(speculation),

@@ -8,8 +8,6 @@ from pathlib import Path
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import unconditional_to_conditional_rates
 from vllm.v1.worker.gpu_worker import Worker
 
-from bench.scheduler.workloads import ACCEPTANCE
-
 
 class BenchmarkWorker(Worker):
     def init_device(self) -> None:
@@ -17,9 +15,6 @@ class BenchmarkWorker(Worker):
         while not Path(os.environ["BENCH_GPU_IS_FREE"]).exists():
             time.sleep(0.05)
         super().init_device()
-
-    def set_acceptance(self, name: str) -> None:
-        self.accept(ACCEPTANCE[name])
 
     def accept(self, chances: Sequence[float]) -> None:
         """By position, the chance that a draft and all before it are accepted."""

@@ -341,7 +341,7 @@ def test_stock_against_itself_is_called_that_and_claims_no_gain(monkeypatch, cap
         lambda words, setenv: Path("c.yaml").write_text("max-num-seqs: 4"),
         lambda words, setenv: Path("chat.jinja").write_text("other"),
         lambda words, setenv: write_model(Path("m"), hidden_size=64),
-        lambda words, setenv: setenv("GLMPATCH_ITL_MS", "200"),
+        lambda words, setenv: setenv("GLMPATCH_PASSING_SHARE", "0.5"),
         lambda words, setenv: setenv("VLLM_USE_DEEP_GEMM", "0"),
     ],
 )
@@ -412,12 +412,12 @@ def test_a_key_that_a_server_repeats_is_hidden(capsys):
 def test_a_sweep_takes_patches_and_our_variables(monkeypatch):
     launches = stand_in_launcher.install(monkeypatch)
     monkeypatch.setenv("GLMPATCH_DISABLE", "moe,indexer")
-    sweeps = ["--sweep", "moe=on,off", "--sweep", "GLMPATCH_ITL_MS=50"]
+    sweeps = ["--sweep", "moe=on,off", "--sweep", "GLMPATCH_PASSING_SHARE=0.5"]
     assert command.main(["--model", "m", *sweeps, *SINGLE]) == 0
     assert launches.started == [("patched", [])] * 2
     assert launches.environments == [
-        {"GLMPATCH_ITL_MS": "50", "GLMPATCH_ENABLE": "moe", "GLMPATCH_DISABLE": "indexer"},
-        {"GLMPATCH_ITL_MS": "50", "GLMPATCH_ENABLE": "", "GLMPATCH_DISABLE": "indexer,moe"},
+        {"GLMPATCH_PASSING_SHARE": "0.5", "GLMPATCH_ENABLE": "moe", "GLMPATCH_DISABLE": "indexer"},
+        {"GLMPATCH_PASSING_SHARE": "0.5", "GLMPATCH_ENABLE": "", "GLMPATCH_DISABLE": "indexer,moe"},
     ]
 
 

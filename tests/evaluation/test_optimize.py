@@ -82,7 +82,13 @@ def test_what_the_user_set_is_not_searched(launches, monkeypatch):
         return {axis.name for axis in search.axes(Target(Path(), "m", vllm_args=args), {})}
 
     everything = names()
-    assert {"spec-tokens", "draft_nvfp4", "short_first", "GLMPATCH_ITL_MS", "moe"} < everything
+    assert {
+        "spec-tokens",
+        "draft_nvfp4",
+        "short_first",
+        "GLMPATCH_PASSING_SHARE",
+        "moe",
+    } < everything
     assert "gate_up_scales" not in everything
     monkeypatch.setenv("GLMPATCH_DISABLE", "moe")
     assert everything - names("--no-enable-mtp") == {"moe", "spec-tokens"}

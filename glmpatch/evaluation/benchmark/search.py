@@ -18,7 +18,6 @@ _LADDERS = {DRAFTS_FLAG: (0, 1, 2, 3, 5, 7), CHUNK_FLAG: (1024, 2048, 8192, 1638
 _WINDOW_FLAG = "cache-aware-admission-window"
 # A variable, the patch that reads it, and values beside its default.
 _VARIABLES = {
-    "GLMPATCH_ITL_MS": ("timed_chunks", ("200", "50")),
     "GLMPATCH_PASSING_SHARE": ("short_first", ("0.75",)),
 }
 # A smaller gain is as likely to be noise, and is not worth leaving a default for.
