@@ -4,10 +4,19 @@ BIN := .venv/bin
 # Without cached bytecode, every import of vLLM takes three times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test lint demo install submission
+# ARGS may select nothing in one of the two parts, for which pytest's exit code is 5.
+PYTEST = $(BIN)/python -m pytest -n auto --dist loadfile --no-loadscope-reorder $(ARGS) \
+	$(if $(ARGS),|| [ $$? = 5 ])
 
-test: lint
-	$(BIN)/python -m pytest $(ARGS)
+.PHONY: test test-interpreted lint demo install submission
+
+# tests/conftest.py says why there are two parts. The first failed one ends the run.
+test: .venv/.dev
+	@$(MAKE) --no-print-directory -j2 lint test-interpreted
+	$(PYTEST)
+
+test-interpreted: .venv/.dev
+	TRITON_INTERPRET=1 $(PYTEST)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

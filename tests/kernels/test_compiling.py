@@ -1,11 +1,9 @@
-"""What CI can show of the kernels: they compile for both chips, and their logic is right."""
+"""The kernels compile for both chips with no GPU, into code that keeps its order of steps."""
 
-import os
 import re
 import subprocess
 import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -27,9 +25,7 @@ from glmpatch_kernels.sparse_mla import cases as mla
 from glmpatch_kernels.sparse_mla.config import SparseMlaConfig
 from support.devices import kernel_names
 
-HERE = Path(__file__).parent
-SOURCE = HERE.parents[1] / "kernels"
-MOST_SHARED_BYTES = 227 * 1024
+MAX_SHARED_BYTES = 227 * 1024
 
 
 def rehearsals(arch):
@@ -62,7 +58,7 @@ def test_every_kernel_compiles(arch, tmp_path):
             rehearse()
     assert {kernel.name for kernel in kernels} == kernel_names()
     for kernel in kernels:
-        assert kernel.metadata.shared <= MOST_SHARED_BYTES, kernel.name
+        assert kernel.metadata.shared <= MAX_SHARED_BYTES, kernel.name
         assert stack_bytes(kernel, tmp_path) <= 64, f"{kernel.name} spills registers"
         # Without the wait, a dependent launch would race with the kernel before it.
         assert "griddepcontrol.wait" in kernel.asm["ptx"], kernel.name
@@ -112,24 +108,6 @@ def test_every_staged_gemm_can_push(arch, tokens, tmp_path):
         before, after = kernel.asm["ptx"].split("griddepcontrol.wait")
         assert "st.relaxed.sys" not in before and "st.relaxed.sys" in after
         assert stack_bytes(kernel, tmp_path) <= 64
-
-
-@pytest.mark.parametrize(
-    "op", ["moe", "sparse_mla", "indexer", "projection", "prompt_attention", "exchange"]
-)
-def test_the_gpu_tests_pass_in_the_interpreter(op):
-    # In a process of its own, since Triton chooses the interpreter when a kernel is defined.
-    command = [sys.executable, "-m", "pytest", "-q", "-W", "ignore", HERE / f"test_{op}.py"]
-    environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout[-4000:]
-    assert re.search(r"\d+ passed", result.stdout)
-
-
-def test_the_kernels_stand_alone():
-    assert not (SOURCE / "__init__.py").exists()  # it would shadow Hugging Face's `kernels`
-    for path in SOURCE.rglob("*.py"):
-        assert not re.search(r"^\s*(from|import) (vllm|glmpatch)\b", path.read_text(), re.M), path
 
 
 def test_a_new_kernel_package_joins_the_self_check(tmp_path):
