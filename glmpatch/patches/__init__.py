@@ -5,7 +5,6 @@ from glmpatch.patches.records import (
     DRAFT_GRAPH,
     DRAFT_NVFP4,
     DRAFT_ROWS,
-    DRAFT_SHARDS,
     GATE_UP_SCALES,
     PADDING,
 )
@@ -19,7 +18,6 @@ KERNEL_PATCHES = (
     *(op.patch for op in OPS.values()),
     DRAFT_NVFP4,
     DRAFT_ROWS,
-    DRAFT_SHARDS,
     DRAFT_GRAPH,
     PADDING,
     STEP_GRAPH,

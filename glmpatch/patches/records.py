@@ -57,21 +57,6 @@ DRAFT_ROWS = Patch(
     remove_when="GLM's draft model has set_prefill_rows.",
 )
 
-DRAFT_SHARDS = Patch(
-    name="draft_shards",
-    reason="Splits the draft's eh_proj among the ranks, and gathers only each one's best token.",
-    targets=(
-        _draft_loading("glmpatch.patches.draft_shards:shard_draft"),
-        Target(
-            "vllm.models.deepseek_v32.nvidia.model",
-            "DeepseekV32DecoderLayer.forward",
-            ("positions", "hidden_states", "residual", "attn_in"),
-        ),
-    ),
-    remove_when="vLLM shards eh_proj.",
-    default_on=False,
-)
-
 DRAFT_GRAPH = Patch(
     name="draft_graph",
     reason="Replays MTP's later drafts as one CUDA graph on Hopper, as vLLM does on Blackwell.",

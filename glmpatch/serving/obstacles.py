@@ -22,7 +22,7 @@ from glmpatch.serving.speculation import SPECULATIVE, draft_tokens
 
 # Stands in for the widths of a checkpoint that is not downloaded yet.
 _GLM_5_2 = GLM_5_2_RANK.unsharded(NODE_GPUS).to_config()
-_OF_DRAFTS = ("draft_nvfp4", "draft_rows", "draft_shards", "step_graph")
+_OF_DRAFTS = ("draft_nvfp4", "draft_rows", "step_graph")
 _CONNECTORS = ("--kv-offloading-size", "--kv-transfer-config")
 _NOT_REPLAYED = ("--enable-sleep-mode", "--enable-prompt-embeds", "--enable-batch-sharded-sampling")
 
@@ -86,8 +86,6 @@ def _table(
             yield ["draft_graph"], _above(flags, 1, f"--{kind}-context-parallel-size")
         if (dtype := command.setup.kv_cache_dtype) not in FP8_CACHES:
             yield ["draft_graph"], [f"--kv-cache-dtype {dtype}"]
-    if number(flags, "--tensor-parallel-size") == 1:
-        yield ["draft_shards"], ["--tensor-parallel-size 1"]
     yield steering, _of_the_scheduler(flags, environment)
     if any(has(flags, option) for option in _CONNECTORS):
         limits = ("--max-num-inflight-kv-loads", "--max-async-kv-loads-per-step")

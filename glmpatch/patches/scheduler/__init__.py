@@ -12,7 +12,7 @@ _SCHEDULER = "vllm.v1.core.sched.scheduler"
 _POOL = "vllm.v1.core.block_pool"
 _GRAPH_SIZES = ("vllm.config.vllm", "VllmConfig._set_cudagraph_sizes", ("self",))
 
-# Shared by all three. Each replacement does no harm when it is applied more than once.
+# Shared by both. Each replacement does no harm when it is applied more than once.
 _STEERING = (
     Target(
         "vllm.config.scheduler",
@@ -43,16 +43,6 @@ _STEERING = (
 )
 
 SCHEDULER_PATCHES = (
-    Patch(
-        name="timed_chunks",
-        reason="Sizes each prefill chunk to hold an inter-token target, from measured steps.",
-        targets=(
-            *_STEERING,
-            Target(*_GRAPH_SIZES, "glmpatch.patches.scheduler.timed_chunks:check_target"),
-        ),
-        remove_when="vLLM budgets a step by time.",
-        default_on=False,
-    ),
     Patch(
         name="short_first",
         reason="Lets a prompt with little uncached work pass, and computes a shared prefix once.",

@@ -27,7 +27,6 @@ from glmpatch.patches.scheduler.obstacles import (
 from glmpatch.patches.scheduler.short_first import ShortFirst
 from glmpatch.patches.scheduler.step import Step
 from glmpatch.patches.scheduler.step_reader import StepReader
-from glmpatch.patches.scheduler.timed_chunks import TimedChunks
 from glmpatch.patching import is_applied, receipts
 
 _ACCEPTANCE_SAMPLE = 32  # requests that stand for a larger batch
@@ -50,7 +49,6 @@ def use_steered_scheduler(original: Callable[[Any], type]) -> Callable[[Any], ty
 def patch_obstacles(config: Any) -> dict[str, str]:
     """For each patch that stays stock under this `VllmConfig`, the reason."""
     found = {
-        "timed_chunks": steering_obstacle(config),
         "short_first": short_first_obstacle(config),
         "draft_length": draft_obstacle(config),
     }
@@ -58,10 +56,9 @@ def patch_obstacles(config: Any) -> dict[str, str]:
 
 
 class SteeredScheduler(AsyncScheduler):
-    """Sets the step's token budget, each prefill's part of it, and the draft length."""
+    """Sets each prefill's part of the step's token budget, and the draft length."""
 
     clock = staticmethod(time.monotonic)
-    max_num_scheduled_tokens: int
     max_num_active_reqs: int
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -75,20 +72,16 @@ class SteeredScheduler(AsyncScheduler):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._largest = self.max_num_scheduled_tokens
         self._seats = self.max_num_active_reqs
-        self._chunks: TimedChunks | None = None
         self._order: ShortFirst | None = None
         self._drafts: DraftPolicy | None = None
         self._steps = StepReader(self)
-        self._timer: StepTimer[tuple[Step, int]] = StepTimer()
+        self._timer: StepTimer[Step] = StepTimer()
         self._prefills: list[Request] = []
         self._reserved: dict[Request, int] = {}  # tokens, for prompts that go first
         self._left = 0  # tokens for the other prompts
         self._decisions: dict[str, int] = {}
         obstacles = patch_obstacles(self.vllm_config)
-        if _acts("timed_chunks", obstacles):
-            self._chunks = TimedChunks(self.vllm_config, self._largest)
         if _acts("short_first", obstacles):
             self._order = ShortFirst(self)
         usual = default_length(self.vllm_config)
@@ -101,34 +94,32 @@ class SteeredScheduler(AsyncScheduler):
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         prefilling = self.running if self._inflight_prefills else ()
         self._prefills = [request for request in prefilling if request.is_prefill_chunk]
-        self._reserved, self._left = {}, self._largest
-        self.max_num_scheduled_tokens, self.max_num_active_reqs = self._largest, self._seats
-        if self._chunks or self._drafts:
+        self._reserved, self._left = {}, self.max_num_scheduled_tokens
+        self.max_num_active_reqs = self._seats
+        if self._drafts:
             self._steps.refresh()
         if self._order:
             self._order.early_ends.step()
         running, waiting = self.get_request_counts()
         has_prompts = self._prefills or (waiting and running < self._seats)
-        if has_prompts and (self._chunks or self._order):
-            self._divide_budget()
+        if has_prompts and self._order:
+            self._divide_budget(self._order)
         output = super().schedule(throttle_prefills)
         if has_prompts and self._order:
             self._order.settle()
         return output
 
-    def _divide_budget(self) -> None:
+    def _divide_budget(self, order: ShortFirst) -> None:
         """Decodes get their tokens first, wherever they stand among the prefills."""
-        step = self._steps.upcoming(self._prefills)
-        chunk = max(self._largest - step.decode_tokens, 0)
-        if self._chunks:
-            chunk = self._chunks.choose(step, self._prefills)
-            self.max_num_scheduled_tokens = min(step.decode_tokens + chunk, self._largest)
-            self._decisions["target_unreachable"] = int(self._chunks.unreachable)
-        if self._order:
-            self._reserved = self._order.plan(chunk, self._prefills)
-            passed = set(self._prefills).difference(self._reserved) if self._reserved else ()
-            self._decisions["passed_prompts"] = len(passed)
-        self._decisions["chunk_tokens"] = chunk
+        decode_tokens = sum(
+            1 + len(request.spec_token_ids)
+            for request in self.running
+            if not (request.is_prefill_chunk or self._needs_no_more_steps(request))
+        )
+        chunk = max(self.max_num_scheduled_tokens - decode_tokens, 0)
+        self._reserved = order.plan(chunk, self._prefills)
+        passed = set(self._prefills).difference(self._reserved) if self._reserved else ()
+        self._decisions.update(passed_prompts=len(passed), chunk_tokens=chunk)
         self._left = chunk - sum(self._reserved.values())
 
     def _handle_blocked_waiting_request(self, request: Request) -> bool:
@@ -153,11 +144,11 @@ class SteeredScheduler(AsyncScheduler):
         return super()._reserve_prefill_lookahead(request, num_computed_tokens, num_new_tokens)
 
     def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
-        if scheduler_output.total_num_scheduled_tokens and (self._chunks or self._drafts):
-            step, end = self._steps.scheduled(scheduler_output, self._prefills)
-            self._timer.submitted((step, end))
+        if scheduler_output.total_num_scheduled_tokens and self._drafts:
+            step = self._steps.scheduled(scheduler_output, self._prefills)
+            self._timer.submitted(step)
             drafts = not scheduler_output.skip_drafts
-            if self._drafts and drafts:
+            if drafts:
                 requests = len(scheduler_output.num_scheduled_tokens)  # Prompts get drafts too.
                 length = self._drafts.choose(requests, step.decode_context)
                 scheduler_output.num_spec_tokens_to_schedule = length
@@ -168,25 +159,23 @@ class SteeredScheduler(AsyncScheduler):
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> Any:
-        if scheduler_output.total_num_scheduled_tokens and (self._chunks or self._drafts):
-            self._learn(scheduler_output, model_runner_output)
+        if scheduler_output.total_num_scheduled_tokens and self._drafts:
+            self._learn(self._drafts, scheduler_output, model_runner_output)
         return super().update_from_output(scheduler_output, model_runner_output)
 
-    def _learn(self, scheduled: SchedulerOutput, output: ModelRunnerOutput) -> None:
-        (step, end), seconds = self._timer.completed(self.clock())
-        if self._chunks and seconds is not None and step.prefill_tokens:
-            self._chunks.observe(step, end, seconds)
-        if not self._drafts:
-            return
+    def _learn(
+        self, policy: DraftPolicy, scheduled: SchedulerOutput, output: ModelRunnerOutput
+    ) -> None:
+        step, seconds = self._timer.completed(self.clock())
         if seconds is not None and not step.prefill_tokens:
-            self._drafts.observe_time(step, seconds)
+            policy.observe_time(step, seconds)
         drafts = scheduled.scheduled_spec_decode_tokens
         outcomes = (
             (len(drafts[name]), len(tokens) - 1)
             for name, tokens in zip(output.req_ids, output.sampled_token_ids, strict=False)
             if tokens and name in drafts
         )
-        self._drafts.observe_drafts(list(itertools.islice(outcomes, _ACCEPTANCE_SAMPLE)))
+        policy.observe_drafts(list(itertools.islice(outcomes, _ACCEPTANCE_SAMPLE)))
 
     def make_stats(self, *args: Any, **kwargs: Any) -> Any:
         if (stats := super().make_stats(*args, **kwargs)) is not None:

@@ -9,7 +9,6 @@ from prometheus_client import Gauge
 _PREFIX = "glmpatch:"
 _HELP = {
     "chunk_tokens": "The latest step's budget for prefill tokens, of the steps that had a prefill.",
-    "target_unreachable": "1 if no chunk can hold the inter-token target.",
     "passed_prompts": "Running prefills that gave tokens up to other prompts in that step.",
     "draft_length": "Drafts asked of the latest step.",
 }

@@ -1,16 +1,10 @@
 """The policies' settings, from the environment."""
 
-import math
 import os
 from collections.abc import Callable
 from typing import Any
 
 from glmpatch.errors import GlmpatchError
-
-
-def target_seconds() -> float:
-    """The longest step beside streams, for `timed_chunks`."""
-    return _number("GLMPATCH_ITL_MS", 100, math.inf, "a positive number of milliseconds") / 1e3
 
 
 def passing_share() -> float:

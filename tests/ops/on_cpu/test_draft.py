@@ -1,18 +1,18 @@
-"""The draft_rows and draft_shards patches on vLLM's own speculator and draft model."""
+"""The draft_rows patch on vLLM's own speculator and draft model."""
 
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from support.vllm_layers import HIDDEN, on_two_ranks, rank, receipt
+from support.vllm_layers import HIDDEN, on_two_ranks, rank
 
 # isort: split
 from vllm.config import CUDAGraphMode
 from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
 
 from glmpatch.checkpoint.loader import GeneratedLoader
-from glmpatch.patches import draft_rows, draft_shards
+from glmpatch.patches import draft_rows
 from glmpatch_kernels.checking import TOLERANCE, worst_row_error
 from glmpatch_kernels.nvfp4_moe import op, reference
 from glmpatch_kernels.nvfp4_moe.config import MoeConfig
@@ -99,21 +99,9 @@ def test_two_ranks_draft_as_stock_does_with_less_work(tmp_path, expert_rows):
             # A piecewise graph is replayed for any number of requests, so it takes every seat.
             assert expert_rows == [TOKENS, len(LAST_ROWS), SETTINGS["max_num_seqs"]]
 
-            apply(draft_shards.shard_draft, speculator)
-            others_part = layer_of(speculator).eh_proj.weight.data.chunk(2, 1)[1 - index]
-            others_part.fill_(torch.nan)
-            drafts.append(first_draft(speculator))
-            assert receipt("draft_shards")["notes"] == {"gathers_logits": False}
             for tokens, hidden in drafts:
                 assert tokens == stock_tokens and worst_row_error(hidden, stock_hidden) < TOLERANCE
             return hidden.sum().item()
 
     first, second = on_two_ranks(run)
     assert first == second
-
-
-def test_one_rank_keeps_the_whole_draft(tmp_path):
-    with rank(tmp_path, **SETTINGS) as r:
-        apply(draft_shards.shard_draft, speculator := created(r))
-        assert receipt("draft_shards")["declined"] == ["one rank has nothing to share"]
-        assert not speculator.use_local_argmax_reduction

@@ -7,28 +7,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from glmpatch.patches.scheduler.admission import AdmissionPolicy, Prompt, ShortestFirstQueue
-from glmpatch.patches.scheduler.chunks import ChunkPolicy
+from glmpatch.patches.scheduler.admission import AdmissionPolicy, Prompt
 from glmpatch.patches.scheduler.cost import CostModel, StepTimer
 from glmpatch.patches.scheduler.drafts import DraftPolicy, candidate_lengths
 from glmpatch.patches.scheduler.step import Step
 
-GRAPHS = range(64, 8193, 64)
-
-
-def settle(policy, seconds_for, context=0, steps=150):
-    """Runs four streams beside an endless prefill. Returns the last chunks."""
-    chunks = []
-    for _ in range(steps):
-        step = Step(4, 4, 1000, 0, context, 0)
-        chunks.append(policy.choose(step))
-        policy.observe(step._replace(prefill_tokens=chunks[-1]), seconds_for(chunks[-1]))
-    return set(chunks[-20:])
-
 
 def test_the_policies_import_no_vllm():
-    policies = ("admission", "chunks", "drafts")
-    modules = ", ".join(f"glmpatch.patches.scheduler.{name}" for name in policies)
+    modules = ", ".join(f"glmpatch.patches.scheduler.{name}" for name in ("admission", "drafts"))
     script = f"import sys, {modules}; assert not {{'vllm', 'torch'}} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
 
@@ -51,55 +37,6 @@ def test_only_a_step_that_was_queued_behind_another_is_timed():
     assert timer.completed(99) == ("after a pause", None)
 
 
-def test_the_chunk_fills_the_largest_graph_that_holds_the_target():
-    policy = ChunkPolicy(0.1, 8192, GRAPHS, ranks=8)
-    assert settle(policy, lambda chunk: 0.02 + chunk * 4e-5) == {1984 - 4}
-    assert settle(policy, lambda chunk: 0.02 + chunk * 6e-5, context=500_000) == {1280 - 4}
-    assert not policy.unreachable
-    assert policy.choose(Step(0, 0, 0, 0, 0, 0)) == 8192
-
-
-def test_a_sharded_chunk_is_found_beyond_smaller_ones_that_are_too_slow():
-    chunks = settle(
-        ChunkPolicy(0.1, 8192, GRAPHS, ranks=8), lambda n: 0.02 + n * (4e-5 if n >= 1024 else 3e-4)
-    )
-    assert chunks == {1984 - 4}
-
-
-@pytest.mark.parametrize(("target", "chunk"), [(0.1, 512 - 4), (0.5, 4736 - 4)])
-def test_a_chunk_with_no_graph_is_used_only_if_the_host_is_quick_enough(target, chunk):
-    policy = ChunkPolicy(target, 8192, range(64, 513, 64), ranks=8)
-    chunks = settle(policy, lambda n: max(0.02 + n * 1e-4, 0.4 * (n > 508)), steps=400)
-    assert chunks == {chunk}
-
-
-def test_small_chunks_are_tried_when_lone_prompts_have_shown_only_large_ones():
-    policy = ChunkPolicy(0.1, 8192, GRAPHS, ranks=8)
-    for size in (8192, 8192, 2048, 4096):
-        policy.observe(Step(0, 0, 0, size, 0, 0), 0.03 + size * 1e-4)
-    assert settle(policy, lambda chunk: 0.031 + chunk * 1e-4) == {640 - 4}
-
-
-def dearer_from_1024(tokens):
-    return 0.02 + tokens * (5e-5 if tokens < 1024 else 1e-4)
-
-
-@pytest.mark.parametrize("ranks", [1, 8])
-def test_the_chunk_stays_below_the_size_where_attention_changes_kernel(ranks):
-    policy = ChunkPolicy(0.1, 8192, GRAPHS, ranks)
-    assert settle(policy, lambda chunk: dearer_from_1024(chunk + 4)) == {960 - 4}
-
-
-@pytest.mark.parametrize(
-    ("seconds_for", "chunk"), [(dearer_from_1024, 960), (lambda n: 0.02 + n * 1e-4, 8192)]
-)
-def test_with_no_stream_only_a_faster_chunk_replaces_the_largest(seconds_for, chunk):
-    policy = ChunkPolicy(0.1, 8192, GRAPHS, ranks=1)
-    for size in (256, 512, 960, 8192) * 8:
-        policy.observe(Step(0, 0, 0, size, 0, 0), seconds_for(size))
-    assert policy.choose(Step(0, 0, 0, 0, 0, 0)) == chunk
-
-
 def test_an_aged_prompt_gives_way_again_once_it_has_caught_up():
     policy, long = AdmissionPolicy(), Prompt(0, 60_000, 0, 0, "long")
     both = [long, Prompt(0, 1024, 1, 1, "short")]
@@ -109,29 +46,12 @@ def test_an_aged_prompt_gives_way_again_once_it_has_caught_up():
     assert [policy.share(1024, both)["long"] for _ in range(3)] == [0, 0, 512]
 
 
-def test_prefill_advances_under_an_unreachable_target():
-    policy = ChunkPolicy(0.005, 8192, GRAPHS, ranks=8)
-    assert min(settle(policy, lambda chunk: 0.02 + chunk * 4e-5)) >= 128
-    assert policy.unreachable
-
-
 @pytest.mark.parametrize(
     ("longest", "requests", "lengths"),
     [(5, 64, [0, 1, 2, 3, 5]), (1, 64, [0, 1]), (7, 3, [1, 3, 7]), (3, 1, [3])],
 )
 def test_candidate_lengths(longest, requests, lengths):
     assert candidate_lengths(longest, requests) == lengths
-
-
-def test_the_queue_serves_priority_then_work_and_can_promote_the_oldest():
-    facts = {"old": (0, 900, 0), "short": (0, 10, 1), "mid": (0, 50, 2), "unimportant": (1, 1, 3)}
-    queue = ShortestFirstQueue(facts.get)
-    queue.prepend_requests(facts)
-    assert list(queue) == ["short", "mid", "old", "unimportant"]
-    assert [prompt.request for prompt in queue.front(10, 4)] == ["short", "old"]
-    queue.promoted = "old"
-    queue.remove_requests(["mid", "not there"])
-    assert [queue.pop_request() for _ in range(len(queue))] == ["old", "short", "unimportant"]
 
 
 @settings(derandomize=True, deadline=None, database=None)

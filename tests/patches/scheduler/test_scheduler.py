@@ -1,9 +1,7 @@
 """vLLM's real scheduler, steered, in front of a modelled GPU."""
 
-import itertools
 import os
 import random
-import statistics
 from collections import Counter
 
 import pytest
@@ -20,14 +18,13 @@ import glmpatch
 from bench.scheduler.agents import MAX_MODEL_LEN
 from bench.scheduler.simulation import Engine, build_config, only_patches
 from bench.scheduler.step_costs import DRAFT_S
-from bench.scheduler.workloads import ACCEPTANCE, Setting, Trace, score
-from glmpatch.errors import GlmpatchError
-from glmpatch.patches.scheduler import FIXED_COUNT, timed_chunks
+from bench.scheduler.workloads import ACCEPTANCE, Setting, Trace
+from glmpatch.patches.scheduler import FIXED_COUNT
 from glmpatch.patches.scheduler import adapter as scheduler
 from glmpatch.patches.scheduler import graphs as scheduler_graphs
 from support.scheduling import engine_with, steps
 
-ALL = ("timed_chunks", "short_first", "draft_length")
+ALL = ("short_first", "draft_length")
 LAUNCHERS_DEFAULT = {"setting": Setting(["draft_length"], drafts=7), "usual_drafts": 3}
 
 
@@ -95,39 +92,6 @@ def test_a_full_cache_preempts_and_still_finishes():
     assert {request.num_output_tokens for request in requests} == {600}
 
 
-@pytest.mark.parametrize("target_ms", [70, 250])
-def test_streams_hold_the_target_beside_a_long_prefill(monkeypatch, target_ms):
-    monkeypatch.setenv("GLMPATCH_ITL_MS", str(target_ms))
-    traces = [*(Trace(index / 1e3, 100, 700) for index in range(4)), Trace(1, 60_000, 1)]
-    engine_with("timed_chunks", drafts=2).run(traces)
-    assert 0.85 * target_ms < score(traces)["itl_p99_ms"] < 1.15 * target_ms
-
-
-def test_dense_steps_are_learned_apart_and_their_cure_is_named(monkeypatch, caplog):
-    monkeypatch.setenv("GLMPATCH_ITL_MS", "70")
-    monkeypatch.setattr(timed_chunks._logger, "handlers", [caplog.handler])
-    engine = engine_with("timed_chunks", dense=True)
-    stream = Trace(0, 100, 6000)
-    engine.add(stream)
-
-    def chunks_of(prompt_tokens):
-        engine.now += 0.001
-        request, chunks = engine.add(Trace(engine.now, prompt_tokens, 1)), []
-        while not request.is_finished():
-            chunks.append(engine.step().num_scheduled_tokens.get(request.request_id))
-        return list(filter(None, chunks))
-
-    for _ in range(3):
-        *_, last = (chunks_of(900) for _ in range(20))
-        start = len(stream.times)
-        chunks_of(30_000)
-    # Every dense step is too slow, so a short prompt takes only one.
-    assert last == [900]
-    assert "sparse_mla_force_mqa" in caplog.text
-    gaps = [b - a for a, b in itertools.pairwise(stream.times[start + 4 : -4])]
-    assert 0.06 < statistics.median(gaps) <= max(gaps) < 1.15 * 0.07
-
-
 def test_a_lone_prompt_gets_the_largest_chunk():
     engine = engine_with(*ALL)
     engine.add(Trace(0, 40_000, 1))
@@ -135,15 +99,13 @@ def test_a_lone_prompt_gets_the_largest_chunk():
 
 
 def test_steps_are_timed_from_completion_to_completion_on_a_delayed_pipeline(monkeypatch):
-    engine, seen = engine_with("timed_chunks", drafts=5), []
-    engine.seconds = lambda tokens, scored: 0.001 if tokens < 100 else 0.05
-    monkeypatch.setattr(engine._rng, "gauss", lambda mean, sigma: mean)
-    monkeypatch.setattr(engine.scheduler._chunks, "observe", lambda *facts: seen.append(facts))
-    engine.run([Trace(0, 100, 30), Trace(0.051, 1000, 1), Trace(60, 20_000, 1)])
-    assert {step.drafted_before for step, *_ in seen} == {0, 5}
-    for step, _, seconds in seen:
-        if step.decode_tokens + step.prefill_tokens >= 100:
-            assert seconds == pytest.approx(0.05 + DRAFT_S * step.drafted_before)
+    engine, seen = engine_with("draft_length", drafts=5, jitter=0), []
+    engine.seconds = lambda tokens, scored: 0.05
+    monkeypatch.setattr(engine.scheduler._drafts, "observe_time", lambda *facts: seen.append(facts))
+    engine.run([Trace(0, 100, 60), Trace(0.051, 1000, 1), Trace(60, 20_000, 1)])
+    assert len({step.drafted_before for step, _ in seen}) > 2
+    for step, seconds in seen:
+        assert seconds == pytest.approx(0.05 + DRAFT_S * step.drafted_before)
 
 
 @pytest.mark.parametrize("streams", [1, 16])
@@ -274,7 +236,7 @@ def test_the_draft_length_stays_fixed_where_the_workers_lack_a_graph(monkeypatch
 def test_without_mtp_the_draft_length_says_so_and_the_others_work():
     with only_patches(ALL):
         Engine(Setting())
-        assert [glmpatch.status()[name]["declined"] for name in ALL] == [[], [], ["MTP is off"]]
+        assert [glmpatch.status()[name]["declined"] for name in ALL] == [[], ["MTP is off"]]
 
 
 def test_only_vllms_own_offloading_leaves_the_patches_on(monkeypatch):
@@ -287,7 +249,7 @@ def test_only_vllms_own_offloading_leaves_the_patches_on(monkeypatch):
     assert scheduler.patch_obstacles(config) == dict.fromkeys(ALL, "a KV connector is on: lmcache")
     config.cache_config.kv_offloading_size = None
     config.kv_transfer_config.kv_connector = "NixlConnector"
-    assert "NixlConnector" in scheduler.patch_obstacles(config)["timed_chunks"]
+    assert "NixlConnector" in scheduler.patch_obstacles(config)["short_first"]
 
 
 def test_short_first_declines_priorities_with_a_threshold_and_neither_alone():
@@ -311,29 +273,15 @@ def test_with_no_patch_the_scheduler_is_stock():
     assert type(engine_with().scheduler) is AsyncScheduler
 
 
-@pytest.mark.parametrize("text", ["0", "-5", "nan", "inf", "50ms"])
-def test_a_bad_target_is_named_before_the_model_loads(monkeypatch, text):
-    monkeypatch.setenv("GLMPATCH_ITL_MS", text)
-    with pytest.raises(GlmpatchError, match="GLMPATCH_ITL_MS"), only_patches(["timed_chunks"]):
-        build_config(Setting())
-
-
-def test_an_unreachable_target_is_reported_once_and_reaches_the_metrics(monkeypatch, caplog):
-    monkeypatch.setenv("GLMPATCH_ITL_MS", "1.25")
-    monkeypatch.setattr(timed_chunks._logger, "handlers", [caplog.handler])
-    monkeypatch.setattr(timed_chunks._logger, "propagate", False)
+def test_the_decisions_reach_the_metrics():
     engine = engine_with(*ALL, drafts=3)
     start_streams(engine, 2)
-    long = engine.add(Trace(0, 60_000, 1))
-    steps(engine, 60)
-    assert long.num_computed_tokens >= 60 * 128
-    assert caplog.text.count("GLMPATCH_ITL_MS=1.25") == 1
-
+    engine.add(Trace(0, 60_000, 1))
+    steps(engine, 3)
     sent = MsgpackEncoder().encode(engine.scheduler.make_stats())
     stats = MsgpackDecoder(SchedulerStats).decode(sent)
     with only_patches(ALL):
         StatLoggerManager(engine.scheduler.vllm_config).record(stats, None)
     page = generate_latest().decode()
-    assert "glmpatch:target_unreachable 1.0" in page
     assert all(f"\nglmpatch:{name} " in page for name in ("chunk_tokens", "draft_length"))
     assert stats.num_kv_fetch_reqs_by_stage.keys().isdisjoint(["glmpatch:chunk_tokens"])

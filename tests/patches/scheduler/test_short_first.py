@@ -173,8 +173,7 @@ def test_client_priority_outranks_length_and_age():
     assert served == {urgent.request_id}
 
 
-@pytest.mark.parametrize("patches", [["short_first"], ["short_first", "timed_chunks"]])
-def test_an_evicted_conversation_is_loaded_back_and_then_passes(patches):
+def test_an_evicted_conversation_is_loaded_back_and_then_passes():
     history = tokens(1, 8000)
     calls = [Call(history, 4, 0), Call(tokens(2, 44_000), 4, 0, after=0)]
     calls += [
@@ -182,6 +181,6 @@ def test_an_evicted_conversation_is_loaded_back_and_then_passes(patches):
         Call(tokens(4, 20_000), 4, 0, after=1),
     ]
     options = {"chunk": 1024, "drafts": 3, "blocks": 700, "offload_gib": 0.1, "share": "0.75"}
-    ours, stock = (engine_with(*side, **options).serve(calls)[2] for side in (patches, []))
+    ours, stock = (side[2] for side in both_sides(calls, **options))
     assert ours.prefill_tokens == stock.prefill_tokens <= 1064
     assert ours.wait < stock.wait / 2
