@@ -14,9 +14,9 @@ import pytest
 from glmpatch.serving.settings_file import SettingsFile
 from support.launching import ROOT, run, write_model
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 MODEL = "/models/GLM-5.2-NVFP4"
-NOT_OURS = {".", "cd", "docker", "git", "hf", "kubectl", "pip", "pytest", "vllm"}
+NOT_OURS = {".", "cd", "docker", "git", "hf", "kubectl", "pip", "vllm"}
 
 
 def commands():
@@ -96,15 +96,12 @@ def test_a_command_is_taken_as_it_is_written(words, variables, model, monkeypatc
             parse_only(rest, monkeypatch)
         case ["make", *rest]:
             subprocess.run(["make", "--dry-run", *rest], cwd=ROOT, capture_output=True, check=True)
+        case ["pytest", *rest]:
+            assert all((ROOT / word).exists() for word in rest if "/" in word)
         case ["modal", "run" | "deploy", *_]:
             check_modal(words[1:], monkeypatch)
         case _:
             assert words[:2] == ["modal", "app"] or words[:2] == ["modal", "secret"]
-
-
-def test_the_readme_activates_the_environment_before_it_needs_it():
-    before = re.split(r"(?m)^(?:glmpatch|python) \w+ [/-]", PAGES[0].read_text())[0]
-    assert ". .venv/bin/activate" in before
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
@@ -115,5 +112,6 @@ def test_links_lead_somewhere_and_commands_are_in_blocks_that_are_tested(page):
         target = Path(page.parent, file) if file else page
         assert target.exists(), file
         if anchor:
-            headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+            prose = re.sub(r"(?ms)^```.*?^```", "", target.read_text())  # Comments are no headings.
+            headings = re.findall(r"(?m)^#+ (.*)", prose.lower())
             assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]

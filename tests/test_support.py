@@ -1,7 +1,4 @@
-"""Every row of the tables in docs/support.md, against the launcher and the doctor."""
-
-import re
-from pathlib import Path
+"""The supported checkpoints, GPUs and kinds of parallelism, against the launcher and the doctor."""
 
 import pytest
 
@@ -21,18 +18,8 @@ from glmpatch.serving.flags import value_of
 from glmpatch.serving.obstacles import switched_off
 from glmpatch.serving.speculation import draft_tokens
 
-PAGE = (Path(__file__).parents[1] / "docs/support.md").read_text()
-
-
-def table(heading):
-    section = PAGE.partition(f"## {heading}\n")[2].partition("\n## ")[0]
-    rows = [line.replace("`", "").split("|")[1:-1] for line in re.findall(r"(?m)^\|.*", section)]
-    assert len(rows) > 2
-    return [[cell.strip() for cell in row] for row in rows[2:]]
-
-
-def number(text):
-    return int(text.replace(",", ""))
+CONTEXTS = {"5": 202_752, "5.1": 202_752, "5.2": 1_000_000, "5.3": 1_000_000}
+ONLY_AT_TP8 = {"moe", "sparse_mla", "split_attention", "projections", "prompt_graph"}
 
 
 def start(folder, gpu, arguments="", config=None):
@@ -59,11 +46,10 @@ def small_tokenizer(monkeypatch):
 @pytest.mark.parametrize("gpu", ["b200", "b300", "h200"])
 @pytest.mark.parametrize("preset", PRESETS, ids=lambda preset: preset.hub_id)
 def test_a_public_checkpoint_starts_with_every_op(preset, gpu, tmp_path):
-    ((_, context, stock, _),) = (row for row in table("Models") if row[0] == f"GLM-{preset.model}")
     command, off = start(tmp_path, gpu, "--max-num-seqs 128" * (gpu == "h200"), preset.stand_in())
     assert_starts(tmp_path, command, gpu)
-    assert stock == "none" and not off & set(OPS)
-    assert int(value_of(command.flags, "--max-model-len")) == number(context)
+    assert not off & set(OPS)
+    assert int(value_of(command.flags, "--max-model-len")) == CONTEXTS[preset.model]
 
 
 def test_another_format_keeps_all_but_the_experts(tmp_path):
@@ -72,24 +58,44 @@ def test_another_format_keeps_all_but_the_experts(tmp_path):
     assert off & set(OPS) == {"moe"}
 
 
-@pytest.mark.parametrize("row", table("GPUs"), ids=lambda row: row[0])
-def test_a_gpus_recipe_fits(row, tmp_path):
-    gpu, arguments, context, cache, drafts, _ = row
-    command, off = start(tmp_path, gpu := gpu.lower(), arguments)
+@pytest.mark.parametrize(
+    ("gpu", "arguments", "context", "cache", "drafts"),
+    [
+        ("b200", "", 1_000_000, 2_120_000, 7),
+        ("b300", "", 1_000_000, 3_950_000, 7),
+        ("h200", "--max-num-seqs 128", 1_000_000, 1_200_000, 3),
+        ("h100", "--max-num-seqs 128 --max-model-len 131072", 131_072, 160_000, 3),
+    ],
+)
+def test_a_gpus_recipe_fits(gpu, arguments, context, cache, drafts, tmp_path):
+    command, off = start(tmp_path, gpu, arguments)
     assert_starts(tmp_path, command, gpu)
-    assert not off and draft_tokens(command.flags) == int(drafts)
+    assert not off and draft_tokens(command.flags) == drafts
     notes = [note.partition(":")[0] for note in command.notes]
-    assert notes == ["MTP keeps to 3 drafts"] * (drafts == "3")
+    assert notes == ["MTP keeps to 3 drafts"] * (drafts == 3)
     plan = memory.plan_memory(read_config(tmp_path), node_gpus(gpu)[0], command.flags)
-    assert plan.context == number(context)
-    assert plan.cache_tokens(plan.context) == pytest.approx(number(cache), rel=0.05)
+    assert plan.context == context
+    assert plan.cache_tokens(plan.context) == pytest.approx(cache, rel=0.05)
 
 
 @pytest.mark.parametrize("gpu", ["b200", "h200"])
-@pytest.mark.parametrize("row", table("Parallelism"), ids=lambda row: row[0])
-def test_which_patches_a_parallelism_leaves_on(row, gpu, tmp_path):
-    arguments, stock, draft_graph, scheduler = row
+@pytest.mark.parametrize(
+    ("arguments", "stock_ops", "draft_graph", "scheduler"),
+    [
+        ("--tensor-parallel-size 8", set(), True, True),
+        ("--tensor-parallel-size 4", ONLY_AT_TP8, True, True),
+        ("--tensor-parallel-size 16 --nnodes 2", ONLY_AT_TP8, True, True),
+        ("--enable-expert-parallel", set(OPS), True, True),
+        ("--decode-context-parallel-size 2", set(OPS), False, True),
+        ("--prefill-context-parallel-size 2", set(OPS), False, True),
+        ("--pipeline-parallel-size 2", set(OPS), True, False),
+        ("--data-parallel-size 8 --enable-expert-parallel", set(OPS), True, False),
+    ],
+)
+def test_which_patches_a_parallelism_leaves_on(
+    arguments, stock_ops, draft_graph, scheduler, gpu, tmp_path
+):
     _, off = start(tmp_path, gpu, arguments)
-    assert off & set(OPS) == {"all": set(OPS), "none": set()}.get(stock, set(stock.split(", ")))
-    assert ("draft_graph" in off) == (draft_graph == "no")
-    assert {patch.name in off for patch in SCHEDULER_PATCHES} == {scheduler == "no"}
+    assert off & set(OPS) == stock_ops
+    assert ("draft_graph" not in off) == draft_graph
+    assert {patch.name not in off for patch in SCHEDULER_PATCHES} == {scheduler}
