@@ -9,6 +9,7 @@ from glmpatch.patches.records import (
     PADDING,
 )
 from glmpatch.patches.scheduler import SCHEDULER_PATCHES
+from glmpatch.patches.start_check import START_CHECK
 from glmpatch.patches.step_graph import STEP_GRAPH
 from glmpatch.patches.token_cache import TOKEN_CACHE
 from glmpatch.patching.record import Patch
@@ -21,5 +22,6 @@ KERNEL_PATCHES = (
     DRAFT_GRAPH,
     PADDING,
     STEP_GRAPH,
+    START_CHECK,
 )
 PATCHES: tuple[Patch, ...] = (*KERNEL_PATCHES, *SCHEDULER_PATCHES, TOKEN_CACHE)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from glmpatch.patching import builtin, receipts
 from glmpatch.patching.patcher import Patcher
@@ -64,6 +65,23 @@ def deactivate() -> None:
 def is_applied(name: str) -> bool:
     """Whether that patch is on in this process and has passed its checks."""
     return _state(name) == "applied"
+
+
+def bypass(*names: str) -> None:
+    """Stops calling these patches' wrappers. What they have already changed stays."""
+    assert _patcher
+    _patcher.bypass(_patcher.bypassed.union(names))
+
+
+@contextmanager
+def bypassed(names: Sequence[str]) -> Iterator[None]:
+    assert _patcher
+    before = _patcher.bypassed
+    bypass(*names)
+    try:
+        yield
+    finally:
+        _patcher.bypass(before)
 
 
 def status() -> dict[str, dict[str, Any]]:

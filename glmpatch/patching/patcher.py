@@ -20,12 +20,8 @@ class Patcher:
         self.patches = tuple(patches)
         self.state = "pending"
         self._required = required
-        self._replacements: dict[str, dict[str, list[str]]] = {}
-        # Patches may share a target with its replacement, which then wraps once.
-        for target in dict.fromkeys(target for patch in patches for target in patch.targets):
-            if target.replacement:
-                of_module = self._replacements.setdefault(target.module, {})
-                of_module.setdefault(target.attribute, []).append(target.replacement)
+        self.bypassed: frozenset[str] = frozenset()
+        self._replacements = _replacements(patches)
         self._wrappings: dict[tuple[str, str], Wrapping] = {}
         self._hook = ImportHook({"vllm", *self._replacements}, self._import)
 
@@ -40,6 +36,13 @@ class Patcher:
         while self._wrappings:
             self._wrappings.popitem()[1].undo()
         self.state = "off"
+
+    def bypass(self, names: frozenset[str]) -> None:
+        """Leaves out the wrappers of these patches, and of no others."""
+        self.bypassed = names
+        kept = _replacements([patch for patch in self.patches if patch.name not in names])
+        for (module, attribute), wrapping in self._wrappings.items():
+            wrapping.use(kept.get(module, {}).get(attribute, []))
 
     def target_state(self, target: Target) -> str:
         wrapping = self._wrappings.get((target.module, target.attribute))
@@ -75,3 +78,13 @@ class Patcher:
     def _wrap(self, module: ModuleType) -> None:
         for attribute, replacements in self._replacements.get(module.__name__, {}).items():
             self._wrappings[module.__name__, attribute] = Wrapping(module, attribute, replacements)
+
+
+def _replacements(patches: Sequence[Patch]) -> dict[str, dict[str, list[str]]]:
+    """By module and attribute. Patches may share one, which then wraps once."""
+    found: dict[str, dict[str, list[str]]] = {}
+    for target in dict.fromkeys(target for patch in patches for target in patch.targets):
+        if target.replacement:
+            of_module = found.setdefault(target.module, {})
+            of_module.setdefault(target.attribute, []).append(target.replacement)
+    return found

@@ -6,7 +6,8 @@ import functools
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from types import ModuleType
 
 TYPE_CHECKING = False
@@ -49,6 +50,11 @@ class Wrapping:
         self._package = module.__name__.partition(".")[0]
         self._rebind_copies(self._stored, self._installed)
 
+    def use(self, replacements: Sequence[str]) -> None:
+        """From the next call on."""
+        if replacements != self._replacements:
+            self._replacements, self._call = replacements, self._first_call
+
     def undo(self) -> None:
         # Whoever still holds the stand-in, or has wrapped it in turn, now gets the original.
         self._call = self._original
@@ -75,6 +81,20 @@ class Wrapping:
                 # Plain attribute access would make a lazy module load.
                 names = object.__getattribute__(module, "__dict__")
                 names.update({name: new for name, value in list(names.items()) if value is old})
+
+
+@contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Sets an attribute of an instance or a module for a while."""
+    before = dict(vars(owner))
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if name in before:
+            setattr(owner, name, before[name])
+        else:
+            delattr(owner, name)
 
 
 def _take_apart(stored: Any) -> tuple[Any, Callable[[Any], object]]:

@@ -20,19 +20,7 @@ from vllm.v1.worker.gpu.input_batch import combine_sampled_and_draft_tokens, pre
 from vllm.v1.worker.gpu.model_runner import BatchReqState
 
 from glmpatch.patches.step_graph import sampling
-
-
-@contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    before = dict(vars(owner))
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        if name in before:
-            setattr(owner, name, before[name])
-        else:
-            delattr(owner, name)
+from glmpatch.patching.wrapping import replaced
 
 
 class Mirrors:
@@ -50,7 +38,7 @@ class Mirrors:
         self.refresh()
         with ExitStack() as stack:
             for source, copy in self._pairs:
-                stack.enter_context(_replaced(source, "gpu", copy))
+                stack.enter_context(replaced(source, "gpu", copy))
             yield
 
 
@@ -177,7 +165,7 @@ class Capture:
             stack.enter_context(runner.draft_context())
             for manager in (draft.prefill_cudagraph_manager, draft.decode_cudagraph_manager):
                 pause = partial(_replay_between, manager.run_fullgraph)
-                stack.enter_context(_replaced(manager, "run_fullgraph", pause))
+                stack.enter_context(replaced(manager, "run_fullgraph", pause))
             return draft.propose(
                 *(batch, inputs.metadata, None, hidden, None, *outcome),
                 *(states.last_sampled_tokens, states.next_prefill_tokens),

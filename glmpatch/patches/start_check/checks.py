@@ -1,0 +1,60 @@
+"""The patches that are checked, each with its script and the way to stock's path."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.v1.worker import workspace
+
+from glmpatch.patches.start_check import scripts
+from glmpatch.patching.wrapping import replaced
+
+
+@dataclass(frozen=True)
+class Check:
+    """Stock's path is that with the patch's wrappers bypassed.
+
+    Attributes:
+        without_graphs: For a patch whose work vLLM's own graphs hold: takes the runner, and keeps
+            it out of those. Only another start can withdraw such a patch.
+        same_kernels: Whether the model's bits are stock's, so that rounding excuses nothing.
+    """
+
+    patch: str
+    script: scripts.Script
+    without_graphs: Callable[[Any], AbstractContextManager[None]] | None = None
+    same_kernels: bool = False
+
+
+@contextmanager
+def _eager_first_draft(runner: Any) -> Iterator[None]:
+    # Stock's experts may need more scratch space than was locked, and graphs point into that.
+    scratch = copy.copy(workspace.current_workspace_manager())
+    scratch._current_workspaces = list(scratch._current_workspaces)
+    scratch.unlock()
+    with (
+        replaced(workspace, "_manager", scratch),
+        replaced(runner.speculator.prefill_cudagraph_manager, "_graphs_captured", False),
+    ):
+        yield
+
+
+@contextmanager
+def _eager_later_drafts(runner: Any) -> Iterator[None]:
+    with (
+        replaced(runner.speculator, "supports_decode_metadata_update", False),
+        replaced(runner.speculator.decode_cudagraph_manager, "_graphs_captured", False),
+    ):
+        yield
+
+
+CHECKS = (
+    Check("draft_rows", scripts.each_length, _eager_first_draft),
+    Check("draft_graph", scripts.each_length, _eager_later_drafts),
+    Check("padding", scripts.padded),
+    Check("prompt_graph", scripts.prompts),
+    Check("step_graph", scripts.repeated, same_kernels=True),
+)
+"""Each runs with those before it on and those after it off, so put a patch after what it replays."""
