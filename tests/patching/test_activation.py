@@ -9,7 +9,7 @@ from vllm.utils import cache, counter, math_utils
 from vllm.v1 import kv_cache_interface
 
 import glmpatch
-from glmpatch.patching import is_applied, receipts
+from glmpatch.patching import bypass, bypassed, is_applied, receipts
 from glmpatch.patching.activation import activate
 from glmpatch.patching.checks import IncompatibleVllmError
 from glmpatch.patching.record import Target
@@ -39,6 +39,19 @@ def test_patches_of_one_target_wrap_in_order():
 def test_a_replacement_that_patches_share_wraps_once():
     activate([ADD, replace(ADD, name="also")])
     assert math_utils.cdiv(7, 2) == 5
+
+
+def test_a_patch_is_bypassed_for_a_while_or_for_good():
+    activate([ADD, DOUBLE, replace(DOUBLE, name="also")])
+    with bypassed(["add", "double"]):
+        assert math_utils.cdiv(7, 2) == 4 * 2
+        with bypassed(["also"]):
+            assert math_utils.cdiv(7, 2) == 4
+    assert math_utils.cdiv(7, 2) == (4 + 1) * 2
+    bypass("add")
+    with bypassed(["add"]):
+        pass
+    assert math_utils.cdiv(7, 2) == 4 * 2
 
 
 def test_a_second_activation_changes_nothing():

@@ -61,4 +61,4 @@ def require_replays(receipts):
         lengths = receipt["patches"]["draft_length"]
         say(f"rank {receipt['rank']} has {lengths['notes']}")
         assert not lengths["declined"], lengths
-        assert set(map(int, lengths["notes"]["full_graphs_up_to_requests"])) == {0, 1, 2, 3, 5, 7}
+        assert set(map(int, lengths["notes"]["full_graphs_up_to_requests"])) == {0, 1, 3, 5, 7}

@@ -35,7 +35,7 @@ SETTINGS = {
 }
 
 # In place of the policy's choices, which rest on timings.
-LENGTHS = [3] * 6 + [7] * 5 + [1] * 4 + [0] * 2 + [5] * 4 + [2] * 3 + [3, 7, 7, 3, 0]
+LENGTHS = [3] * 6 + [7] * 5 + [1] * 4 + [0] * 2 + [5] * 4 + [3, 7, 7, 3, 0]
 
 
 def answers(llm):

@@ -11,7 +11,7 @@ from vllm.models.deepseek_v32.attention import DeepseekV32Attention
 
 from glmpatch.ops.adoption import Declined, Slot, require
 from glmpatch.ops.prompt_graph.adapter import NAME, STATE, Step, by_token, longest_context
-from glmpatch.patching import receipts
+from glmpatch.patching import blame, receipts
 from glmpatch_kernels.prompt_attention.config import PromptConfig
 from glmpatch_kernels.prompt_attention.layout import Rows
 from glmpatch_kernels.sparse_mla.layout import PAGE
@@ -40,7 +40,8 @@ class _ModelGraphs:
         tokens = len(inputs["positions"])
         if config := self._choices[tokens]:
             self.longest[tokens] = longest_context(self._indexer, tokens, config)
-            self.run(config, **inputs)
+            with blame.on(NAME, "capturing its graphs"):
+                self.run(config, **inputs)
 
     def _forward(self, config: PromptConfig, **inputs: Any) -> Any:
         tokens, buffers = len(inputs["positions"]), self._buffers

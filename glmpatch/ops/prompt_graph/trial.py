@@ -1,10 +1,10 @@
 """A layer's indexer and attention in steps with prompt tokens.
 
-Ours are timed in a graph. Stock's leave the graph, so their time is the host's if that is longer.
+Ours are timed in a graph. Stock's leave the graph, and the host launches them while the GPU runs
+the layer's experts. So they cost their kernels' time, or the host's beyond that of the experts.
 """
 
 import statistics
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
@@ -15,12 +15,13 @@ import torch
 from vllm.forward_context import set_forward_context
 from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
 
+from glmpatch.ops.adoption import random_input
 from glmpatch.ops.attention_layers import row_bytes
 from glmpatch.ops.choices import Choices
 from glmpatch.ops.prompt_graph import adapter
 from glmpatch.ops.testbed.compiling import Compiler, Rehearsal, arch
 from glmpatch.ops.testbed.engine import Layers
-from glmpatch.ops.testbed.timing import graph_time_us
+from glmpatch.ops.testbed.timing import eager_times_us, graph_time_us
 from glmpatch.ops.testbed.trial import KernelTrial
 from glmpatch.plan import Config, Shape
 from glmpatch_kernels.checking import worst_row_error
@@ -33,17 +34,25 @@ from glmpatch_kernels.sparse_mla import layout as mla
 
 _STREAMS = [(4096, cases.DECODE)] * 4
 _CACHED, _SYSTEM_PROMPT, _LONGEST_PROMPT, _LONGEST_TURN = 32_768, 128, 1536, 1024
-_PAGES = (_CACHED + _LONGEST_TURN) // mla.PAGE
+# The indexer of the largest graph has room for this context.
+_LONG, _MAX_LONG_STREAMS = 49_152, 64
+_PAGES = 8 * _LONG // mla.PAGE
 _CHECKED_ROWS = 24
-_EAGER_ROUNDS = 5
 
 
 def _steps(tokens: int) -> list[list[cases.Request]]:
-    """Beside four streams: short prompts and, at sizes that stock does not shard, a cached turn."""
-    new = tokens - sum(count for _, count in _STREAMS)
+    """Short prompts beside four streams, and beside many long ones. At sizes that stock does not
+    shard, also a cached turn."""
+    long = [(_LONG - cases.DECODE, cases.DECODE)] * min(tokens // 8, _MAX_LONG_STREAMS)
+    turn = [*_STREAMS, (_CACHED, tokens - cases.DECODE * len(_STREAMS))]
+    steps = [_with_prompts(streams, tokens) for streams in (_STREAMS, long)]
+    return [*steps, turn] if tokens <= _LONGEST_TURN else steps
+
+
+def _with_prompts(streams: list[cases.Request], tokens: int) -> list[cases.Request]:
+    new = tokens - cases.DECODE * len(streams)
     first = min(new, _LONGEST_PROMPT)
-    prompts = [(_SYSTEM_PROMPT, new - first)] * (new > first) + [(0, first)]
-    return [_STREAMS + prompts, *[[*_STREAMS, (_CACHED, new)]] * (tokens <= _LONGEST_TURN)]
+    return [*streams, *[(_SYSTEM_PROMPT, new - first)] * (new > first), (0, first)]
 
 
 class PromptGraphTrial(KernelTrial):
@@ -54,12 +63,13 @@ class PromptGraphTrial(KernelTrial):
         self._group = layers.attention[2:6]  # One indexer's layers.
         first = self._group[0]
         adapter.require_covered(first)
-        self._row, pages = row_bytes(first), (len(_STREAMS) + 2) * _PAGES
-        rows = mla_cases.random_rows(pages * mla.PAGE, self._row, "cuda")
-        self._caches = dict.fromkeys(self._group, rows.view(pages, mla.PAGE, self._row))
-        index_pages = index_cases.random_pages(pages, mqa_logits_use_mx_scales(), "cuda")
+        self._row = row_bytes(first)
+        rows = mla_cases.random_rows(_PAGES * mla.PAGE, self._row, "cuda")
+        self._caches = dict.fromkeys(self._group, rows.view(_PAGES, mla.PAGE, self._row))
+        index_pages = index_cases.random_pages(_PAGES, mqa_logits_use_mx_scales(), "cuda")
         self._caches[first.indexer.k_cache] = index_pages
-        self._page_table = torch.randperm(pages, device="cuda").int().view(-1, _PAGES)
+        orders = torch.rand(_MAX_LONG_STREAMS + 2, _PAGES, device="cuda").argsort()
+        self._page_table = orders[:, : _LONG // mla.PAGE].int().contiguous()
 
     @staticmethod
     def candidates(tokens: int) -> list[Config]:
@@ -87,11 +97,15 @@ class PromptGraphTrial(KernelTrial):
         return torch.tensor(errors).max().item()
 
     def time_us(self, tokens: int, config: Config | None) -> float:
-        times = []
+        times, hidden_us = [], 0.0 if config else self._experts_us(tokens)
         for requests in _steps(tokens):
             with self._step(requests, config) as (_, tensors):
                 calls = [partial(each._sparse_indexer_and_attn, *tensors) for each in self._group]
-                times.append(graph_time_us(calls) if config else _eager_time_us(calls))
+                if config:
+                    times.append(graph_time_us(calls))
+                else:
+                    host_us, gpu_us = eager_times_us(calls)
+                    times.append(max(gpu_us, host_us - hidden_us))
         return statistics.mean(times)
 
     def states(self, choices: Choices[PromptConfig]) -> dict[Any, Choices[PromptConfig]]:
@@ -99,6 +113,11 @@ class PromptGraphTrial(KernelTrial):
 
     def least_bytes(self, tokens: int) -> float:
         return len(_STREAMS) * self._layers.shape.index_topk * self._row
+
+    def _experts_us(self, tokens: int) -> float:
+        block = self._layers.decoder[-1].mlp
+        with set_forward_context(None, self._layers.runner.vllm_config, tokens):
+            return graph_time_us([partial(block, random_input(tokens, block.gate.weight))])
 
     @contextmanager
     def _step(
@@ -143,15 +162,3 @@ def _random_tensors(layer: Any, positions: torch.Tensor) -> tuple[Any, ...]:
         *(positions, normal(layer.q_lora_rank), q_nope, q_pe, index_query, None, index_weights),
         *(normal(mla.LATENT), normal(mla.ROPE), ql_nope, mqa_q, normal(mla.HEADS * layout.VALUE)),
     )
-
-
-def _eager_time_us(calls: list[partial[None]]) -> float:
-    times = []
-    for _ in range(_EAGER_ROUNDS):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for call in calls:
-            call()
-        torch.cuda.synchronize()
-        times.append((time.perf_counter() - start) * 1e6 / len(calls))
-    return min(times)

@@ -1,14 +1,16 @@
-"""Timing in a CUDA graph."""
+"""Timing in a CUDA graph, and outside one."""
 
 import contextlib
 import functools
 import statistics
+import time
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
 _SAMPLES = 7
 _SAMPLE_US = 1000.0
+_HOLD_CYCLES = 40_000_000  # about 20 ms
 _LEAST_L2_BYTES = 2**26
 
 
@@ -78,6 +80,23 @@ def graph_time_us(calls: Sequence[Callable[[], object]], warm_up: int = 1) -> fl
         times = max(1, round(_SAMPLE_US / first))
         samples = _SAMPLES if first < 3 * _SAMPLE_US else 3
         return statistics.median(replay_us(times) for _ in range(samples)) / len(calls)
+
+
+def eager_times_us(calls: Sequence[Callable[[], object]]) -> tuple[float, float]:
+    """The host's time for one of `calls`, and the GPU's if it never has to wait for the host."""
+    host, gpu = [], []
+    for _ in range(_SAMPLES):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(_HOLD_CYCLES)
+        start.record()
+        began = time.perf_counter()
+        for call in calls:
+            call()
+        host.append((time.perf_counter() - began) * 1e6)
+        end.record()
+        end.synchronize()
+        gpu.append(start.elapsed_time(end) * 1e3)
+    return min(host) / len(calls), min(gpu) / len(calls)
 
 
 def _slowest(time_us: float) -> float:

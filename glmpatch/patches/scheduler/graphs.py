@@ -9,7 +9,7 @@ from typing import Any
 
 from glmpatch.patches.scheduler import FIXED_COUNT, lengths
 from glmpatch.patches.scheduler.obstacles import first_obstacle, steering_obstacle
-from glmpatch.patching import receipts, settings
+from glmpatch.patching import blame, receipts, settings
 
 # What the workers found after their capture, by the engine's `instance_id`.
 _missing_graphs: dict[str, str] = {}
@@ -72,17 +72,40 @@ def capture_every_length(original: Callable[[Any, int], dict[int, int]]) -> Call
 
 
 def skip_unused_drafts(original: Callable[..., None]) -> Callable[..., None]:
-    """vLLM would capture the later drafts of every length at every batch size."""
+    """vLLM would capture every length at every batch size."""
 
-    def capture(manager: Any, *args: Any, **kwargs: Any) -> None:
-        if draft_lengths(manager.vllm_config):
-            limits = _limits(manager.vllm_config)
-            for shapes in manager._capture_descs.values():
-                sizes = [shape.num_tokens for shape in shapes]
-                shapes[:] = [shape for shape in shapes if _is_reached(shape, sizes, limits)]
-        original(manager, *args, **kwargs)
+    def capture(manager: Any, create_forward: Any, *args: Any, **kwargs: Any) -> None:
+        config = manager.vllm_config
+        if not draft_lengths(config):
+            return original(manager, create_forward, *args, **kwargs)
+        # The manager of the later drafts has one token a request, whatever the length.
+        unused = _pad_further(manager) if manager.decode_query_len > 1 else set()
+        limits = _limits(config)
+        for shapes in manager._capture_descs.values():
+            sizes = [shape.num_tokens for shape in shapes]
+            shapes[:] = [s for s in shapes if s not in unused and _is_reached(s, sizes, limits)]
+
+        def create_blamed(shape: Any) -> Callable[[Any], None]:
+            forward, tokens = create_forward(shape), shape.uniform_token_count
+            if tokens and getattr(shape, "num_speculative_tokens", tokens - 1) != _usual(config):
+                return blame.on("draft_length", "capturing its graphs")(forward)
+            return forward
+
+        original(manager, create_blamed, *args, **kwargs)
 
     return capture
+
+
+def _pad_further(manager: Any) -> set[Any]:
+    """Has the launcher's other lengths pad to their few sizes. Returns the graphs left unused."""
+    default, unused = default_length(manager.vllm_config), set()
+    for (tokens, *_), by_requests in manager._decode_descs.items():
+        if default and tokens - 1 != default:
+            before, last = list(by_requests), len(by_requests) - 1
+            sizes = [*(n for n in lengths.GRAPH_REQUESTS[tokens - 1] if n < last), last]
+            by_requests[:] = [before[min(n for n in sizes if n >= at)] for at in range(last + 1)]
+            unused |= set(before) - set(by_requests)
+    return unused
 
 
 def _is_reached(shape: Any, sizes: list[int], limits: dict[int, int]) -> bool:

@@ -13,8 +13,16 @@ LONGEST = 7
 """Of the launcher's default."""
 
 _EVERY_BATCH = 2**30
-# Each length costs a graph for each batch size. Beyond these, the usual length does about as well.
-_MOST_REQUESTS = {0: 16, 1: 64, 2: 16, 5: 64, 7: 64}
+GRAPH_REQUESTS = {
+    0: (1, 2, 4, 8, 16),
+    1: (1, 2, 4, 8, 16, 32, 64),
+    5: (1, 2, 3, 4, 6, 8, 12, 16),
+    7: (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64),
+}
+"""The batches that get a graph at the launcher's other lengths.
+
+Each graph costs start-up time and cache. In larger batches the default length does about as well.
+"""
 
 
 def table_of(usual: int, lengths: list[int]) -> list[tuple[int, int, int]]:
@@ -33,6 +41,8 @@ def usual_length(table: Any) -> int | None:
 
 def most_requests(longest: int, usual: int, seats: int) -> dict[int, int]:
     """For each length, the largest batch that gets graphs. A user's own count is not limited."""
-    limits = {} if usual == longest else _MOST_REQUESTS | {usual: seats}
+    if usual == longest:
+        return dict.fromkeys(candidate_lengths(longest, seats), seats)
+    limits = {length: sizes[-1] for length, sizes in GRAPH_REQUESTS.items()} | {usual: seats}
     lengths = candidate_lengths(longest, seats, usual)
-    return {length: min(limits.get(length, seats), seats) for length in lengths}
+    return {length: min(limits[length], seats) for length in lengths if length in limits}

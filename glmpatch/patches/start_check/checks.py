@@ -57,4 +57,4 @@ CHECKS = (
     Check("prompt_graph", scripts.prompts),
     Check("step_graph", scripts.repeated, same_kernels=True),
 )
-"""Each runs with those before it on and those after it off, so put a patch after what it replays."""
+"""Each runs with the earlier ones on and the later ones off. A patch follows what it replays."""

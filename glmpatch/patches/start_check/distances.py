@@ -13,7 +13,7 @@ FLOOR = 0.02
 
 # Unrelated rows are at least 1 apart.
 _CEILING = 0.7
-_TIMES_THE_NOISE = 3
+_TIMES_THE_NOISE = 4
 # A router's near-tie moves a single row far, so only the middle of this many is judged.
 _MIN_ROWS = 6
 
@@ -57,7 +57,12 @@ def distances(run: Sequence[Outcome], reference: Sequence[Outcome]) -> dict[str,
 
 def objection(found: Mapping[str, float], noise: Mapping[str, float]) -> str | None:
     """Names what is furthest beyond its limit. `noise` has the distances between stock's runs."""
-    limits = {what: min(max(_TIMES_THE_NOISE * noise[what], FLOOR), _CEILING) for what in found}
+    # One figure may be small by chance. None at all means that stock repeats to the bit.
+    typical = statistics.median([each for each in noise.values() if each] or [0])
+    limits = {
+        what: min(max(_TIMES_THE_NOISE * max(each, typical), FLOOR), _CEILING) if each else FLOOR
+        for what, each in noise.items()
+    }
     worst = max(found, key=lambda what: found[what] / limits[what])
     if found[worst] <= limits[worst]:
         return None

@@ -9,19 +9,21 @@ import torch
 from vllm.config import CUDAGraphMode
 from vllm.distributed.parallel_state import graph_capture
 
+from glmpatch.patches.scheduler.graphs import default_length
 from glmpatch.patches.step_graph import sampling
 from glmpatch.patches.step_graph.capture import Capture, Graph, Mirrors, StepGraphs
 
 # With more, a step takes the GPU longer than stock's takes the host.
-MOST_REQUESTS = 16
-_MOST_FOR_OTHER_LENGTHS = 8  # than the usual one: each costs start-up time
+_MAX_REQUESTS = 16
+_MAX_AT_OTHER_LENGTHS = 8  # than the default one: each costs start-up time
 
 
-def _shapes(runner: Any) -> list[tuple[int, int]]:
+def shapes_of(config: Any) -> list[tuple[int, int]]:
     """(Requests, tokens of each) of the steps with drafts, the largest first."""
-    most = runner.vllm_config.get_decode_cudagraph_query_lens(runner.decode_query_len)
-    usual = max(most, key=lambda each: (most[each], each))
-    limits = dict.fromkeys(most, _MOST_FOR_OTHER_LENGTHS) | {usual: MOST_REQUESTS}
+    longest = config.num_speculative_tokens
+    most = config.get_decode_cudagraph_query_lens(1 + longest)
+    default = 1 + (default_length(config) or longest)
+    limits = dict.fromkeys(most, _MAX_AT_OTHER_LENGTHS) | {default: _MAX_REQUESTS}
     shapes = [
         (n + 1, each) for each in most if each > 1 for n in range(min(most[each], limits[each]))
     ]
@@ -40,7 +42,7 @@ class Steps:
         )
         capture = Capture(runner, [self._blocks, self._settings])
         with graph_capture(runner.device):
-            captured = ((shape, capture.step(*shape)) for shape in _shapes(runner))
+            captured = ((shape, capture.step(*shape)) for shape in shapes_of(runner.vllm_config))
             self.by_shape = {shape: graphs for shape, graphs in captured if graphs}
             torch.accelerator.synchronize()
         self._last: Any = None

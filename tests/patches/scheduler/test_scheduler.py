@@ -161,14 +161,7 @@ def test_without_the_patch_the_default_is_three():
 def test_only_the_usual_length_gets_graphs_for_every_seat():
     with only_patches(["draft_length"]):
         config = build_config(**LAUNCHERS_DEFAULT, max_num_seqs=256)
-        assert config.get_decode_cudagraph_query_lens(8) == {
-            1: 16,
-            2: 64,
-            3: 16,
-            4: 256,
-            6: 64,
-            8: 64,
-        }
+        assert config.get_decode_cudagraph_query_lens(8) == {1: 16, 2: 64, 4: 256, 6: 16, 8: 64}
 
 
 def test_a_users_own_table_of_lengths_wins():
