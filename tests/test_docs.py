@@ -115,3 +115,16 @@ def test_links_lead_somewhere_and_commands_are_in_blocks_that_are_tested(page):
             prose = re.sub(r"(?ms)^```.*?^```", "", target.read_text())  # Comments are no headings.
             headings = re.findall(r"(?m)^#+ (.*)", prose.lower())
             assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
+def test_the_pages_that_code_and_configs_name_exist():
+    folders = ("glmpatch", "kernels", "bench", "tests", "deploy")
+    files = [*ROOT.glob("*.py"), *ROOT.glob("submission/*.*")]
+    files += [path for folder in folders for path in (ROOT / folder).rglob("*.*")]
+    named = {
+        (str(path.relative_to(ROOT)), page)
+        for path in files
+        if path.suffix in (".py", ".sh", ".yaml")
+        for page in re.findall(r"\bdocs/[\w-]+\.md", path.read_text())
+    }
+    assert named and not {(file, page) for file, page in named if not (ROOT / page).exists()}
