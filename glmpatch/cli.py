@@ -23,7 +23,7 @@ _COMMANDS = {
 }
 # These pass words on to vLLM, so each module's main(argv) -> exit code reads them itself.
 _PROGRAMS = {
-    "serve": ("glmpatch.serving.serve", "serve a checkpoint"),
+    "serve": ("glmpatch.serving.launcher", "serve a checkpoint"),
     "verify": ("glmpatch.evaluation.gate.command", "check a server's answers against stock's"),
     "bench": ("glmpatch.evaluation.benchmark.command", "measure a server"),
     "optimize": ("glmpatch.evaluation.benchmark.optimize", "find the best settings for this node"),

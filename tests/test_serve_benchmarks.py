@@ -12,9 +12,8 @@ import pytest
 from bench import host, serve, serve_sides
 from glmpatch.checkpoint import configs, generated
 from glmpatch.errors import GlmpatchError
-from glmpatch.serving.arguments import preview_command
-from glmpatch.serving.flags import value_of
 from support import served_by_launcher
+from support.configuring import resolved, value
 from support.openai_server import serving
 
 GIB = 2**30
@@ -70,11 +69,11 @@ def test_only_the_cases_own_steps_are_counted(name, tokens, counts):
 def test_the_launcher_keeps_its_defaults_under_the_benchmarks_arguments(tmp_path):
     generated.write_folder(tmp_path, configs.model_config("rank"))
     words = serve_sides.server_args("ServingWorker", serve.GRAPHS, hopper=True)
-    flags = preview_command(tmp_path, [*words, *serve.FORCED_MQA.args]).flags
-    speculation = json.loads(value_of(flags, "--speculative-config"))
+    config = resolved(tmp_path, [*words, *serve.FORCED_MQA.args], GLMPATCH="off")
+    speculation = json.loads(value(config, "--speculative-config"))
     assert (speculation["method"], speculation["num_speculative_tokens"]) == ("mtp", 3)
     assert 1 + sum(speculation["synthetic_acceptance_rates"]) == pytest.approx(2.99)
-    chunk = int(value_of(flags, "--max-num-batched-tokens"))
+    chunk = int(value(config, "--max-num-batched-tokens"))
     assert chunk == max(serve.GRAPHS["prefill_cudagraph_capture_token_sizes"])
 
 

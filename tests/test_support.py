@@ -10,28 +10,24 @@ from glmpatch.ops import OPS
 from glmpatch.patches import PATCHES
 from glmpatch.patches.scheduler import SCHEDULER_PATCHES
 from glmpatch.serving import memory
-from glmpatch.serving.arguments import preview_command
 from glmpatch.serving.doctor.checks import examine_model
 from glmpatch.serving.doctor.machine import node_gpus
-from glmpatch.serving.draft_lengths import with_draft_lengths
-from glmpatch.serving.flags import value_of
-from glmpatch.serving.obstacles import switched_off
-from glmpatch.serving.speculation import draft_tokens
+from support.configuring import resolved, value
 
 CONTEXTS = {"5": 202_752, "5.1": 202_752, "5.2": 1_000_000, "5.3": 1_000_000}
+EVERY_PATCH = [patch.name for patch in PATCHES if patch.name != "draft_length"]
 ONLY_AT_TP8 = {"moe", "sparse_mla", "split_attention", "projections", "prompt_graph"}
 
 
 def start(folder, gpu, arguments="", config=None):
     """The launcher's command for the whole model, and the patches that it switches off."""
     generated.write_folder(folder, config or configs.model_config("full"))
-    command = preview_command(folder, arguments.split(), gpus := node_gpus(gpu))
-    command = with_draft_lengths(command, gpus, {})
-    return command, set(switched_off(command, [patch.name for patch in PATCHES], gpus, {}))
+    command = resolved(folder, arguments, node_gpus(gpu), GLMPATCH_ENABLE=",".join(EVERY_PATCH))
+    return command, set(command.obstacles)
 
 
 def assert_starts(folder, command, gpu):
-    found = list(examine_model(folder, node_gpus(gpu), command.flags))
+    found = list(examine_model(command))
     assert not [line for line in found if isinstance(line, Finding)]
     assert any(line.startswith("memory: ") for line in found)
 
@@ -49,7 +45,7 @@ def test_a_public_checkpoint_starts_with_every_op(preset, gpu, tmp_path):
     command, off = start(tmp_path, gpu, "--max-num-seqs 128" * (gpu == "h200"), preset.stand_in())
     assert_starts(tmp_path, command, gpu)
     assert not off & set(OPS)
-    assert int(value_of(command.flags, "--max-model-len")) == CONTEXTS[preset.model]
+    assert int(value(command, "--max-model-len")) == CONTEXTS[preset.model]
 
 
 def test_another_format_keeps_all_but_the_experts(tmp_path):
@@ -70,10 +66,10 @@ def test_another_format_keeps_all_but_the_experts(tmp_path):
 def test_a_gpus_recipe_fits(gpu, arguments, context, cache, drafts, tmp_path):
     command, off = start(tmp_path, gpu, arguments)
     assert_starts(tmp_path, command, gpu)
-    assert not off and draft_tokens(command.flags) == drafts
+    assert not off and command.args.draft_tokens == drafts
     notes = [note.partition(":")[0] for note in command.notes]
     assert notes == ["MTP keeps to 3 drafts"] * (drafts == 3)
-    plan = memory.plan_memory(read_config(tmp_path), node_gpus(gpu)[0], command.flags)
+    plan = memory.plan_memory(read_config(tmp_path), node_gpus(gpu)[0], command.args)
     assert plan.context == context
     assert plan.cache_tokens(plan.context) == pytest.approx(cache, rel=0.05)
 

@@ -1,7 +1,6 @@
 """Runs the launcher in a container, and ends the container as soon as it stops being useful."""
 
 import contextlib
-import os
 import sys
 import threading
 import time
@@ -10,17 +9,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from glmpatch.cloud import attempts
+from glmpatch.envs import REQUIRE
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation.client import Client, ServerError
-from glmpatch.host.gpus import visible_gpus
+from glmpatch.host.gpus import NODE_GPUS, visible_gpus
 from glmpatch.host.process_group import process_group
 from glmpatch.ops import OPS
-from glmpatch.patches import PATCHES
-from glmpatch.patching.settings import selected
 from glmpatch.serving import planning
-from glmpatch.serving.arguments import preview_command
-from glmpatch.serving.environment import StartRules
-from glmpatch.serving.obstacles import switched_off
+from glmpatch.serving.arguments import ServeArgs
+from glmpatch.serving.config import resolve
 from glmpatch.serving.process import launcher_command, launcher_environment
 from glmpatch.serving.registry import running_nodes
 
@@ -133,13 +130,10 @@ def start_unless_it_keeps_failing(node: Node, record: Path, commit: Callable[[],
 
 def make_plan(model: Path, args: Sequence[str]) -> None:
     """Tune on one GPU what the launcher, given the same arguments, would tune on the node."""
-    command, gpus = preview_command(model, args), visible_gpus()
-    patches = [patch.name for patch in selected(PATCHES)]
-    obstacles = switched_off(command, patches, gpus, os.environ)
-    rules = StartRules.from_environment(PATCHES)
-    rules.check(command, patches, obstacles)
+    config = resolve(ServeArgs.parse(args, model=model), visible_gpus() * NODE_GPUS)
     # The trial of the others needs the whole node, and so waits for its first start.
     ops = {name for name, op in OPS.items() if not op.exchanges}
-    required = [name for name in rules.required if name in ops]
-    if ops & {*patches} - {*obstacles} and not planning.plan_for_command(command, required):
+    required = [name for name in config.env.require if name in ops]
+    config = config.with_env(config.env.updated({REQUIRE: ",".join(required)}))
+    if ops & {*config.patches} - {*config.obstacles} and not planning.plan_for_command(config):
         raise GlmpatchError("No plan could be made; the reason is above.")

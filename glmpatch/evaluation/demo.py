@@ -21,8 +21,9 @@ from glmpatch.checkpoint.synth import is_synthetic, write_checkpoint
 from glmpatch.errors import GlmpatchError, printable
 from glmpatch.evaluation.client import Client
 from glmpatch.host.gpus import gpu_count, visible_gpus
-from glmpatch.serving.arguments import preview_command
+from glmpatch.serving.arguments import ServeArgs
 from glmpatch.serving.at_work import at_work
+from glmpatch.serving.config import resolve
 from glmpatch.serving.planning import plan_for_command
 from glmpatch.serving.process import (
     RunningServer,
@@ -106,7 +107,7 @@ def _on_gpu(model: Path, vllm_args: list[str], logs: Path) -> int:
     vocabulary = files.read_json(model / files.CONFIG)["vocab_size"]
     args = [*_SERVER_ARGUMENTS, *vllm_args]
     # Now, because kernels timed while the stock server starts would give a false plan.
-    plan_for_command(preview_command(model, args, visible_gpus()))
+    plan_for_command(resolve(ServeArgs.parse(args, model=model), visible_gpus()))
     with contextlib.ExitStack() as stack:
         _heading(f"Starting a stock and a patched server; their logs are in {logs}")
         servers = _start_both(stack, model, args, logs)

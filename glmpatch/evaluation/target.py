@@ -10,12 +10,13 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 from urllib.parse import urlsplit
 
 from glmpatch.checkpoint.synth import is_synthetic
+from glmpatch.envs import REQUIRE, Env
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation import ASSUME_VARIABLE
 from glmpatch.evaluation.client import Client
@@ -25,12 +26,11 @@ from glmpatch.host.files import make_writable, write_json
 from glmpatch.patching.receipt_files import Receipt
 from glmpatch.patching.settings import patching_is_on, switch
 from glmpatch.serving import flags
-from glmpatch.serving.arguments import parse_port, preview_command
+from glmpatch.serving.arguments import ServeArgs, parse_port
 from glmpatch.serving.at_work import AtWork, at_work
-from glmpatch.serving.doctor import check_command
+from glmpatch.serving.config import resolve
+from glmpatch.serving.doctor import check_config
 from glmpatch.serving.doctor.machine import node_gpus
-from glmpatch.serving.draft_lengths import with_draft_lengths
-from glmpatch.serving.environment import REQUIRE
 from glmpatch.serving.process import ServerStartError, running_server
 from glmpatch.serving.registry import running_nodes
 from glmpatch.serving.supervisor import exit_on_signals
@@ -74,15 +74,13 @@ class Target:
     vllm_args: Sequence[str] = ()
 
     @property
-    def given(self) -> list[flags.Flag]:
-        """The user's flags, after those of any --config file among them."""
-        return _given(self.vllm_args)
+    def args(self) -> ServeArgs:
+        return _parsed(self.vllm_args)
 
-    def with_defaults(self, args: Sequence[str]) -> "Target":
-        """Add those vLLM arguments that the user has not set."""
-        given = self.given
-        added = [each for each in flags.parse_flags(args) if not flags.has(given, each.option)]
-        return replace(self, vllm_args=[*(w for f in added for w in f.words()), *self.vllm_args])
+    @property
+    def given(self) -> Sequence[flags.Flag]:
+        """The user's flags, with those of their files."""
+        return self.args.user_flags
 
     def label(self, env: Mapping[str, str] | None = None, args: Sequence[str] = ()) -> str:
         env = env or {}
@@ -131,14 +129,11 @@ class Target:
             sys.exit(0)
         assume = os.environ.get(ASSUME_VARIABLE)
         gpus = node_gpus(assume) if assume else []
-        command = preview_command(self.model, [f"--port={self.port or 8000}", *args], gpus)
-        command = with_draft_lengths(command, gpus, os.environ)
-        ranks = command.ranks
+        words = [f"--port={self.port or 8000}", *args]
+        config = resolve(ServeArgs.parse(words, model=self.model), gpus)
         if assume:
-            if len(ranks) > len(gpus):
-                raise GlmpatchError(f"The node needs {len(ranks)} GPUs and has {len(gpus)}.")
-            check_command(command, gpus, assumed=True)
-        print(json.dumps(secrets.hide_in_words(command.argv)))
+            check_config(config, assumed=True)
+        print(json.dumps(config.argv()))
         sys.exit(0)
 
 
@@ -175,18 +170,15 @@ def from_arguments(args: argparse.Namespace, job: str) -> Target:
         raise GlmpatchError("Name the checkpoint to serve, with --model or MODEL_PATH.")
     variables = ("OPENAI_API_KEY", "VLLM_API_KEY") if url else ("VLLM_API_KEY", "OPENAI_API_KEY")
     # A key after -- locks the servers that we launch, so it must be ours as well.
-    locks = [each.values for each in _given(args.vllm_args) if "--api-key".startswith(each.option)]
-    keys = [*(locks[-1] if locks else ()), args.api_key, *map(os.environ.get, variables)]
+    keys = [*_parsed(args.vllm_args).api_key, args.api_key, *map(os.environ.get, variables)]
     key = next(filter(None, keys), None)
     return Target(
         _out(args.out, job), model, url, port, key, args.served_model_name, args.vllm_args
     )
 
 
-def _given(vllm_args: Sequence[str]) -> list[flags.Flag]:
-    given = flags.parse_flags(vllm_args, refuse_unknown=False)
-    config = flags.value_of(given, "--config")
-    return [*(flags.read_config(Path(config), refuse_unknown=False) if config else ()), *given]
+def _parsed(vllm_args: Sequence[str]) -> ServeArgs:
+    return ServeArgs.parse(vllm_args, Env.read().updated({"PORT": ""}), check=False)
 
 
 def is_dry_run() -> bool:

@@ -15,6 +15,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+_BESIDE_THE_PACKAGE = os.path.join(os.path.dirname(_PACKAGE), "submission")
+
 _declared: Sequence[Patch] = ()
 _patcher: Patcher | None = None
 # PYTHONPATH before and after activation.
@@ -23,12 +26,15 @@ _python_path: tuple[str | None, str] = (None, "")
 
 def submission_folder() -> str:
     """The folder of launch_server.sh and the start-up hook: in a wheel, a bundle or a checkout."""
-    package = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-    parent = os.path.dirname(package)
-    for folder in (os.path.join(package, "submission"), parent):
+    for folder in (os.path.join(_PACKAGE, "submission"), os.path.dirname(_PACKAGE)):
         if os.path.isfile(os.path.join(folder, "launch_server.sh")):
             return folder
-    return os.path.join(parent, "submission")
+    return _BESIDE_THE_PACKAGE
+
+
+def checkouts_submission() -> str | None:
+    """That folder, if this code is a checkout's."""
+    return _BESIDE_THE_PACKAGE if submission_folder() == _BESIDE_THE_PACKAGE else None
 
 
 def activate(patches: Sequence[Patch], hooks: Sequence[Patch] = ()) -> None:

@@ -5,17 +5,18 @@ import os
 import sys
 from collections.abc import Sequence
 
+from glmpatch.envs import Env
 from glmpatch.host.exits import exit_code_of
 from glmpatch.host.gpus import visible_gpus
 from glmpatch.patches import PATCHES
-from glmpatch.patching import builtin, settings
+from glmpatch.patching import builtin
 from glmpatch.patching.checks import IncompatibleVllmError, check_patches, installed_vllm_version
 from glmpatch.serving import bundle
-from glmpatch.serving.arguments import build_command, stored_variables
-from glmpatch.serving.draft_lengths import with_draft_lengths
-from glmpatch.serving.environment import StartRules, offline_environment, take_variables
-from glmpatch.serving.obstacles import obstacle_lines, switched_off
-from glmpatch.serving.start import fall_back, start, stop_grace_s, vllm_program
+from glmpatch.serving.arguments import ServeArgs
+from glmpatch.serving.config import ServeConfig, resolve
+from glmpatch.serving.environment import offline_environment, use_own_venv
+from glmpatch.serving.obstacles import obstacle_lines
+from glmpatch.serving.start import fall_back, start, vllm_program
 from glmpatch.serving.supervisor import say
 
 _HELP = """\
@@ -30,65 +31,80 @@ Every argument of `vllm serve` is taken, and wins over the defaults. Besides:
   --config FILE             arguments in YAML, as for `vllm serve`
   --spec-tokens N           a fixed number of MTP's drafts
   --no-enable-mtp           no speculation
+  --no-FLAG                 leave a default out, as in --no-reasoning-parser
   --help=all, --help=WORD   vLLM's own help
 
 Variables:
   DRY_RUN=1                 print the command, and which patches it switches off; needs no GPU
   GLMPATCH=off              serve stock vLLM with the same settings
   GLMPATCH_REQUIRE=moe,...  fail unless these patches are at work
-  GLMPATCH_FALLBACK=1       serve stock vLLM if the patched server does not come up
+  GLMPATCH_FALLBACK=0       fail rather than start again without a patch that fails
   GLMPATCH_DOCTOR=off       skip the doctor"""
 
 
-def launch(words: Sequence[str]) -> int:
-    os.environ.update(offline_environment())
+def main(argv: Sequence[str]) -> int:
+    """`glmpatch serve`, which uses the vLLM that is installed beside it."""
+    use_own_venv()
+    names_model = argv and not argv[0].startswith("-")
+    words = ["--model", *argv] if names_model else argv
+    return launch(words, Env.read({"PORT": "8000", **os.environ}))
+
+
+def launch(words: Sequence[str], env: Env | None = None) -> int:
     if asked := [word for word in words if word == "-h" or word.startswith("--help")]:
         return _help(asked[0])
     if stale := bundle.staleness():
         say(f"warning: {stale}")
-    take_variables(stored_variables(words))
-    rules = StartRules.from_environment(PATCHES)
-    is_dry_run = settings.switch("DRY_RUN", default=False)
-    known_vllm, fallback = _check_vllm(rules)
+    args = ServeArgs.parse(words, env, check=_knows_vllm())
+    is_dry_run = args.env.dry_run
     # What is free during a dry run says nothing about the start.
     gpus = [gpu._replace(free_bytes=None) if is_dry_run else gpu for gpu in visible_gpus()]
-    stock = build_command(words, os.environ, refuse_unknown=known_vllm, gpus=gpus)
-    command = with_draft_lengths(stock, gpus, os.environ)
-    patches = [patch.name for patch in settings.selected(PATCHES)]
-    obstacles = switched_off(command, patches, gpus, os.environ)
-    for line in (*command.notes, *obstacle_lines(obstacles)):
+    config, fallback = _for_this_vllm(resolve(args, gpus))
+    _ = config.address  # A dry run needs PORT too.
+    for line in (*config.notes, *obstacle_lines(config.obstacles)):
         say(line)
-    rules.check(command, patches, obstacles)
-    stop_grace_s(command)  # A dry run refuses a bad --shutdown-timeout too.
-    if is_dry_run:
-        if command.model.folder is None:
-            say(f"{command.model.name} is not downloaded yet")
-        print(json.dumps(command.argv))
-        return 0
-
-    return start(command, stock, gpus, rules, known_vllm=known_vllm, fallback=fallback)
+    if not is_dry_run:
+        return start(config, known_vllm=args.is_checked, fallback=fallback)
+    if config.model.folder is None:
+        say(f"{config.model.name} is not downloaded yet")
+    print(json.dumps(config.argv()))
+    return 0
 
 
 def _help(word: str) -> int:
     if "=" not in word:
         print(_HELP)
         return 0
-    if not visible_gpus():  # vLLM cannot build its parser without a platform.
-        os.environ["VLLM_TARGET_DEVICE"] = "cpu"
-    os.execvp((program := vllm_program())[0], [*program, "serve", word])
+    # vLLM cannot build its parser without a platform.
+    variables = offline_environment() | ({} if visible_gpus() else {"VLLM_TARGET_DEVICE": "cpu"})
+    os.execvpe((program := vllm_program())[0], [*program, "serve", word], variables)
 
 
-def _check_vllm(rules: StartRules) -> tuple[bool, str | None]:
-    """Whether this is the vLLM that we know, and the cause of a fallback. Stock takes any."""
+def _knows_vllm() -> bool:
+    """Stock takes any vLLM, but another has other flags, and gets no doctor and no receipts."""
     try:
-        check_patches([*settings.selected(PATCHES), builtin.LOADER, builtin.RECEIPTS])
-    except IncompatibleVllmError as error:
-        patching = settings.patching_is_on()
-        if (patching and not rules.fall_back) or installed_vllm_version() is None:
+        check_patches([builtin.LOADER, builtin.RECEIPTS])
+    except IncompatibleVllmError:
+        if installed_vllm_version() is None:
             raise
+        return False
+    return True
+
+
+def _for_this_vllm(config: ServeConfig) -> tuple[ServeConfig, str | None]:
+    """Stock, and the cause, if the patches do not fit it and the start may fall back."""
+    cause = None
+    try:
+        if config.env.patching:
+            patches = [patch for patch in PATCHES if patch.name in config.patches]
+            check_patches([*patches, builtin.LOADER, builtin.RECEIPTS])
+    except IncompatibleVllmError as error:
+        if not config.may_fall_back:
+            raise
+        config, cause = config.stock(), fall_back(error)
+    if not config.args.is_checked:
         say("unknown vLLM, so no doctor and no receipts")
-        return False, fall_back(error) if patching else None
-    return True, None
+    return config, cause
 
 
 if __name__ == "__main__":

@@ -9,21 +9,14 @@ from glmpatch.checkpoint.configs import Config
 from glmpatch.checkpoint.findings import Finding
 from glmpatch.host.gpus import BLACKWELL, Gpu
 from glmpatch.patches.scheduler.lengths import TABLE, usual_length
-from glmpatch.serving.flags import Flag, attention_backend, is_on, number, settings_of, value_of
+from glmpatch.serving.arguments import AUTO, ServeArgs
 from glmpatch.serving.overrides import reshaping_keys
-from glmpatch.serving.speculation import SPECULATIVE, draft_tokens
 
 _GIB = 2**30
 _BLOCK_TOKENS = 64
 _MAX_CONTEXT = 2**20
 _CACHE_TYPES = ("auto", "fp8", "fp8_e4m3", "fp8_ds_mla", "bfloat16")
-# Each changes where weights or cache live, in a way that the arithmetic here does not follow.
-_NOT_COVERED = (
-    "--pipeline-parallel-size --data-parallel-size --decode-context-parallel-size "
-    "--prefill-context-parallel-size --cpu-offload-gb --offload-group-size "
-    "--num-gpu-blocks-override --hf-config-path --kv-cache-dtype-skip-layers"
-)
-# So do these keys of --attention-config, with any value but these.
+# With any other value, these keys of --attention-config move the cache or its workspaces.
 _ATTENTION_DEFAULTS: dict[str, tuple[object, ...]] = {
     "backend_per_kind": ({},),
     "hisparse_config": (None,),
@@ -103,45 +96,36 @@ class Memory:
         )
 
 
-def tightest(gpus: Sequence[Gpu]) -> Gpu:
-    """The one that sets the cache's size for all."""
-    return min(gpus, key=lambda gpu: gpu.free_bytes or gpu.total_bytes)
+def tightest(gpus: Sequence[Gpu], args: ServeArgs) -> Gpu:
+    """The one that sets the cache's size for all. A node fills its GPUs from the first."""
+    return min(gpus[: len(args.ranks)], key=lambda gpu: gpu.free_bytes or gpu.total_bytes)
 
 
-def plan_memory(config: Config, gpu: Gpu, flags: Sequence[Flag]) -> Memory:
-    """What a server with these flags needs. Raises NotCoveredError rather than guess."""
-    for option in _NOT_COVERED.split():
-        if any(each.option == option and each.values != ("1",) for each in flags):
-            raise NotCoveredError(option)
-    for key, value in settings_of(flags, "--attention-config").items():
-        if value not in _ATTENTION_DEFAULTS.get(key, (value,)):
-            raise NotCoveredError(f"{key} in --attention-config")
-    if keys := reshaping_keys(config, flags):
-        raise NotCoveredError(f"{keys[0]} in --hf-overrides")
-    drafts = draft_tokens(flags)
+def plan_memory(config: Config, gpu: Gpu, args: ServeArgs) -> Memory:
+    """What a server with these arguments needs. Raises NotCoveredError rather than guess."""
+    if cause := _not_covered(config, args):
+        raise NotCoveredError(cause)
+    drafts = args.draft_tokens
     layers = range(config["num_hidden_layers"] + bool(drafts))
     indexers = sum(schema.has_indexer(config, layer) for layer in layers)
     index_key = config["index_head_dim"] + 4  # FP8, and one scale
-    batched = int(_number(flags, "--max-num-batched-tokens", 8192))
-    sequences = int(_number(flags, "--max-num-seqs", 1024))
-    fixed_cache = int(_number(flags, "--kv-cache-memory-bytes", 0)) or None
-    share = 1.0 if fixed_cache else _number(flags, "--gpu-memory-utilization", 1.0)
-    automatic = (value_of(flags, "--max-model-len") or "").lower() in ("auto", "-1")
-    graphs = 0 if is_on(flags, "--enforce-eager") else _GRAPHS_PER_LAYER + _OUR_GRAPHS_PER_LAYER
-    if usual_length(settings_of(flags, SPECULATIVE).get(TABLE)):
+    batched, sequences = args.max_num_batched_tokens or 8192, args.max_num_seqs or 1024
+    fixed_cache, context = args.kv_cache_memory_bytes or None, args.max_model_len or _MAX_CONTEXT
+    share = 1.0 if fixed_cache else args.gpu_memory_utilization or 1.0
+    graphs = 0 if args.enforce_eager else _GRAPHS_PER_LAYER + _OUR_GRAPHS_PER_LAYER
+    if usual_length(args.speculative_config.get(TABLE)):
         graphs += _DRAFT_LENGTHS_PER_LAYER
     activations = _ACTIVATIONS_PER_VALUE * batched * config["hidden_size"]
-    ranks = int(_number(flags, "--tensor-parallel-size", 1)) or 1
     return Memory(
         gpu=gpu,
         allowed=int(share * gpu.total_bytes),
-        weights=schema.weight_bytes(config, ranks, mtp=bool(drafts)),
+        weights=schema.weight_bytes(config, args.tensor_parallel_size, mtp=bool(drafts)),
         overhead=int(_FIXED_OVERHEAD + activations + graphs * len(layers)),
-        token_bytes=len(layers) * _row_bytes(config, gpu, flags) + indexers * index_key,
+        token_bytes=len(layers) * _row_bytes(config, gpu, args) + indexers * index_key,
         index_key_bytes=index_key,
         decode_rows=min(sequences, batched) * (1 + drafts),
         fixed_cache=fixed_cache,
-        context=None if automatic else int(_number(flags, "--max-model-len", _MAX_CONTEXT)),
+        context=None if context == AUTO else context,
     )
 
 
@@ -162,24 +146,35 @@ def check_fit(memory: Memory) -> Finding | None:
     return Finding(surely, message)
 
 
-def _row_bytes(config: Config, gpu: Gpu, flags: Sequence[Flag]) -> int:
+def _not_covered(config: Config, args: ServeArgs) -> str | None:
+    """What moves weights or cache in a way that the arithmetic here does not follow."""
+    causes = {
+        "--pipeline-parallel-size": args.pipeline_parallel_size > 1,
+        "--data-parallel-size": args.data_parallel_size > 1,
+        "--decode-context-parallel-size": args.decode_context_parallel_size > 1,
+        "--prefill-context-parallel-size": args.prefill_context_parallel_size > 1,
+        "--cpu-offload-gb": args.cpu_offload_gb,
+        "--offload-group-size": args.offload_group_size,
+        "--num-gpu-blocks-override": args.num_gpu_blocks_override,
+        "--hf-config-path": args.hf_config_path,
+        "--kv-cache-dtype-skip-layers": args.kv_cache_dtype_skip_layers,
+        f"--kv-cache-dtype {args.kv_cache_dtype}": args.kv_cache_dtype not in _CACHE_TYPES,
+    }
+    for key, value in args.attention_config.items():
+        causes[f"{key} in --attention-config"] = value not in _ATTENTION_DEFAULTS.get(key, (value,))
+    for key in reshaping_keys(config, args):
+        causes[f"{key} in --hf-overrides"] = True
+    return next((cause for cause, holds in causes.items() if holds), None)
+
+
+def _row_bytes(config: Config, gpu: Gpu, args: ServeArgs) -> int:
     """One token of one layer in the KV cache."""
-    kind = value_of(flags, "--kv-cache-dtype") or "auto"
-    if kind not in _CACHE_TYPES:
-        raise NotCoveredError(f"--kv-cache-dtype {kind}")
+    kind = args.kv_cache_dtype
     latent, rope = config["kv_lora_rank"], config["qk_rope_head_dim"]
     if kind == "bfloat16":
         return 2 * (latent + rope)
-    backend = attention_backend(flags).upper()
+    backend = args.attention_backend.upper()
     uses_flashmla = gpu.generation != BLACKWELL if backend == "AUTO" else "FLASHMLA" in backend
     if uses_flashmla or kind == "fp8_ds_mla":
         return latent + latent // 128 * 4 + 2 * rope  # an FP32 scale per 128, and BF16 rope
     return latent + rope
-
-
-def _number(flags: Sequence[Flag], option: str, default: float) -> float:
-    if (text := value_of(flags, option)) is None:
-        return default
-    if (value := number(flags, option)) is None or value < 0:
-        raise NotCoveredError(f"{option} {text}")
-    return value

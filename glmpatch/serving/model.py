@@ -1,6 +1,6 @@
 """Finds the checkpoint that MODEL_PATH names, and reads its config. Nothing is downloaded."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,10 +9,9 @@ from typing import Any
 from glmpatch.checkpoint import files, generated
 from glmpatch.checkpoint.presets import is_hub_id, pinned_revision
 from glmpatch.errors import GlmpatchError
-from glmpatch.host.json_files import read_json
-from glmpatch.serving.flags import Flag, has, settings_of
+from glmpatch.host.files import read_json
+from glmpatch.serving.arguments import ServeArgs
 
-OVERRIDES = "--hf-overrides"
 _PUBLISHED_WITHOUT_MTP = ("mapika/glm-5.2-nvfp4",)
 _MAX_HEADER_BYTES = 100_000_000
 
@@ -55,9 +54,9 @@ class Model:
             config["quantization_config"] = files.read_json(older)
         return config
 
-    def config_under(self, flags: Sequence[Flag]) -> dict[str, Any]:
+    def config_under(self, args: ServeArgs) -> dict[str, Any]:
         """The config as vLLM will see it. Empty if it will read another."""
-        return {} if has(flags, "--hf-config-path") else self.config | settings_of(flags, OVERRIDES)
+        return {} if args.hf_config_path else self.config | args.hf_overrides
 
     def has_mtp(self) -> bool:
         """Whether the draft layer's tensors are there: a config may declare it without them."""

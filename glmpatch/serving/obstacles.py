@@ -5,7 +5,7 @@ The patches decide for themselves, from vLLM's configuration. A test holds these
 
 import contextlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from typing import Any
 
 from glmpatch.errors import GlmpatchError, printable
 from glmpatch.host.gpus import NODE_GPUS, Gpu
@@ -13,46 +13,33 @@ from glmpatch.ops import OPS
 from glmpatch.ops.setup import FP8_CACHES, obstacles
 from glmpatch.patches.scheduler import FIXED_COUNT, OFFLOADING_CONNECTOR, SCHEDULER_PATCHES
 from glmpatch.patches.scheduler.lengths import TABLE, usual_length
-from glmpatch.patching.settings import is_asked_for
 from glmpatch.plan.shape import GLM_5_2_RANK
-from glmpatch.serving.arguments import ServeCommand
-from glmpatch.serving.flags import Flag, has, is_on, number, settings_of, value_of
+from glmpatch.serving.arguments import ServeArgs
 from glmpatch.serving.model import is_modelopt
-from glmpatch.serving.speculation import SPECULATIVE, draft_tokens
+from glmpatch.serving.speculation import COUNT, SPECULATIVE
 
 # Stands in for the widths of a checkpoint that is not downloaded yet.
 _GLM_5_2 = GLM_5_2_RANK.unsharded(NODE_GPUS).to_config()
 _OF_DRAFTS = ("draft_nvfp4", "draft_rows", "step_graph")
-_CONNECTORS = ("--kv-offloading-size", "--kv-transfer-config")
-_NOT_REPLAYED = ("--enable-sleep-mode", "--enable-prompt-embeds", "--enable-batch-sharded-sampling")
 
 
 def switched_off(
-    command: ServeCommand,
-    patches: Collection[str],
-    gpus: Sequence[Gpu],
-    environment: Mapping[str, str],
+    args: ServeArgs, model_config: Mapping[str, Any], patches: Collection[str], gpus: Sequence[Gpu]
 ) -> dict[str, str]:
     """For each of `patches` that will leave its work to stock, a cause that names the argument."""
-    found = argument_obstacles(command, environment)
-    setup = replace(command.setup, config={**_GLM_5_2, **command.setup.config})
+    found: dict[str, str] = {}
+    for names, causes in _table(args, model_config):
+        for cause in (cause for cause, holds in causes.items() if holds):
+            found = dict.fromkeys(names, f"{cause} is not covered") | found
+    is_varied = usual_length(args.speculative_config.get(TABLE))
+    if COUNT in args.given and not (is_varied or "draft_length" in args.env.enable):
+        found.setdefault("draft_length", FIXED_COUNT)
+    setup = args.setup({**_GLM_5_2, **model_config})
     with contextlib.suppress(GlmpatchError):  # The doctor names widths that make no model.
         found = obstacles(setup, gpus[0].generation if gpus else None) | found
     if "moe" in found:
         found.setdefault("draft_nvfp4", found["moe"])
     return {name: found[name] for name in patches if name in found}
-
-
-def argument_obstacles(command: ServeCommand, environment: Mapping[str, str]) -> dict[str, str]:
-    """Those that `ops.setup.obstacles` does not see, with the first cause for each patch."""
-    found: dict[str, str] = {}
-    for names, causes in _table(command, environment):
-        for cause in causes:
-            found = dict.fromkeys(names, f"{cause} is not covered") | found
-    is_varied = usual_length(settings_of(command.flags, SPECULATIVE).get(TABLE))
-    if command.drafts_are_given and not (is_varied or is_asked_for("draft_length", environment)):
-        found.setdefault("draft_length", FIXED_COUNT)
-    return found
 
 
 def obstacle_lines(obstacles: Mapping[str, str]) -> list[str]:
@@ -63,102 +50,100 @@ def obstacle_lines(obstacles: Mapping[str, str]) -> list[str]:
 
 
 def _table(
-    command: ServeCommand, environment: Mapping[str, str]
-) -> Iterator[tuple[Iterable[str], Iterable[str]]]:
-    """Patches, and what switches them off."""
-    flags, config = command.flags, command.model.config_under(command.flags)
-    yield [*OPS, *_OF_DRAFTS], _of_every_kernel(command, environment)
-    yield ["moe"], _switches(flags, "--enable-return-routed-experts")
-    if "model_type" in config and not is_modelopt(config):
-        yield ["moe"], ["a checkpoint that is not in modelopt's NVFP4"]
+    args: ServeArgs, config: Mapping[str, Any]
+) -> Iterator[tuple[Iterable[str], Mapping[str, object]]]:
+    """Patches, and what switches them off if it holds."""
+    yield [*OPS, *_OF_DRAFTS], _of_every_kernel(args, config)
+    yield ["moe"], {"--enable-return-routed-experts": args.enable_return_routed_experts}
+    is_foreign = "model_type" in config and not is_modelopt(config)
+    yield ["moe"], {"a checkpoint that is not in modelopt's NVFP4": is_foreign}
     steering = [patch.name for patch in SCHEDULER_PATCHES]
-    if "HiSparse" in str(settings_of(flags, "--kv-transfer-config")):
-        names = [name for name, op in OPS.items() if op.reads_cache]
-        yield [*names, "draft_graph", *steering], ["HiSparse in --kv-transfer-config"]
+    names = [*(name for name, op in OPS.items() if op.reads_cache), "draft_graph", *steering]
+    yield names, {"HiSparse in --kv-transfer-config": "HiSparse" in str(args.kv_transfer_config)}
     graphs = ["prompt_graph", "step_graph"]
-    yield graphs, _switches(flags, "--enforce-eager")
-    yield graphs, [each for each in _CONNECTORS if has(flags, each)]
-    yield ["step_graph"], _switches(flags, *_NOT_REPLAYED)
-    if not draft_tokens(flags):
-        yield [*_OF_DRAFTS, "draft_length"], ["serving without MTP"]
-    else:
-        for kind in ("decode", "prefill"):
-            yield ["draft_graph"], _above(flags, 1, f"--{kind}-context-parallel-size")
-        if (dtype := command.setup.kv_cache_dtype) not in FP8_CACHES:
-            yield ["draft_graph"], [f"--kv-cache-dtype {dtype}"]
-    yield steering, _of_the_scheduler(flags, environment)
-    if any(has(flags, option) for option in _CONNECTORS):
-        limits = ("--max-num-inflight-kv-loads", "--max-async-kv-loads-per-step")
-        yield ["short_first"], _above(flags, 0, *limits)
-    yield ["token_cache"], _of_the_token_cache(flags, environment)
-    drafts = settings_of(flags, SPECULATIVE)
-    if drafts.get(TABLE) and usual_length(drafts[TABLE]) is None:
-        yield ["draft_length"], [f"{TABLE} in {SPECULATIVE}"]
+    yield graphs, {"--enforce-eager": args.enforce_eager}
+    yield graphs, {"--kv-offloading-size": args.kv_offloading_size}
+    yield graphs, {"--kv-transfer-config": args.kv_transfer_config}
+    yield ["step_graph"], {"--enable-sleep-mode": args.enable_sleep_mode}
+    yield ["step_graph"], {"--enable-prompt-embeds": args.enable_prompt_embeds}
+    yield ["step_graph"], {"--enable-batch-sharded-sampling": args.enable_batch_sharded_sampling}
+    yield [*_OF_DRAFTS, "draft_length"], {"serving without MTP": not args.draft_tokens}
+    if args.draft_tokens:
+        yield ["draft_graph"], _context_parallel(args)
+        dtype = args.kv_cache_dtype
+        yield ["draft_graph"], {f"--kv-cache-dtype {dtype}": dtype not in FP8_CACHES}
+    yield steering, _of_the_scheduler(args)
+    if args.kv_offloading_size or args.kv_transfer_config:
+        yield ["short_first"], {"--max-num-inflight-kv-loads": args.max_num_inflight_kv_loads}
+        yield ["short_first"], {"--max-async-kv-loads-per-step": args.max_async_kv_loads_per_step}
+    yield ["token_cache"], _of_the_token_cache(args)
+    drafts = args.speculative_config
+    if drafts.get(TABLE):
+        yield ["draft_length"], {f"{TABLE} in {SPECULATIVE}": usual_length(drafts[TABLE]) is None}
     if drafts.get("enable_adaptive_verification"):
-        yield [*graphs, "draft_length"], [f"enable_adaptive_verification in {SPECULATIVE}"]
-    if number(flags, "--max-num-seqs") == 1:
-        yield ["draft_length"], ["--max-num-seqs 1"]
+        yield [*graphs, "draft_length"], {f"enable_adaptive_verification in {SPECULATIVE}": True}
+    yield ["draft_length"], {"--max-num-seqs 1": args.max_num_seqs == 1}
 
 
-def _of_every_kernel(command: ServeCommand, environment: Mapping[str, str]) -> Iterator[str]:
-    flags = command.flags
-    yield from _switches(flags, "--enable-lora", "--enable-expert-parallel", "--enable-dbo")
-    for kind in ("data", "pipeline", "decode-context", "prefill-context"):
-        yield from _above(flags, 1, f"--{kind}-parallel-size")
-    yield from _above(flags, 1, "--ubatch-size")
-    yield from _above(flags, 0, "--cpu-offload-gb", "--offload-group-size")
-    if (dtype := value_of(flags, "--dtype")) not in (None, "auto", "bfloat16"):
-        yield f"--dtype {dtype}"
-    if value_of(flags, "--load-format") == "ipc_cache":
-        yield "--load-format ipc_cache"
-    if environment.get("VLLM_BATCH_INVARIANT", "0") != "0":
-        yield "VLLM_BATCH_INVARIANT"
-    if environment.get("VLLM_USE_BREAKABLE_CUDAGRAPH") == "0" and _compiles(flags):
-        yield "torch.compile, which VLLM_USE_BREAKABLE_CUDAGRAPH=0 brings,"
-    if (name := command.model.config_under(flags).get("model_type")) not in (None, "glm_moe_dsa"):
-        yield f"a model of type {printable(name)}"
+def _of_every_kernel(args: ServeArgs, config: Mapping[str, Any]) -> dict[str, object]:
+    variables, kind = args.env.variables, config.get("model_type")
+    mode = args.compilation_config.get("mode")
+    asked = (
+        args.optimization_level != "0" if mode is None else str(mode).upper() not in ("0", "NONE")
+    )
+    compiles = asked and not args.enforce_eager
+    return {
+        "--enable-lora": args.enable_lora,
+        "--enable-expert-parallel": args.enable_expert_parallel,
+        "--enable-dbo": args.enable_dbo,
+        "--data-parallel-size": args.data_parallel_size > 1,
+        "--pipeline-parallel-size": args.pipeline_parallel_size > 1,
+        **_context_parallel(args),
+        "--ubatch-size": (args.ubatch_size or 0) > 1,
+        "--cpu-offload-gb": args.cpu_offload_gb,
+        "--offload-group-size": args.offload_group_size,
+        f"--dtype {args.dtype}": args.dtype not in ("auto", "bfloat16"),
+        "--load-format ipc_cache": args.load_format == "ipc_cache",
+        "VLLM_BATCH_INVARIANT": variables.get("VLLM_BATCH_INVARIANT", "0") != "0",
+        "torch.compile, which VLLM_USE_BREAKABLE_CUDAGRAPH=0 brings,": (
+            variables.get("VLLM_USE_BREAKABLE_CUDAGRAPH") == "0" and compiles
+        ),
+        f"a model of type {printable(kind)}": kind not in (None, "glm_moe_dsa"),
+    }
 
 
-def _compiles(flags: Sequence[Flag]) -> bool:
-    mode = settings_of(flags, "--compilation-config").get("mode")
-    level = value_of(flags, "--optimization-level")
-    asked = level != "0" if mode is None else str(mode).upper() not in ("0", "NONE")
-    return asked and not is_on(flags, "--enforce-eager")
+def _context_parallel(args: ServeArgs) -> dict[str, object]:
+    return {
+        "--decode-context-parallel-size": args.decode_context_parallel_size > 1,
+        "--prefill-context-parallel-size": args.prefill_context_parallel_size > 1,
+    }
 
 
-def _of_the_scheduler(flags: Sequence[Flag], environment: Mapping[str, str]) -> Iterator[str]:
-    yield from _switches(flags, "--enable-lora")
-    yield from _above(flags, 1, "--pipeline-parallel-size", "--data-parallel-size")
-    if has(flags, "--scheduler-cls"):
-        yield "--scheduler-cls"
-    connector = settings_of(flags, "--kv-transfer-config").get("kv_connector")
-    if not has(flags, "--kv-offloading-size"):
-        if connector not in (None, OFFLOADING_CONNECTOR):
-            yield f"{printable(connector)} in --kv-transfer-config"
-    elif (backend := value_of(flags, "--kv-offloading-backend")) not in (None, "native"):
-        yield f"--kv-offloading-backend {backend}"
-    elif environment.get("VLLM_USE_SIMPLE_KV_OFFLOAD", "0") != "0":
-        yield "VLLM_USE_SIMPLE_KV_OFFLOAD"
-    for option in ("--async-scheduling", "--enable-chunked-prefill"):
-        if not is_on(flags, option, default=True):
-            yield f"--no-{option[2:]}"
+def _of_the_scheduler(args: ServeArgs) -> dict[str, object]:
+    connector, offloads = args.kv_transfer_config.get("kv_connector"), args.kv_offloading_size
+    backend = args.kv_offloading_backend
+    return {
+        "--enable-lora": args.enable_lora,
+        "--pipeline-parallel-size": args.pipeline_parallel_size > 1,
+        "--data-parallel-size": args.data_parallel_size > 1,
+        "--scheduler-cls": args.scheduler_cls,
+        f"{printable(connector)} in --kv-transfer-config": (
+            not offloads and connector not in (None, OFFLOADING_CONNECTOR)
+        ),
+        f"--kv-offloading-backend {backend}": offloads and backend != "native",
+        "VLLM_USE_SIMPLE_KV_OFFLOAD": (
+            offloads and args.env.variables.get("VLLM_USE_SIMPLE_KV_OFFLOAD", "0") != "0"
+        ),
+        "--no-async-scheduling": not args.async_scheduling,
+        "--no-enable-chunked-prefill": not args.enable_chunked_prefill,
+    }
 
 
-def _of_the_token_cache(flags: Sequence[Flag], environment: Mapping[str, str]) -> Iterator[str]:
-    yield from _switches(flags, "--skip-tokenizer-init", "--enable-prompt-embeds")
-    if not is_on(flags, "--enable-prefix-caching", default=True):
-        yield "--no-enable-prefix-caching"
-    if value_of(flags, "--tokenizer-mode") == "slow":
-        yield "--tokenizer-mode slow"
-    if environment.get("VLLM_USE_RUST_FRONTEND", "0") != "0":
-        yield "VLLM_USE_RUST_FRONTEND"
-
-
-def _switches(flags: Sequence[Flag], *options: str) -> Iterator[str]:
-    return (option for option in options if is_on(flags, option))
-
-
-def _above(flags: Sequence[Flag], limit: int, *options: str) -> Iterator[str]:
-    for option in options:
-        if (number(flags, option) or 0) > limit:
-            yield f"{option} {value_of(flags, option)}"
+def _of_the_token_cache(args: ServeArgs) -> dict[str, object]:
+    return {
+        "--skip-tokenizer-init": args.skip_tokenizer_init,
+        "--enable-prompt-embeds": args.enable_prompt_embeds,
+        "--no-enable-prefix-caching": not args.enable_prefix_caching,
+        "--tokenizer-mode slow": args.tokenizer_mode == "slow",
+        "VLLM_USE_RUST_FRONTEND": args.env.variables.get("VLLM_USE_RUST_FRONTEND", "0") != "0",
+    }

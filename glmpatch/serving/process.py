@@ -13,12 +13,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from glmpatch.envs import FALLBACK, REQUIRE
 from glmpatch.errors import GlmpatchError
 from glmpatch.host.ports import LOOPBACK, free_port
 from glmpatch.host.process_group import process_group
 from glmpatch.patching.activation import submission_folder
 from glmpatch.patching.receipt_files import Receipt
-from glmpatch.serving.environment import FALLBACK, REQUIRE
 from glmpatch.serving.registry import Node, running_nodes
 
 # Longer than the launcher waits for vLLM, so that it can clean up itself.

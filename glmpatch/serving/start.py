@@ -3,99 +3,78 @@
 import os
 import shutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
+from glmpatch.envs import PLAN
 from glmpatch.errors import GlmpatchError
-from glmpatch.host.gpus import Gpu
-from glmpatch.patches import PATCHES
-from glmpatch.patching import settings
 from glmpatch.patching.receipt_files import writer_of
-from glmpatch.serving import flags, preflight, registry
-from glmpatch.serving.arguments import ServeCommand
-from glmpatch.serving.environment import StartRules
+from glmpatch.serving import preflight, registry
+from glmpatch.serving.config import ServeConfig
 from glmpatch.serving.supervisor import StartError, exit_on_signals, is_healthy, say, supervise
 
 _STOP_GRACE_S = 25
 
 
-def start(
-    command: ServeCommand,
-    stock: ServeCommand,
-    gpus: Sequence[Gpu],
-    rules: StartRules,
-    *,
-    known_vllm: bool,
-    fallback: str | None,
-) -> int:
+def start(config: ServeConfig, *, known_vllm: bool, fallback: str | None) -> int:
     """Returns the server's exit code. `fallback` says why it is stock from the outset."""
-    patches = [patch.name for patch in settings.selected(PATCHES)]
-    command.model.require_folder()
-    ranks, address = command.ranks, command.address
+    config.model.require_folder()
+    ranks, address = config.ranks, config.address
     writers = [*(["engine"] if address else []), *(f"rank {rank}" for rank in ranks)]
     exit_on_signals()
     with preflight.claimed(address):
-        preflight.check_gpus(len(ranks), len(gpus))
+        preflight.check_gpus(len(ranks), len(config.gpus))
         with registry.registered(
             port=address[1] if address else None,
-            cluster=command.cluster,
+            cluster=config.cluster,
             writers=writers if known_vllm else [],
-            patches=patches,
+            patches=list(config.patches),
             host=address[0] if address else None,
-            tls=flags.has(command.flags, "--ssl-certfile"),
+            tls=bool(config.args.ssl_certfile),
         ) as node:
             if fallback:
                 node.mark_fallback(fallback)
-            if known_vllm:
-                _prepare(command, gpus, rules)
-            return _serve(command, stock, node, rules, stop_grace_s(command))
+            return _serve(_prepared(config) if known_vllm else config, node)
 
 
-def stop_grace_s(command: ServeCommand) -> float:
-    return _STOP_GRACE_S + flags.integer(command.flags, "--shutdown-timeout", 0, least=0)
+def _serve(config: ServeConfig, node: registry.Node) -> int:
+    def attempt(config: ServeConfig, *, may_fall_back: bool) -> int:
+        with config.command() as argv:
+            return supervise(
+                [*vllm_program(), *argv[1:]],
+                node,
+                _readiness(node),
+                environment=config.environ(),
+                grace_s=_STOP_GRACE_S + config.args.shutdown_timeout,
+                deadline_s=config.deadline_s,
+                required=config.env.require,
+                early_exit_raises=may_fall_back,
+            )
 
-
-def _serve(
-    patched: ServeCommand,
-    stock: ServeCommand,
-    node: registry.Node,
-    rules: StartRules,
-    grace_s: float,
-) -> int:
-    def attempt(*, may_fall_back: bool) -> int:
-        command = patched if settings.patching_is_on() else stock
-        return supervise(
-            [*vllm_program(), *command.argv[1:]],
-            node,
-            _readiness(node),
-            grace_s=grace_s,
-            deadline_s=rules.deadline_s,
-            required=rules.required,
-            early_exit_raises=may_fall_back,
-        )
-
-    if rules.fall_back and settings.patching_is_on():
+    if config.env.fallback and config.env.patching:
         try:
-            return attempt(may_fall_back=True)
+            return attempt(config, may_fall_back=True)
         except StartError as error:
             node.mark_fallback(fall_back(error))
-    return attempt(may_fall_back=False)
+            config = config.stock()
+    return attempt(config, may_fall_back=False)
 
 
 def fall_back(cause: GlmpatchError) -> str:
     say(f"the patched server did not come up: {cause}")
-    say("FALLING BACK TO STOCK vLLM, as GLMPATCH_FALLBACK asks. No patch will be at work.")
-    os.environ["GLMPATCH"] = "off"
+    say("FALLING BACK TO STOCK vLLM. No patch will be at work.")
     return str(cause)
 
 
-def _prepare(command: ServeCommand, gpus: Sequence[Gpu], rules: StartRules) -> None:
+def _prepared(config: ServeConfig) -> ServeConfig:
     # Imported late, so that a dry run and the quick checks do not wait for them.
-    from glmpatch.serving.doctor import check_command
+    from glmpatch.serving.doctor import check_config
     from glmpatch.serving.planning import plan_for_command
 
-    check_command(command, gpus)
-    if settings.patching_is_on() and (plan := plan_for_command(command, rules.required)):
-        os.environ["GLMPATCH_PLAN"] = str(plan)
+    check_config(config)
+    os.environ.update(config.environ())  # The tuner and its children read this process's.
+    if config.env.patching and (plan := plan_for_command(config)):
+        return config.with_env(config.env.updated({PLAN: str(plan)}))
+    return config
 
 
 def vllm_program() -> list[str]:

@@ -3,13 +3,12 @@
 import contextlib
 import http.client
 import math
-import os
 import signal
 import ssl
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from glmpatch.errors import GlmpatchError
@@ -31,6 +30,7 @@ def supervise(
     node: Node,
     is_up: Callable[[], bool],
     *,
+    environment: Mapping[str, str],
     grace_s: float,
     deadline_s: float = math.inf,
     required: Sequence[str] = (),
@@ -41,7 +41,7 @@ def supervise(
     It has `deadline_s` for that, and the `required` patches must then be at work.
     A server that is still there `grace_s` after a signal to stop is killed.
     """
-    environment = os.environ | {RECEIPTS_VARIABLE: str(node.folder)}
+    environment = {**environment, RECEIPTS_VARIABLE: str(node.folder)}
     received: list[int] = []
     kill_at, give_up_at, failure = math.inf, time.monotonic() + deadline_s, None
     before = _on_signals((*_STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2), received.append)

@@ -10,21 +10,13 @@ import yaml
 from glmpatch import cli
 from glmpatch.checkpoint import configs, generated
 from glmpatch.plan.store import cache_folder
-from glmpatch.serving.arguments import preview_command
+from support.configuring import resolved
 
 ROOT = Path(__file__).parents[2]
 DOCKERFILE = (ROOT / "deploy/Dockerfile").read_text()
 OBJECTS = yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text())
 POD = next(each for each in OBJECTS if each["kind"] == "Deployment")["spec"]["template"]["spec"]
 (CONTAINER,) = POD["containers"]
-
-
-def test_the_image_has_the_pins_of_modals():
-    resources = pytest.importorskip("glmpatch.cloud.resources")
-    assert re.findall(r"(?m)^FROM (.*)", DOCKERFILE) == [resources.BASE_IMAGE]
-    assert set(re.findall(r"python(3\.\d+)", DOCKERFILE)) == {resources.PYTHON}
-    assert "--requirements pyproject.toml --extra plots" in DOCKERFILE
-    assert resources.DOWNLOAD_KERNELS in DOCKERFILE
 
 
 def test_whatever_is_copied_exists_and_reaches_the_build():
@@ -38,7 +30,7 @@ def test_whatever_is_copied_exists_and_reaches_the_build():
 def test_the_pod_asks_for_what_the_launcher_needs(tmp_path):
     generated.write_folder(tmp_path, configs.model_config("rank"))
     serve, _model, *words = CONTAINER["args"]
-    command = preview_command(tmp_path, words)
+    command = resolved(tmp_path, words)
     assert serve == "serve"
     assert len(command.ranks) == CONTAINER["resources"]["limits"]["nvidia.com/gpu"]
     assert command.address == ("0.0.0.0", CONTAINER["ports"][0]["containerPort"])

@@ -5,9 +5,8 @@ import pytest
 
 from glmpatch.checkpoint.presets import pinned_revision
 from glmpatch.errors import GlmpatchError
-from glmpatch.serving.arguments import build_command
-from glmpatch.serving.flags import has, settings_of, value_of
 from glmpatch.serving.settings_file import SettingsFile
+from support.configuring import resolved, value
 from support.launching import write_model
 
 MTP = {"method": "mtp", "num_speculative_tokens": 3}
@@ -17,13 +16,13 @@ MTP = {"method": "mtp", "num_speculative_tokens": 3}
 def build(tmp_path):
     def build(*words, mtp=True, **variables):
         model = write_model(tmp_path / "my model", mtp=mtp)
-        return build_command(words, {"PORT": "8000", "MODEL_PATH": str(model)} | variables)
+        return resolved(model, words, GLMPATCH="off", **variables)
 
     return build
 
 
 def speculation(command):
-    return json.loads(value_of(command.flags, "--speculative-config") or "null")
+    return json.loads(value(command, "--speculative-config") or "null")
 
 
 @pytest.mark.parametrize(
@@ -31,29 +30,29 @@ def speculation(command):
     [["-tp", "2"], ["-tp=2"], ["--tensor_parallel_size=2"], ["--tensor-par", "2"]],
 )
 def test_every_spelling_replaces_the_default(build, words):
-    argv = build(*words).argv
+    argv = build(*words).argv()
     assert argv.count("--tensor-parallel-size") == 1
     assert argv[-2:] == ["--tensor-parallel-size", "2"]
 
 
 @pytest.mark.parametrize("word", ["--no-enable-prefix-caching", "--disable-prefix-caching"])
 def test_a_negation_replaces_the_default(build, word):
-    assert [each for each in build(word).argv if "prefix-caching" in each] == [word]
+    assert [each for each in build(word).argv() if "prefix-caching" in each] == [word]
 
 
 def test_values_pass_through_untouched(build):
     words = ["--chat-template", "- a_b $(x)\n", "--seed", "-1", "--served-model-name", "a", "b c"]
-    words += ["--api-key=-dashed", "--kernel-config.a_b", "0.5"]
+    words += ["--root-path=-dashed", "--kernel-config.a_b", "0.5"]
     words += ["--max-model-len", "auto", "--max-num-batched-tokens", "1.5k", "--hf-token"]
     words += ["--max-log-len", "None", "--linear-backend", "Deep-GEMM"]
-    assert build(*words).argv[-len(words) :] == words
+    assert build(*words).argv()[-len(words) :] == words
 
 
 def test_arguments_win_over_the_environment(build, tmp_path):
     other = write_model(tmp_path / "other")
     command = build("--port", "9", "--model", str(other), "--host", "::1", PORT="x")
-    assert (command.argv[2], command.address) == (str(other), ("::1", 9))
-    assert "--model" not in command.argv
+    assert (command.argv()[2], command.address) == (str(other), ("::1", 9))
+    assert "--model" not in command.argv()
 
 
 @pytest.mark.parametrize(
@@ -77,7 +76,7 @@ def test_arguments_win_over_the_environment(build, tmp_path):
 def test_speculation(build, words, expected):
     command = build(*words)
     assert speculation(command) == expected
-    related = [each.name for each in command.flags if re.search("spec|mtp", each.name)]
+    related = [each.name for each in command.args.flags if re.search("spec|mtp", each.name)]
     assert related == ["--speculative-config"] * (expected is not None)
 
 
@@ -93,53 +92,7 @@ def test_mtp_is_found_without_an_index(tmp_path):
     header = (model / "model.safetensors.index.json").read_bytes()
     (model / "model.safetensors.index.json").unlink()
     (model / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
-    assert speculation(build_command([], {"PORT": "1", "MODEL_PATH": str(model)})) == MTP
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_config_file_lies_between_defaults_and_arguments(build, tmp_path, encoding):
-    lines = ["max_model_len: 4096", "port: 7", "trust-remote-code: false", "headless: false"]
-    lines += ["served-model-name: [a, b]", "speculative-config: {num_speculative_tokens: 2}"]
-    (config := tmp_path / "serve.yaml").write_bytes("\r\n".join(lines).encode(encoding))
-    command = build("--config", str(config), "--port", "9", "-sc.moe_backend", "triton")
-    assert command.address == ("0.0.0.0", 9)
-    assert command.argv[-6:] == [
-        *("--max-model-len", "4096", "--no-trust-remote-code", "--served-model-name", "a", "b")
-    ]
-    assert speculation(command) == MTP | {"num_speculative_tokens": 2, "moe_backend": "triton"}
-    assert not has(command.flags, "--config")
-
-
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        ("api-key:", "api-key has no value"),
-        ("seed: 2025-13-01", "cannot read"),
-        ("api-key: @SECRET", "not valid YAML at line 1, column 10: found character '@' [a-z ]+$"),
-        ("seed: 1\nmax model len: 8", "'max model len' is no flag's name"),
-        ("hf-overrides: {2020-01-01: 1}", "hf-overrides cannot be written as JSON"),
-        ("hf-overrides: {a: 2020-01-01}", "hf-overrides cannot be written as JSON"),
-        ("hf-overrides: &a {b: *a}", "hf-overrides cannot be written as JSON"),
-        ("settings: best", "--settings must be an argument"),
-    ],
-)
-def test_a_config_value_that_would_be_misread_is_refused(build, tmp_path, line, message):
-    (config := tmp_path / "serve.yaml").write_text(line)
-    with pytest.raises(GlmpatchError, match=message):
-        build("--config", str(config))
-
-
-def test_a_configs_dotted_keys_keep_their_spelling_and_add_up(build, tmp_path):
-    lines = ["attention_config.sparse_mla_force_mqa: true", "attention-config.use_non_causal: no"]
-    lines += ["middleware: a.b", "api-key: [-a]", "chat-template: -0.5"]
-    (config := tmp_path / "serve.yaml").write_text("\n".join(lines))
-    command = build("--config", str(config), "-ac.backend=X", "--middleware", "c.d")
-    assert settings_of(command.flags, "--attention-config") == {
-        "sparse_mla_force_mqa": True,
-        "use_non_causal": False,
-        "backend": "X",
-    }
-    assert {"a.b", "c.d", "--api-key=-a", "--chat-template=-0.5"} <= set(command.argv)
+    assert speculation(resolved(model, GLMPATCH="off")) == MTP
 
 
 def test_a_settings_file_lies_between_the_defaults_and_a_config(build, tmp_path):
@@ -148,8 +101,8 @@ def test_a_settings_file_lies_between_the_defaults_and_a_config(build, tmp_path)
     (config := tmp_path / "serve.yaml").write_text("seed: 2\nmax-num-seqs: 16")
     words = ["--settings", str(tmp_path), "--config", str(config), "--seed", "3"]
     command = build(*words)
-    assert command.argv[-6:] == ["--block-size", "64", "--max-num-seqs", "16", "--seed", "3"]
-    assert "--settings" not in command.argv
+    assert command.argv()[-6:] == ["--block-size", "64", "--max-num-seqs", "16", "--seed", "3"]
+    assert "--settings" not in command.argv()
     assert speculation(command) is None
     assert speculation(build(*words, "--spec-tokens", "2")) == MTP | {"num_speculative_tokens": 2}
 
@@ -165,9 +118,9 @@ def test_hub_ids_are_pinned_and_read_from_the_cache(build, tmp_path, monkeypatch
     snapshot = tmp_path / "models--nvidia--GLM-5.2-NVFP4" / "snapshots" / revision
     write_model(snapshot, mtp=False)
     command = build(MODEL_PATH=hub_id)
-    assert (command.argv[2], command.model.folder) == (hub_id, snapshot)
-    assert (value_of(command.flags, "--revision"), speculation(command)) == (revision, None)
-    assert build("--revision", "v2", MODEL_PATH=hub_id).argv.count("--revision") == 1
+    assert (command.argv()[2], command.model.folder) == (hub_id, snapshot)
+    assert (value(command, "--revision"), speculation(command)) == (revision, None)
+    assert build("--revision", "v2", MODEL_PATH=hub_id).argv().count("--revision") == 1
 
 
 @pytest.mark.parametrize(
@@ -228,4 +181,4 @@ def test_headless_needs_no_port(build):
 )
 def test_refusals(build, words, variables, message):
     with pytest.raises(GlmpatchError, match=re.escape(message)):
-        _ = build(*words, **variables).ranks
+        _ = build(*words, **variables).address

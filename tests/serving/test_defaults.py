@@ -7,9 +7,8 @@ import pytest
 from glmpatch.checkpoint import configs, generated
 from glmpatch.errors import GlmpatchError
 from glmpatch.host.gpus import ASSUMABLE
-from glmpatch.serving.arguments import preview_command
-from glmpatch.serving.doctor import check_command
-from glmpatch.serving.flags import has, value_of
+from glmpatch.serving.doctor import check_config
+from support.configuring import resolved, value
 
 B200, H100 = ASSUMABLE["b200"], ASSUMABLE["h100"]
 
@@ -18,7 +17,7 @@ B200, H100 = ASSUMABLE["b200"], ASSUMABLE["h100"]
 def build(tmp_path):
     def build(words="", gpus=(), **changes):
         generated.write_folder(tmp_path, configs.model_config("rank") | changes)
-        return preview_command(tmp_path, ["-tp", "1", *words.split()], gpus)
+        return resolved(tmp_path, f"-tp 1 {words}", gpus, GLMPATCH_DISABLE="draft_length")
 
     return build
 
@@ -39,29 +38,31 @@ def test_nothing_yields_on_the_node_that_they_are_for(build):
 )
 def test_the_context_yields_to_the_memory(build, words, gpu, context):
     command = build(words, [gpu])
-    assert re.fullmatch(context, value_of(command.flags, "--max-model-len"))
+    assert re.fullmatch(context, value(command, "--max-model-len"))
     (note,) = command.notes
     assert note.startswith("the default --max-model-len 1000000 becomes ")
-    check_command(command, [gpu], assumed=True)
+    check_config(command, assumed=True)
     assert build(f"{words} --max-model-len 1m", [gpu]).notes == ()
 
 
 def test_the_share_of_memory_yields_to_what_is_free(build):
     busy = [B200._replace(free_bytes=int(0.9 * B200.total_bytes))]
-    assert value_of(build(gpus=busy).flags, "--gpu-memory-utilization") == "0.88"
+    assert value(build(gpus=busy), "--gpu-memory-utilization") == "0.88"
     assert build("--gpu-memory-utilization 0.92", busy).notes == ()
 
 
 def test_nodes_agree_whatever_is_free_on_each(build):
     commands = [
-        build("-tp 2 --nnodes 2 --kv-cache-memory-bytes 5g", [B200._replace(free_bytes=free)]).argv
+        build(
+            "-tp 2 --nnodes 2 --kv-cache-memory-bytes 5g", [B200._replace(free_bytes=free)]
+        ).argv()
         for free in (B200.total_bytes, B200.total_bytes // 8)
     ]
     assert commands[0] == commands[1]
 
 
 def test_a_checkpoint_in_bf16_gets_no_quantisation(build):
-    assert not has(build(quantization_config=None).flags, "--quantization")
+    assert "--quantization" not in build(quantization_config=None).argv()
 
 
 @pytest.mark.parametrize(
@@ -85,4 +86,4 @@ def test_a_users_impossible_value_is_named_with_its_limit(build, words, changes,
 def test_a_longer_context_is_let_through_where_vllm_allows_it(build, monkeypatch):
     assert build("--max-model-len 2m --hf-overrides.max_position_embeddings=2000000").notes == ()
     monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
-    assert value_of(build("--max-model-len 2m").flags, "--max-model-len") == "2m"
+    assert value(build("--max-model-len 2m"), "--max-model-len") == "2m"

@@ -14,12 +14,13 @@ from glmpatch.checkpoint.synth import write_checkpoint
 from glmpatch.cli import main
 from glmpatch.errors import GlmpatchError
 from glmpatch.host.gpus import BLACKWELL, HOPPER, Gpu, visible_gpus
-from glmpatch.serving.doctor import check_before_launch, machine
+from glmpatch.serving.arguments import ServeArgs
+from glmpatch.serving.doctor import check_config
 from glmpatch.serving.doctor.flashinfer import check_flashinfer
 from glmpatch.serving.doctor.libraries import check_libraries
-from glmpatch.serving.flags import parse_flags
 from glmpatch.serving.memory import check_fit, plan_memory
 from support.checkpoints import EXPERT, edit_tensor, set_config
+from support.configuring import resolved
 
 GIB = 2**30
 H100 = Gpu("H100", 9, int(79.2 * GIB))
@@ -29,8 +30,8 @@ SHORT = "--max-model-len 8K"
 
 
 def rank_memory(gpu, words):
-    flags = parse_flags(f"--kv-cache-dtype fp8 --gpu-memory-utilization 0.92 {words}".split())
-    return plan_memory(configs.model_config("rank"), gpu, flags)
+    args = ServeArgs.parse(f"-tp 1 --no-enable-mtp --no-max-model-len {words}".split())
+    return plan_memory(configs.model_config("rank"), gpu, args)
 
 
 @pytest.fixture(scope="module")
@@ -65,8 +66,8 @@ def launch(folder, monkeypatch, binaries):
     binaries(cubin=None, jit_cache=None)
 
     def check(gpu, words=SHORT):
-        monkeypatch.setattr(machine, "visible_gpus", lambda: [gpu] if gpu else [])
-        check_before_launch(folder, ["vllm", "serve", str(folder), *words.split()])
+        config = resolved(folder, f"-tp 1 --no-enable-mtp {words}", [gpu] * 8 if gpu else [])
+        check_config(config)
 
     return check
 

@@ -7,10 +7,8 @@ import pytest
 from glmpatch.checkpoint import configs, generated
 from glmpatch.host.gpus import ASSUMABLE
 from glmpatch.patches.scheduler.lengths import TABLE, usual_length
-from glmpatch.serving.arguments import preview_command
-from glmpatch.serving.draft_lengths import with_draft_lengths
-from glmpatch.serving.flags import settings_of
 from glmpatch.serving.speculation import SPECULATIVE
+from support.configuring import resolved
 from support.launching import launch, printed_json
 
 B200, H200 = ASSUMABLE["b200"], ASSUMABLE["h200"]
@@ -23,9 +21,8 @@ def model(tmp_path):
 
 
 def drafts_of(model, words, gpu=B200):
-    command = preview_command(model, ["-tp", "1", *words], [gpu])
-    varied = with_draft_lengths(command, [gpu], {})
-    return settings_of(varied.flags, SPECULATIVE), varied.notes[len(command.notes) :]
+    config = resolved(model, ["-tp", "1", *words], [gpu])
+    return config.args.speculative_config, config.notes[len(config.stock().notes) :]
 
 
 @pytest.mark.parametrize("words", [[], ["--enable-mtp"], ["-sc.moe_backend=triton"]])

@@ -120,12 +120,12 @@ def test_too_few_gpus(model):
         ),
     ],
 )
-def test_another_vllm_stops_the_launcher_unless_patching_is_off(model, tmp_path, change, message):
+def test_another_vllm_is_served_stock_unless_the_start_is_strict(model, tmp_path, change, message):
     path = altered_vllm(tmp_path, *change)
     variables = {"DRY_RUN": 1, "PORT": 80, "MODEL_PATH": model, "PYTHONPATH": path}
-    assert refusal(launch(**variables)).count(message) == 1
+    assert refusal(launch(GLMPATCH_FALLBACK=0, **variables)).count(message) == 1
     assert printed_json(launch("--new-flag", GLMPATCH="off", **variables))[-1] == "--new-flag"
-    assert "FALLING BACK" in launch(GLMPATCH_FALLBACK=1, **variables).stderr
+    assert "FALLING BACK" in launch(**variables).stderr
 
 
 def test_status_lists_each_patch():

@@ -8,7 +8,7 @@ from glmpatch.errors import GlmpatchError
 from glmpatch.ops import OPS
 from glmpatch.plan.store import plan_paths, read_plan, write_plan
 from glmpatch.serving import planning
-from glmpatch.serving.arguments import preview_command
+from support.configuring import resolved
 from support.glm_widths import GLM_WIDTHS
 from support.launching import write_model
 
@@ -22,7 +22,7 @@ def test_the_tuner_gets_the_parsed_command(model, monkeypatch):
     asked = []
     monkeypatch.setattr(planning, "plan_for", lambda *arguments: asked.append(arguments))
     words = "-ac.backend=FLASHMLA_SPARSE --moe-runner-backend Flashinfer-Cutlass -tp 4 -ep"
-    planning.plan_for_command(preview_command(model, [*words.split(), "--hf-overrides.a=1"]))
+    planning.plan_for_command(resolved(model, [*words.split(), "--hf-overrides.a=1"]))
     ((setup, skipped),) = asked
     assert setup.backends == {"attention": "flashmla_sparse", "moe": "flashinfer_cutlass"}
     assert (setup.tensor_parallel_size, setup.kv_cache_dtype, setup.config["a"]) == (4, "fp8", 1)
@@ -37,8 +37,7 @@ def test_a_required_op_that_the_plan_leaves_to_stock_ends_the_start_early(model,
         plan := model / "plan.json", [entries["moe"], replace(entries["indexer"], rows=rows)]
     )
     monkeypatch.setattr(planning, "plan_for", lambda *_: plan)
-    command = preview_command(model, [])
-    assert planning.plan_for_command(command, ["moe", "draft_graph"]) == plan
+    assert planning.plan_for_command(resolved(model, GLMPATCH_REQUIRE="moe draft_graph")) == plan
     for op, cause in (("indexer", "too slow"), ("sparse_mla", "it has no plan")):
         with pytest.raises(GlmpatchError, match=f"names {op}, which will not run: .*{cause}"):
-            planning.plan_for_command(command, ["moe", op])
+            planning.plan_for_command(resolved(model, GLMPATCH_REQUIRE=f"moe,{op}"))

@@ -11,10 +11,8 @@ from glmpatch.evaluation.benchmark import stock, sweep
 from glmpatch.patches.scheduler import FIXED_COUNT, SCHEDULER_PATCHES
 from glmpatch.patching.builtin import RECEIPTS_VARIABLE
 from glmpatch.patching.receipt_files import read_receipts, writer_of
-from glmpatch.serving.arguments import build_command
-from glmpatch.serving.draft_lengths import with_draft_lengths
 from glmpatch.serving.flags import parse_flags
-from glmpatch.serving.obstacles import switched_off
+from support.configuring import resolved
 from support.launching import ROOT, printed_json, run
 
 COMMANDS = {
@@ -128,8 +126,7 @@ def command_for(model, line):
     words = line.split() if isinstance(line, str) else line
     variables = dict(word.split("=") for word in words if word.startswith("VLLM_"))
     words = [word for word in words if not word.startswith("VLLM_")]
-    command = build_command(words, {"PORT": "8123", "MODEL_PATH": str(model)})
-    return with_draft_lengths(command, [], variables), variables
+    return resolved(model, words, PORT="8123", **variables), variables
 
 
 @pytest.fixture(scope="module")
@@ -139,7 +136,7 @@ def vllm(tmp_path_factory, model, receipts_folder):
     commands = {"config, by vLLM": ["vllm", "serve", str(model), "--config", str(config)]}
     for name, line in (lines | {"config": ["--config", str(config)]}).items():
         command, variables = command_for(model, line)
-        commands[name] = [*(f"{key}={value}" for key, value in variables.items()), *command.argv]
+        commands[name] = [*(f"{key}={value}" for key, value in variables.items()), *command.argv()]
     for name, (changes, _) in CHECKPOINTS.items():
         folder = tmp_path_factory.mktemp("checkpoint")
         generated.write_folder(folder, configs.model_config("mini") | changes)
@@ -149,7 +146,7 @@ def vllm(tmp_path_factory, model, receipts_folder):
             (folder / "hf_quant_config.json").write_text(
                 json.dumps({"producer": EXPORTED["producer"]} | older)
             )
-        commands[name] = command_for(folder, [])[0].argv
+        commands[name] = command_for(folder, [])[0].argv()
     argv = [sys.executable, "-m", "support.vllm_on_b200", json.dumps(commands)]
     return printed_json(run(argv, **{RECEIPTS_VARIABLE: receipts_folder}))
 
@@ -168,7 +165,7 @@ def test_the_launcher_names_what_the_patches_decline(vllm, model, line):
     assert found.get("error") is None
     command, variables = command_for(model, line)
     patches = ["indexer", *(patch.name for patch in SCHEDULER_PATCHES)]
-    named = switched_off(command, patches, [], variables)
+    named = {name: cause for name, cause in command.obstacles.items() if name in patches}
     if kept := [note for note in command.notes if note.startswith("MTP keeps to")]:
         (named["draft_length"],) = kept
     assert named.keys() == found["declines"].keys(), (named, found["declines"])

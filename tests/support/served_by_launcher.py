@@ -28,10 +28,10 @@ def install(folder):
 
 def _launch(words):
     from glmpatch.host.exits import exit_code_of
-    from glmpatch.serving import launcher, start
+    from glmpatch.serving import config, launcher, start
 
-    launcher.PATCHES = start.PATCHES = ()
-    launcher._check_vllm = lambda _: (False, None)  # An unknown vLLM gets no doctor.
+    config.PATCHES = ()
+    launcher._knows_vllm = lambda: False  # An unknown vLLM gets no doctor.
     start.preflight.check_gpus = lambda *_: None
     sys.exit(exit_code_of(lambda: launcher.launch(words[words.index(launcher.__name__) + 1 :])))
 

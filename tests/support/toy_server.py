@@ -38,7 +38,7 @@ def pretend_gpus():
     from glmpatch.host import gpus
 
     gpus.visible_gpus = lambda: [gpus.ASSUMABLE["h200"]] * 2
-    sys.modules["glmpatch.serving.doctor"] = types.SimpleNamespace(check_command=lambda *_: None)
+    sys.modules["glmpatch.serving.doctor"] = types.SimpleNamespace(check_config=lambda *_: None)
     glmpatch.patches.PATCHES = (ADD,)
     activation.activate([ADD])
     if "PLANTED" in os.environ:

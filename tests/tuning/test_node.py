@@ -13,10 +13,11 @@ from glmpatch.ops import OPS
 from glmpatch.plan import stalls
 from glmpatch.plan.shape import GLM_5_2_RANK
 from glmpatch.plan.store import read_plan
-from glmpatch.serving.planning import ensure_plan
+from glmpatch.serving.planning import plan_for_command
 from glmpatch.tuning import startup, tuner
 from glmpatch.tuning.tuner import Job, tune
 from support import planted_trials
+from support.configuring import resolved
 from support.processes import eventually, is_alive
 
 GOOD, RANKS, OP = {"us": 50}, 3, "all_reduce"
@@ -49,7 +50,7 @@ def tuned(bench, *ops, **options):
 
 def started(model):
     """The configs at one token of each op that a server's ranks would find."""
-    plan = read_plan(ensure_plan(model, ["-tp", str(RANKS)]))
+    plan = read_plan(plan_for_command(resolved(model, ["-tp", str(RANKS)])))
     return {entry.key.op: entry.config_for(1) for entry in plan}
 
 

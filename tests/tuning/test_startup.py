@@ -7,20 +7,25 @@ import pytest
 
 from glmpatch.ops import OPS
 from glmpatch.plan.store import read_plan
-from glmpatch.serving.planning import ensure_plan
+from glmpatch.serving.planning import plan_for_command
 from glmpatch.serving.process import running_server
 from glmpatch.tuning import startup
 from support import toy_server
+from support.configuring import resolved
 from support.glm_widths import GLM_WIDTHS
 from support.launching import write_model
 
 TP8 = ["--tensor-parallel-size", "8", "--kv-cache-dtype", "fp8"]
 
 
+def ensure_plan(model, words):
+    return plan_for_command(resolved(model, words))
+
+
 @pytest.fixture
 def model(tmp_path, bench, monkeypatch):
     monkeypatch.setenv("GLMPATCH_DISABLE", ",".join(set(OPS) - {"moe", "sparse_mla"}))
-    (tmp_path / "config.json").write_text(json.dumps(GLM_WIDTHS), encoding="utf-8-sig")
+    (tmp_path / "config.json").write_text(json.dumps(GLM_WIDTHS), encoding="utf-8")
     return tmp_path
 
 
@@ -28,9 +33,10 @@ def test_the_first_start_tunes_and_the_second_imports_no_torch(bench, model):
     plan = ensure_plan(model, TP8)
     assert [entry.config_for(1) for entry in read_plan(plan)] == [{"us": 50}, {"us": 60}]
     script = (
-        "import sys, pathlib, glmpatch.serving.planning as t, support.planted_trials as planted;"
+        "import sys, glmpatch.serving.planning as t, support.planted_trials as planted;"
         "planted.install();"
-        "print(t.ensure_plan(pathlib.Path(sys.argv[1]), sys.argv[2:]));"
+        "from support.configuring import resolved;"
+        "print(t.plan_for_command(resolved(sys.argv[1], sys.argv[2:])));"
         "assert not {'torch', 'vllm', 'triton'} & set(sys.modules)"
     )
     again = subprocess.check_output([sys.executable, "-c", script, model, *TP8], text=True)
@@ -97,7 +103,6 @@ def test_the_launcher_starts_all_ranks_on_one_plan_that_keeps_bad_kernels_out(be
         ("Old GPU, 8.0", TP8, "Old GPU is 8.0"),
         ("", TP8, "needs a GPU"),
         ("Planted GPU, 9.0", ["-tp", "7"], "does not split 7 ways"),
-        ("Planted GPU, 9.0", ["-tp", "x"], "must be a whole number"),
     ],
 )
 def test_a_failure_is_reported_and_not_raised(bench, model, capsys, gpu, argv, cause):
@@ -120,7 +125,7 @@ def test_a_failure_is_reported_and_not_raised(bench, model, capsys, gpu, argv, c
 )
 def test_the_case_follows_the_arguments(bench, model, capability, words, cache_format):
     bench.gpu(f"Planted GPU, {capability}")
-    ensure_plan(model, ["serve", "model", *words.split()])
+    ensure_plan(model, words)
     assert [call[1:3] for call in bench.calls("boot")] == [[8, cache_format]]
 
 

@@ -22,9 +22,7 @@ from glmpatch.evaluation.versions import installed_versions
 from glmpatch.host import secrets
 from glmpatch.host.gpus import describe_gpus
 from glmpatch.patching.activation import submission_folder
-from glmpatch.serving import flags
 from glmpatch.serving.model import find_model
-from glmpatch.serving.settings_file import SettingsFile
 
 _NOT_THE_SERVERS = ("GLMPATCH_MODAL_", "GLMPATCH_TEST_")
 _STACK = ("VLLM_", "NCCL_", "CUDA_", "FLASHINFER_", "TRITON_", "TORCH_", "PYTORCH_")
@@ -38,16 +36,15 @@ def our_variables() -> dict[str, str]:
 
 def of_launches(target: Target) -> dict[str, Any]:
     """The settings of the servers that `target` launches, with no key among them."""
-    given, ours = target.given, our_variables()
-    values = [value for each in given if each.option != "--config" for value in each.values]
-    if path := flags.value_of(given, "--settings"):
-        stored = SettingsFile.load(Path(path))
-        given = [*flags.parse_flags(stored.arguments, refuse_unknown=False), *given]
-        ours |= stored.environment
+    args = target.args
+    given, ours = args.user_flags, our_variables()
+    values = [value for each in given for value in each.values]
+    ours |= {name: value for name, value in args.env.variables.items() if os.getenv(name) != value}
+    ours.pop("PORT", None)
     named = [Path(value) for value in values if os.path.isfile(value)]
     return {
         "server": target.model,
-        "checkpoint": _checkpoint(target.model, flags.value_of(given, "--revision")),
+        "checkpoint": _checkpoint(target.model, args.revision),
         "arguments": shlex.join(secrets.hide_in_words([w for f in given for w in f.words()])),
         "patches": ours,
         "variables": _variables(_STACK),

@@ -32,7 +32,6 @@ from glmpatch.evaluation.target import Target
 from glmpatch.host import stored
 from glmpatch.host.files import write_json
 from glmpatch.patching.settings import patching_is_on
-from glmpatch.serving import flags
 
 PROGRESS_FILE = "search.json"
 _MINUTES = 240.0
@@ -92,7 +91,7 @@ def _run(args: argparse.Namespace) -> int:
     own = read_requests(args.prompts) if args.prompts else []
     reference = Recording.load(args.reference) if args.reference else None
     target = targets.from_arguments(args, "optimize")
-    if flags.has(target.given, "--settings"):
+    if target.args.settings:
         raise GlmpatchError("--settings is this command's result. Give vLLM's arguments instead.")
     axes = search.axes(target, asked)
     whole = Session.new(

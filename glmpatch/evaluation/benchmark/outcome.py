@@ -3,11 +3,11 @@
 import shlex
 from pathlib import Path
 
+from glmpatch.envs import FALLBACK, REQUIRE
 from glmpatch.evaluation.benchmark import conditions, sweep
 from glmpatch.evaluation.benchmark.results import HEADLINE, Results
 from glmpatch.evaluation.target import STOCK, Target
 from glmpatch.host import secrets
-from glmpatch.serving.environment import FALLBACK, REQUIRE
 from glmpatch.serving.settings_file import FILE, SettingsFile
 
 _NOT_SETTINGS = ("--config", "--model", "--host", "--port")

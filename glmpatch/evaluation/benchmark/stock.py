@@ -9,8 +9,8 @@ from glmpatch.evaluation.benchmark.sweep import CHUNK_FLAG, DRAFTS_FLAG
 from glmpatch.evaluation.benchmark.visits import Entrant
 from glmpatch.evaluation.target import Target
 from glmpatch.host.gpus import visible_gpus
-from glmpatch.serving import flags
-from glmpatch.serving.arguments import preview_command
+from glmpatch.serving.arguments import ServeArgs
+from glmpatch.serving.config import resolve
 
 _NORMS = {op: ["vllm_c", "native"] for op in ("rms_norm", "fused_add_rms_norm")}
 # The fastest published run of this model on stock vLLM (vllm-project/vllm#50231), but for its
@@ -42,20 +42,17 @@ def baselines(target: Target, point: sweep.Point) -> list[Entrant]:
 
 def is_pinned(target: Target, flag: str) -> bool:
     """Whether the user has set the flag, which then holds for every server."""
-    if flag == DRAFTS_FLAG:
-        words = " ".join(word for each in target.given for word in each.words())
-        if "num_speculative_tokens" in words.replace("-", "_"):
-            return True
-    return flags.has(target.given, f"--{flag}")
+    name = "num_speculative_tokens" if flag == DRAFTS_FLAG else flag.replace("-", "_")
+    return name in target.args.given
 
 
 def served_values(target: Target) -> dict[str, str]:
     """What the launcher would serve, as a point. With no MTP, the number of drafts is absent."""
     with contextlib.suppress(GlmpatchError):  # The start will say what is wrong.
-        served = preview_command(target.model or "", target.vllm_args, visible_gpus()).flags
-        values = {each.name[2:]: each.values[0] for each in served if len(each.values) == 1}
-        speculation = json.loads(values.get("speculative-config", "{}"))
-        if str(speculation.get("method")).endswith("mtp"):
-            values[DRAFTS_FLAG] = str(speculation.get("num_speculative_tokens", 1))
+        asked = ServeArgs.parse(target.vllm_args, model=target.model)
+        served = resolve(asked, visible_gpus()).stock().args
+        values = {each.name[2:]: each.values[0] for each in served.flags if len(each.values) == 1}
+        if served.draft_tokens:
+            values[DRAFTS_FLAG] = str(served.draft_tokens)
         return values
     return {}

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import os
 from collections.abc import Iterator, Sequence
 
 from glmpatch.checkpoint.findings import Finding
@@ -12,15 +11,14 @@ from glmpatch.patches import PATCHES
 from glmpatch.patching import builtin, settings
 from glmpatch.patching.checks import VLLM_VERSION, IncompatibleVllmError, check_patches
 from glmpatch.serving import bundle
-from glmpatch.serving.arguments import preview_command, stored_variables
+from glmpatch.serving.arguments import ServeArgs
+from glmpatch.serving.config import resolve
 from glmpatch.serving.doctor import hub
 from glmpatch.serving.doctor.checks import examine_machine, examine_model
 from glmpatch.serving.doctor.machine import node_gpus
-from glmpatch.serving.draft_lengths import with_draft_lengths
-from glmpatch.serving.environment import StartRules, take_variables
-from glmpatch.serving.flags import parse_flags, parse_number, value_of
+from glmpatch.serving.flags import parse_number
 from glmpatch.serving.model import find_model
-from glmpatch.serving.obstacles import obstacle_lines, switched_off
+from glmpatch.serving.obstacles import obstacle_lines
 
 
 def _add_options(parser: argparse.ArgumentParser) -> None:
@@ -57,24 +55,22 @@ def run(args: argparse.Namespace) -> int:
     # Whatever follows MODEL has been left unread, and our options may be there too.
     rest = argparse.ArgumentParser(prog="glmpatch doctor", add_help=False, allow_abbrev=False)
     _add_options(rest)
-    args.vllm_args = [word for word in args.vllm_args if word != "--"]
-    args.vllm_args = rest.parse_known_args(args.vllm_args, args)[1]
-    take_variables(stored_variables(args.vllm_args))
+    words = rest.parse_known_args([word for word in args.vllm_args if word != "--"], args)[1]
     errors = 0
-    for line in _examine(args):
+    for line in _examine(args, ServeArgs.parse(words, model=args.model)):
         print(line)
         errors += isinstance(line, Finding) and line.is_error
     print("A start would fail, or lack its kernels." if errors else "No error found.")
     return 1 if errors else 0
 
 
-def _examine(args: argparse.Namespace) -> Iterator[Finding | str]:
-    patches = settings.selected(PATCHES)
+def _examine(args: argparse.Namespace, asked: ServeArgs) -> Iterator[Finding | str]:
+    patches = settings.selected(PATCHES, asked.env)
     try:
         check_patches([*patches, builtin.LOADER, builtin.RECEIPTS])
     except IncompatibleVllmError as error:
         first, *rest = str(error).splitlines()
-        yield Finding(settings.patching_is_on(), first, [line.strip() for line in rest])
+        yield Finding(asked.env.patching, first, [line.strip() for line in rest])
     else:
         yield f"vLLM {VLLM_VERSION}: the targets of {len(patches)} patches are in place"
     gpus = node_gpus(args.assume)
@@ -85,8 +81,8 @@ def _examine(args: argparse.Namespace) -> Iterator[Finding | str]:
     yield from examine_machine(gpus, assumed=bool(args.assume))
     if stale := bundle.staleness():
         yield Finding(False, stale)
-    if name := args.model or os.environ.get("MODEL_PATH"):
-        yield from _examine_start(name, args, gpus, [patch.name for patch in patches])
+    if asked.model:
+        yield from _examine_start(asked, gpus, args.conversation)
     else:
         yield "checkpoint: none named, so neither it nor the memory was checked"
     if not args.no_compile and any(patch.name in OPS for patch in patches):
@@ -105,29 +101,22 @@ def _compile(gpu: Gpu) -> Finding | str:
 
 
 def _examine_start(
-    name: str, args: argparse.Namespace, gpus: Sequence[Gpu], patches: Sequence[str]
+    asked: ServeArgs, gpus: Sequence[Gpu], lengths: Sequence[int]
 ) -> Iterator[Finding | str]:
-    model = find_model(name, value_of(parse_flags(args.vllm_args), "--revision"))
+    model = find_model(asked.model, asked.revision)
     with contextlib.ExitStack() as stack:
         audit = None
         if not model.is_downloaded():
             outline = stack.enter_context(hub.fetched_outline(model))
-            name, audit = str(outline), hub.audit_outline(outline)
+            asked, audit = asked.changed(model=outline), hub.audit_outline(outline)
             yield (
                 f"checkpoint: {model.name} at {model.revision or 'main'}, from its config and "
                 f"index alone. Its tokenizer, shapes and scales can be checked once it is fetched."
             )
-        command = with_draft_lengths(preview_command(name, args.vllm_args, gpus), gpus, os.environ)
-        yield from command.notes
-        obstacles = switched_off(command, patches, gpus, os.environ)
-        yield from (Finding(False, line) for line in obstacle_lines(obstacles))
-        StartRules.from_environment(PATCHES).check(command, patches, obstacles)
-        if 0 < len(gpus) < len(command.ranks):
-            yield Finding(True, f"This node needs {len(command.ranks)} GPUs and has {len(gpus)}.")
-        folder = command.model.require_folder()
-        yield from examine_model(
-            folder, gpus, command.flags, audit=audit, lengths=args.conversation
-        )
+        config = resolve(asked, gpus)
+        yield from config.notes
+        yield from (Finding(False, line) for line in obstacle_lines(config.obstacles))
+        yield from examine_model(config, audit, lengths)
 
 
 def _lengths(text: str) -> list[int]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from glmpatch.checkpoint.findings import Finding
 from glmpatch.host.gpus import ASSUMABLE, BLACKWELL, HOPPER, NODE_GPUS, Gpu, visible_gpus
-from glmpatch.serving.flags import Flag, number, value_of
+from glmpatch.serving.arguments import ServeArgs
 
 
 def node_gpus(assume: str | None) -> list[Gpu]:
@@ -27,10 +27,9 @@ def check_gpus(gpus: Sequence[Gpu]) -> Iterator[Finding]:
         yield Finding(True, f"The driver runs CUDA {supported}, but torch needs CUDA {needed}.")
 
 
-def check_shared_memory(flags: Sequence[Flag]) -> Iterator[Finding]:
+def check_shared_memory(args: ServeArgs) -> Iterator[Finding]:
     """vLLM keeps an offloaded cache there, and finds it too small only after loading weights."""
-    asked = number(flags, "--kv-offloading-size") or 0
-    if asked and value_of(flags, "--kv-offloading-backend") in (None, "native"):
+    if (asked := args.kv_offloading_size) and args.kv_offloading_backend == "native":
         free = shutil.disk_usage("/dev/shm").free / 2**30
         if asked > free:
             message = f"--kv-offloading-size asks for {asked:g} GiB, and /dev/shm has {free:.1f}."
