@@ -1,4 +1,4 @@
-"""GLM-5.2 NVFP4 on one Modal node. See docs/modal.md.
+"""GLM-5.2 NVFP4 on one Modal node. See docs/deploy.md.
 
 modal run serve_modal.py::prepare                 # download and rehearse on a CPU, tune on one GPU
 modal deploy --strategy recreate serve_modal.py   # the authenticated endpoint
@@ -147,6 +147,7 @@ def run_job(job: jobs.Job) -> int:
     return _run_job(job, dry=False)
 
 
+# Not `@modal.web_server`, which cuts requests off at 150 s.
 @app.server(
     port=PORT,
     startup_timeout=START_LIMIT_S + 2 * MINUTE,

@@ -1,5 +1,6 @@
 """The launcher's commands and hooks against real vLLM, posing as a node of eight B200s."""
 
+import contextlib
 import json
 import sys
 
@@ -134,9 +135,11 @@ def vllm(tmp_path_factory, model, receipts_folder):
     (config := tmp_path_factory.mktemp("config") / "serve.yaml").write_text(CONFIG_FILE)
     lines = COMMANDS | {line: line for line in (*CONFLICTS, *FEATURES)}
     commands = {"config, by vLLM": ["vllm", "serve", str(model), "--config", str(config)]}
+    files = contextlib.ExitStack()
     for name, line in (lines | {"config": ["--config", str(config)]}).items():
         command, variables = command_for(model, line)
-        commands[name] = [*(f"{key}={value}" for key, value in variables.items()), *command.argv()]
+        commands[name] = [f"{key}={value}" for key, value in variables.items()]
+        commands[name] += files.enter_context(command.command())
     for name, (changes, _) in CHECKPOINTS.items():
         folder = tmp_path_factory.mktemp("checkpoint")
         generated.write_folder(folder, configs.model_config("mini") | changes)
@@ -148,7 +151,8 @@ def vllm(tmp_path_factory, model, receipts_folder):
             )
         commands[name] = command_for(folder, [])[0].argv()
     argv = [sys.executable, "-m", "support.vllm_on_b200", json.dumps(commands)]
-    return printed_json(run(argv, **{RECEIPTS_VARIABLE: receipts_folder}))
+    with files:
+        return printed_json(run(argv, **{RECEIPTS_VARIABLE: receipts_folder}))
 
 
 @pytest.mark.parametrize("name", [*CONFLICTS, *CHECKPOINTS])
