@@ -90,7 +90,7 @@ def test_the_scripts_reach_what_is_replayed():
 
 
 def reference():
-    """A prompt beside three decoding requests, and then three steps of seven requests."""
+    """A prompt beside three decoding requests, and then six steps of seven requests."""
     torch.manual_seed(0)
     mixed = {"a": 4, "b": 4, "c": 4, "long": 100}
     return [
@@ -102,7 +102,7 @@ def reference():
             drafts=torch.ones(len(rows), length),
             draft_hidden=torch.randn(len(rows), 256),
         )
-        for rows, length in ((mixed, 3), *((dict.fromkeys("abcdefg", 4), n) for n in (7, 3, 1)))
+        for rows, length in ((mixed, 3), *((dict.fromkeys("abcdefg", 4), n) for n in (7, 3, 1) * 2))
     ]
 
 
@@ -139,8 +139,9 @@ def test_the_limit_follows_the_models_own_noise_up_to_a_ceiling():
         (lambda run: run[0].hidden[50, 3].fill_(math.nan), "the prompt of long in step 1, by inf"),
         (lambda run: run[2].hidden.mul_(1.1), "the decodes of step 3"),
         (lambda run: [each.hidden[4:8].mul_(1.1) for each in run], "the decodes of b"),
+        (lambda run: [each.hidden[-1].neg_() for each in run], "the last row of each step"),
         (lambda run: run[3].sampled["g"].append(5), "the sampled tokens"),
-        (lambda run: run[1].drafts[:, 6].add_(1), "the drafts of length 7"),
+        (lambda run: [run[n].drafts[:, 6].add_(1) for n in (1, 4)], "the drafts of length 7"),
         (lambda run: [each.draft_hidden[1:].mul_(1.1) for each in run], "the drafts, by 0.1"),
     ],
 )

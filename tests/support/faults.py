@@ -1,4 +1,4 @@
-"""Faults that the gate must catch, and a trace of what every rank must agree on.
+"""Faults that the gate or a start must catch, and a trace of what every rank must agree on.
 
 `plant` is safe at interpreter start: it only registers hooks. Faults go in at the point where a
 serving step calls the kernels, so the checks at start-up do not meet them first.
@@ -82,6 +82,65 @@ def _stale_metadata(_model):
     Rows.of = stale
 
 
+def _stale_settings(_model):
+    """A replayed step keeps the temperatures, seeds and block counts of its capture."""
+    from glmpatch.patches.step_graph.capture import Mirrors
+
+    Mirrors.refresh = lambda _: None
+
+
+def _shifted_rows(_model):
+    """The first draft's experts write to each request's neighbouring row."""
+    from glmpatch.patches import draft_rows
+
+    def run_rows(original, sound=draft_rows.run_rows):
+        def forward(*args, **kwargs):
+            return sound(original)(*args, **kwargs).roll(int(draft_rows._rows.get() is not None), 0)
+
+        return forward
+
+    draft_rows.run_rows = run_rows
+
+
+def _stale_map(_model):
+    """In the later drafts, every token reads the first request's keys."""
+    from glmpatch.patches import draft_graph
+
+    def stale(metadata, sound=draft_graph._map_tokens_to_requests):
+        sound(metadata)
+        metadata.req_id_per_token.zero_()
+
+    draft_graph._map_tokens_to_requests = stale
+
+
+def _early_padding(_model):
+    """The padding begins a row too soon."""
+    from glmpatch.patches import padding
+
+    def equal_rows(original):
+        def prepare_inputs(*args):
+            batch = original(*args)
+            batch.input_ids[batch.num_tokens - 1 :].zero_()
+            return batch
+
+        return prepare_inputs
+
+    padding.equal_rows = equal_rows
+
+
+def _failed_capture(_model):
+    """prompt_graph waits for the GPU, which no capture allows."""
+    from glmpatch_kernels.prompt_attention.layout import Rows
+
+    Rows.of = lambda starts, *_: starts.tolist()
+
+
+def _hung_capture(_model):
+    from glmpatch.patches.step_graph.capture import Capture
+
+    Capture.step = lambda *_: threading.Event().wait()
+
+
 def _misrouted_draft(draft):
     """The target verifies every draft, so this changes no answer."""
     (block,) = draft.moe_mlp_layers
@@ -156,6 +215,12 @@ _FAULTS = {
     "bf16_bias": _bf16_bias,
     "shifted_indices": _shifted_indices,
     "stale_metadata": _stale_metadata,
+    "stale_settings": _stale_settings,
+    "shifted_rows": _shifted_rows,
+    "stale_map": _stale_map,
+    "early_padding": _early_padding,
+    "failed_capture": _failed_capture,
+    "hung_capture": _hung_capture,
     "misrouted_draft": _misrouted_draft,
     "lost_rank": _lost_rank,
     "trace_routing": _trace_routing,

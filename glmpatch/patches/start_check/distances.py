@@ -43,6 +43,8 @@ def distances(run: Sequence[Outcome], reference: Sequence[Outcome]) -> dict[str,
             else:
                 rows[f"the decodes of step {number}"] += found.tolist()
                 rows[f"the decodes of {name}"] += found.tolist()
+        # A slip at the edge of the padding spoils one row, and that row decides a token.
+        rows["the last row of each step"].append(apart[-1][-1].item())
         if length := theirs.drafts.shape[1]:
             same = (ours.drafts == theirs.drafts).all(dim=1)
             drafts[length] += _apart(ours.draft_hidden, theirs.draft_hidden).where(same, 1).tolist()

@@ -37,7 +37,7 @@ _SEVEN = (
 
 
 def padded(_lengths: Sequence[int]) -> list[Step]:
-    return [Step(_SEVEN), Step()]
+    return [Step(_SEVEN), *[Step()] * 5]
 
 
 def each_length(lengths: Sequence[int]) -> list[Step]:

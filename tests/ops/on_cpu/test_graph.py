@@ -1,8 +1,16 @@
-"""The sizes of the graphs for steps with a prompt, in vLLM's own config."""
+"""The sizes of the graphs for prompts and for each draft length, in vLLM's own config."""
 
 import pytest
 
 from support.vllm_layers import rank
+
+# isort: split
+from vllm.config import CUDAGraphMode
+from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
+
+from glmpatch.patches.scheduler import lengths
+from glmpatch.patches.scheduler.graphs import skip_unused_drafts
+from glmpatch.patches.step_graph.steps import shapes_of
 
 BUDGET = {"max_num_seqs": 4, "max_num_batched_tokens": 8192, "max_model_len": 8192}
 LONG = {"max_position_embeddings": 8192}
@@ -17,3 +25,37 @@ def test_only_hoppers_default_sizes_grow(tmp_path, major, named, largest):
         sizes = r.config.compilation_config.prefill_cudagraph_capture_token_sizes
     assert max(sizes) == largest
     assert named in (None, sizes)
+
+
+def with_default_lengths(folder, max_num_seqs):
+    drafts = {"method": "mtp", "num_speculative_tokens": 7, lengths.TABLE: lengths.table_of(3, [])}
+    options = BUDGET | {"max_num_seqs": max_num_seqs, "speculative_config": drafts}
+    return rank(folder, major=10, model=LONG, async_scheduling=True, **options)
+
+
+@pytest.mark.parametrize("max_num_seqs", [16, 64, 256])
+def test_the_most_steps_are_replayed_at_the_default_length(tmp_path, max_num_seqs):
+    with with_default_lengths(tmp_path, max_num_seqs) as r:
+        largest = {tokens - 1: requests for requests, tokens in reversed(shapes_of(r.config))}
+    assert largest == {1: 8, 3: 16, 5: 8, 7: 8}
+
+
+def test_the_other_lengths_pad_to_few_graphs(tmp_path):
+    with with_default_lengths(tmp_path, max_num_seqs=40) as r:
+        widths = r.config.get_decode_cudagraph_query_lens(8)
+        manager = CudaGraphManager(r.config, "cpu", CUDAGraphMode.FULL_DECODE_ONLY, widths)
+        skip_unused_drafts(lambda *_: None)(manager, None)
+    manager._graphs_captured = True
+    captured = set(manager._capture_descs[CUDAGraphMode.FULL])
+    used = {
+        each - 1: [manager.dispatch(n, n * each, each, 0) for n in range(1, most + 1)]
+        for each, most in widths.items()
+    }
+    assert captured == {shape for shapes in used.values() for shape in shapes}
+    assert {length: sorted({s.num_reqs for s in shapes}) for length, shapes in used.items()} == {
+        0: [1, 2, 4, 8, 16],
+        1: [1, 2, 4, 8, 16, 32, 40],
+        3: [1, 2, 3, 4, 5, 6, 8, 10, 12, 14, 16, 20, 24, 28, 32, 36, 40],
+        5: [1, 2, 3, 4, 6, 8, 12, 16],
+        7: [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 40],
+    }
