@@ -10,27 +10,17 @@ from typing import Any
 from glmpatch.checkpoint import tokenizer
 from glmpatch.checkpoint.configs import MARKER, Config
 from glmpatch.errors import GlmpatchError
-from glmpatch.host import json_files
+from glmpatch.host import files
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 _STAGING = ".glmpatch-partial"
-# The real index has about 22 MB, and one header for all of its tensors would have 31 MB.
-MAX_JSON_BYTES = 40_000_000
+_MAX_JSON_BYTES = 40_000_000  # The real index has about 22 MB.
 
 
 def read_json(path: Path) -> dict[str, Any]:
     """The object in a JSON file. As in vLLM, only UTF-8 with no byte order mark will do."""
-    return json_files.read_json(path, "file", utf8_only=True, max_bytes=MAX_JSON_BYTES)
-
-
-def require_file(path: Path) -> None:
-    """Raise unless this is a regular file, or a link to one: reading a pipe would hang."""
-    if path.is_file():
-        return
-    if path.exists():
-        raise GlmpatchError(f"{path} is not a regular file.")
-    raise GlmpatchError(f"{path} is {'a broken link' if path.is_symlink() else 'missing'}.")
+    return files.read_json(path, "file", utf8_only=True, max_bytes=_MAX_JSON_BYTES)
 
 
 def read_marker(folder: Path | str) -> dict[str, Any]:

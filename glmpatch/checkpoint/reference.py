@@ -1,6 +1,6 @@
 """transformers' own GLM model on a checkpoint's dequantised weights: an opinion free of vLLM.
 
-It computes in FP32 throughout, with no FP8 cache or indexer. `reference_draft` adds the MTP layer.
+It computes in FP32 throughout, with no FP8 cache or indexer.
 """
 
 from collections.abc import Iterable, Sequence

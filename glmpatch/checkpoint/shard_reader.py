@@ -1,31 +1,21 @@
-"""Reads safetensors headers and small tensors. The library would map whole files, via torch."""
+"""Reads safetensors headers and small tensors, without torch."""
 
 import json
-import math
 import struct
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
+
+from safetensors import SafetensorError, safe_open
 
 from glmpatch.checkpoint import files
 from glmpatch.errors import GlmpatchError
+from glmpatch.host.files import file_size
 
 FLOATS = ("BF16", "F16", "F32")
-_BITS = {
-    dtype: bits
-    for bits, dtypes in {
-        4: "F4",
-        8: "BOOL U8 I8 F8_E4M3 F8_E5M2 F8_E8M0",
-        16: "U16 I16 F16 BF16",
-        32: "U32 I32 F32",
-        64: "U64 I64 F64",
-    }.items()
-    for dtype in dtypes.split()
-}
 _LENGTH_BYTES = 8
-_MAX_DIMENSIONS = 8
 
 
 class Stored(NamedTuple):
@@ -57,31 +47,27 @@ def shard_paths(folder: Path) -> list[Path]:
 
 
 def read_header(path: Path) -> dict[str, Stored]:
-    """A file's tensors, once it is clear that they fill it exactly."""
+    """A file's tensors, once the reader that vLLM uses has accepted it."""
+    size = file_size(path)
     with _opened(path) as file:
-        size, prefix = path.stat().st_size, file.read(_LENGTH_BYTES)
-        length = int.from_bytes(prefix, "little")
-        if prefix == b"version ":
+        if (prefix := file.read(_LENGTH_BYTES)) == b"version ":
             raise GlmpatchError(f"{path} is a Git LFS pointer, not the weights.")
-        if size < _LENGTH_BYTES or length > min(size - _LENGTH_BYTES, files.MAX_JSON_BYTES):
-            raise GlmpatchError(
-                f"{path} is damaged: it has {size:,} bytes and claims a header of {length:,}."
-            )
-        text = file.read(length)
-    try:
-        header = json.loads(text.decode())
-    except (ValueError, RecursionError):
-        header = None
-    if not isinstance(header, dict):
-        raise GlmpatchError(f"{path} is damaged: its header is not a JSON object.")
+        try:
+            safe_open(path, "numpy")
+        except SafetensorError as error:
+            if "not fully covered" not in str(error):  # That is its size, which is named below.
+                raise GlmpatchError(f"{path}, of {size:,} bytes, is damaged. {error}.") from error
+        # The library does not tell where a tensor lies, and reads BF16 only through torch.
+        header = json.loads(file.read(int.from_bytes(prefix, "little")))
+        start = file.tell()
     header.pop("__metadata__", None)
-    end = _LENGTH_BYTES + length
-    tensors = {name: _stored(path, name, entry, end) for name, entry in header.items()}
-    for name, tensor in sorted(tensors.items(), key=lambda item: (item[1].start, item[1].end)):
-        if tensor.start != end:
-            raise GlmpatchError(f"{path} is damaged: {name} does not follow the tensor before it.")
-        end = tensor.end
-    if end != size:
+    if not all(isinstance(entry, dict) for entry in header.values()):
+        raise GlmpatchError(f"{path} is damaged: its header does not name each tensor's fields.")
+    tensors = {
+        name: Stored(e["dtype"], tuple(e["shape"]), path, *(start + n for n in e["data_offsets"]))
+        for name, e in header.items()
+    }
+    if size != (end := max((tensor.end for tensor in tensors.values()), default=start)):
         state = "cut short" if size < end else "too long"
         raise GlmpatchError(f"{path} is {state}: it has {size:,} bytes, not {end:,}.")
     return tensors
@@ -106,25 +92,10 @@ def read_floats(tensors: Iterable[Stored]) -> Iterator[tuple[Stored, tuple[float
 @contextmanager
 def _opened(path: Path) -> Iterator[BinaryIO]:
     try:
-        files.require_file(path)
         with path.open("rb", buffering=2**16) as file:
             yield file
     except OSError as error:
-        raise GlmpatchError(f"{path} cannot be read: {error.strerror}.") from error
-
-
-def _stored(path: Path, name: str, entry: Any, data_start: int) -> Stored:
-    try:
-        dtype, shape, (start, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
-        if (
-            len(shape) <= _MAX_DIMENSIONS
-            and all(type(n) is int and 0 <= n < 2**63 for n in (*shape, start, end))
-            and math.prod(shape) * _BITS[dtype] == 8 * (end - start)
-        ):
-            return Stored(dtype, shape, path, data_start + start, data_start + end)
-    except (KeyError, TypeError, ValueError):
-        pass
-    raise GlmpatchError(f"{path} is damaged: the type, shape and size of {name} disagree.")
+        raise GlmpatchError(f"{path} cannot be read: {error.strerror or error}.") from error
 
 
 def _floats(data: bytes, dtype: str) -> tuple[float, ...]:

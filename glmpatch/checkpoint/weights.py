@@ -10,14 +10,22 @@ each token, and what the layers write decides between them. The last layer write
 MTP layer is its twin: so a draft is right clearly more often if its attention and experts work.
 """
 
+import json
+import shutil
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
 
 from glmpatch.checkpoint import nvfp4, schema, tokenizer
 from glmpatch.checkpoint.configs import MARKER, Config
 from glmpatch.checkpoint.draws import Draws
+from glmpatch.checkpoint.files import INDEX
 from glmpatch.checkpoint.schema import Mlp, Part, Plain
+from glmpatch.errors import GlmpatchError
 
 Named = Iterator[tuple[str, torch.Tensor]]
 
@@ -37,6 +45,32 @@ _BATCH_WEIGHTS = 2**26
 _SUCCESSORS, _LEAD, _ACCEPTING_HEAD_GAIN = 2, 28.0, 2.5
 _TWIN_GAINS = {"self_attn": 2.5, "mlp": 3.5}
 _OTHERS_GAIN = 0.3
+_WRITERS = 4
+
+
+def write_shards(folder: Path, config: Config) -> None:
+    """Make the weights, on the GPU if there is one, while threads write one file a layer."""
+    weights = Weights(config, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    # Mapika's checkpoint lacks the MTP layer. The stand-in's config still announces it.
+    layers = config["num_hidden_layers"] + (config[MARKER]["layout"] != "mapika")
+    shards = [weights.outer(), *map(weights.layer, range(layers))]
+    weight_map: dict[str, str] = {}
+    total_size, writes = 0, {}
+    with ThreadPoolExecutor(_WRITERS) as pool:
+        for number, tensors in enumerate(map(dict, shards), 1):
+            path = folder / f"model-{number:05}-of-{len(shards):05}.safetensors"
+            weight_map |= dict.fromkeys(tensors, path.name)
+            total_size += sum(tensor.nbytes for tensor in tensors.values())
+            writes[path] = pool.submit(save_file, tensors, path, {"format": "pt"})
+    torch.cuda.empty_cache()  # the caller may go on to start a server on this GPU
+    index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+    (folder / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True))
+    for path, write in writes.items():
+        try:
+            write.result()
+        except SafetensorError as error:
+            raise GlmpatchError(f"Cannot write {path}. {error}.") from error
+        shutil.copymode(folder / INDEX, path)  # The library leaves it readable by its owner alone.
 
 
 class Weights:
@@ -189,7 +223,7 @@ class Weights:
             packed, block_scales = nvfp4.quantise(batch, scale)
             stored[projection, "weight"] = packed
             stored[projection, "weight_scale"] = block_scales
-            stored[projection, "weight_scale_2"] = scale
+            stored[projection, "weight_scale_2"] = scale.clone()  # safetensors refuses aliases
             stored[projection, "input_scale"] = self._draws.input_scales(
                 stream, len(blocks), after_swiglu=is_down
             )

@@ -144,15 +144,17 @@ def test_older_exports_with_exact_names_in_their_own_file(folder):
     [
         (lambda data: data[:-1], "cut short"),
         (lambda data: data + b"0", "too long"),
-        (lambda data: b"", "has 0 bytes"),
-        (lambda data: b"\xff" * 8 + data[8:], "claims a header"),
+        (lambda data: b"", "of 0 bytes"),
+        (lambda data: data[:100], "of 100 bytes"),
+        (lambda data: b"\xff" * 8 + data[8:], "header too large"),
         (lambda data: b"version https://git-lfs", "Git LFS pointer"),
-        (lambda data: header_of(b"[" * 100_000), "not a JSON object"),
-        (lambda data: header_of(b'{"\xff": 1}'), "not a JSON object"),
-        (lambda data: header_of(b'{"x": 1}'), "of x disagree"),
-        (lambda data: data.replace(b'"U8"', b'"U9"', 1), "disagree"),
-        (lambda data: data.replace(b"[16]", b"[17]", 1), "disagree"),
-        (lambda data: data.replace(b"[0, 64]", b"[4, 68]", 1), "does not follow"),
+        (lambda data: header_of(b"[" * 100_000), "invalid JSON"),
+        (lambda data: header_of(b'{"\xff": 1}'), "invalid UTF-8"),
+        (lambda data: header_of(b'{"x": 1}'), "invalid JSON"),
+        (lambda data: header_of(b'{"x": ["U8", [1], [0, 1]]}') + b"0", "is damaged"),
+        (lambda data: data.replace(b'"U8"', b'"U9"', 1), "U9"),
+        (lambda data: data.replace(b"[16]", b"[17]", 1), "invalid shape"),
+        (lambda data: data.replace(b"[0,4]", b"[1,5]", 1), "invalid offset for tensor `model."),
     ],
 )
 def test_a_damaged_shard_is_named(folder, damage, cause):
@@ -169,7 +171,7 @@ def test_an_oversized_header_is_not_read(folder):
     with shard_of(folder, "lm_head.weight").open("wb") as shard:
         shard.write(struct.pack("<Q", 2**33))
         shard.truncate(2**34)
-    assert "claims a header of 8,589,934,592" in messages(folder)
+    assert "header too large" in messages(folder)
 
 
 @pytest.mark.parametrize(
@@ -273,7 +275,7 @@ def test_the_real_size_takes_little_memory(tmp_path):
             with (staging / f"{number}.safetensors").open("wb") as shard:
                 shard.write(start + struct.pack("<f", 0.5) * floats)
                 shard.truncate(len(start) + end)
-    limited = 'ulimit -d 1048576 && exec "$0" -m glmpatch audit "$1" --json'
+    limited = 'ulimit -d 1048576 && OMP_NUM_THREADS=1 exec "$0" -m glmpatch audit "$1" --json'
     report = json.loads(subprocess.check_output(["sh", "-c", limited, sys.executable, tmp_path]))
     for shard in tmp_path.glob("*.safetensors"):
         shard.unlink()  # so that nothing ever copies them

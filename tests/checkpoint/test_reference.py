@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from glmpatch.checkpoint import configs, files, nvfp4, reference
-from glmpatch.checkpoint.reference_draft import accepted_drafts, build_draft
-from glmpatch.checkpoint.shard_writer import write_shards
+from glmpatch.checkpoint.weights import write_shards
+from support.reference_draft import accepted_drafts, build_draft
 
 TOKENS = torch.randint(256, 2000, (256,), generator=torch.Generator().manual_seed(0)).tolist()
 WIDTH = 16

@@ -1,5 +1,5 @@
-import errno
 import json
+import resource
 import subprocess
 import sys
 
@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from glmpatch.checkpoint import configs, generated, nvfp4, presets, schema, shard_writer
+from glmpatch.checkpoint import configs, generated, nvfp4, presets, schema
 from glmpatch.checkpoint.config_reader import read_config
 from glmpatch.checkpoint.synth import is_synthetic, write_checkpoint
 from glmpatch.cli import main
@@ -103,15 +103,19 @@ def test_other_files_are_never_overwritten(tmp_path):
     assert not is_synthetic(tmp_path)
 
 
-def test_a_full_disk_leaves_the_earlier_checkpoint(folder, monkeypatch):
-    def fail(path, tensors):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    before = contents(folder)
-    monkeypatch.setattr(shard_writer, "_write_shard", fail)
-    with pytest.raises(GlmpatchError, match="No space left"):
-        write_checkpoint(folder, "tiny", seed=1)
+def test_a_full_disk_leaves_the_earlier_checkpoint(folder):
+    before, limits = contents(folder), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**21, limits[1]))
+    try:
+        with pytest.raises(GlmpatchError, match=r"Cannot write .*safetensors.*File too large"):
+            write_checkpoint(folder, "tiny", seed=1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert contents(folder) == before
+
+
+def test_whoever_may_read_the_config_may_read_the_weights(stand_ins):
+    assert len({path.stat().st_mode for path in stand_ins["nvidia"].iterdir()}) == 1
 
 
 def test_replacing_a_checkpoint_drops_its_shards_and_nothing_else(folder):
