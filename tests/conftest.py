@@ -5,6 +5,8 @@ Triton chooses its interpreter when a kernel is defined, so one process cannot r
 Plain `pytest` runs the rest, and the kernels on a GPU. `make test` runs both.
 """
 
+import dataclasses
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -85,6 +87,19 @@ def pytest_collection_modifyitems(config, items):
     if hasattr(config, "workerinput"):
         places = {_TESTS / name: place for place, name in enumerate(_LONGEST)}
         items.sort(key=lambda item: places.get(item.path, len(places)))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection walks all of vLLM and torch again.
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_idle_overflow_checks():
+    """They take half of the interpreter's time, and outside its debug mode it drops the result."""
+    if _INTERPRETED:
+        from triton.runtime.interpreter import interpreter_builder as builder
+
+        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
 @pytest.fixture(scope="session", autouse=True)
