@@ -1,6 +1,7 @@
 """The sizes of the graphs for prompts and for each draft length, in vLLM's own config."""
 
 import pytest
+import torch
 
 from support.vllm_layers import rank
 
@@ -40,7 +41,9 @@ def test_the_most_steps_are_replayed_at_the_default_length(tmp_path, max_num_seq
     assert largest == {1: 8, 3: 16, 5: 8, 7: 8}
 
 
-def test_the_other_lengths_pad_to_few_graphs(tmp_path):
+def test_the_other_lengths_pad_to_few_graphs(tmp_path, monkeypatch):
+    # A pool needs a driver, and nothing is captured here.
+    monkeypatch.setattr(torch.cpu, "graph_pool_handle", lambda: None, raising=False)
     with with_default_lengths(tmp_path, max_num_seqs=40) as r:
         widths = r.config.get_decode_cudagraph_query_lens(8)
         manager = CudaGraphManager(r.config, "cpu", CUDAGraphMode.FULL_DECODE_ONLY, widths)
