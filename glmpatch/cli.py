@@ -13,7 +13,7 @@ _COMMANDS = {
     "status": ("glmpatch.serving.status", "show each patch, and each rank of a running server"),
     "ready": ("glmpatch.serving.ready", "succeed only if a server has passed its receipts"),
     "synth": ("glmpatch.checkpoint.synth", "write a seeded synthetic checkpoint"),
-    "audit": ("glmpatch.checkpoint.audit_command", "check that a checkpoint is fit to serve"),
+    "audit": ("glmpatch.checkpoint.audit", "check that a checkpoint is fit to serve"),
     "doctor": ("glmpatch.serving.doctor", "check this machine, and whether the model fits"),
     "rehearse": ("glmpatch.serving.rehearse", "compile the kernels for a GPU that is not here"),
     "tune": ("glmpatch.tuning.command", "make the kernel plan for this GPU"),

@@ -5,7 +5,6 @@ import pytest
 from glmpatch.checkpoint import configs, generated
 from glmpatch.checkpoint.config_reader import read_config
 from glmpatch.checkpoint.findings import Finding
-from glmpatch.checkpoint.presets import PRESETS
 from glmpatch.ops import OPS
 from glmpatch.patches import PATCHES
 from glmpatch.patches.scheduler import SCHEDULER_PATCHES
@@ -13,6 +12,7 @@ from glmpatch.serving import memory
 from glmpatch.serving.doctor.checks import examine_model
 from glmpatch.serving.doctor.machine import node_gpus
 from support.configuring import resolved, value
+from support.public_checkpoints import PRESETS
 
 CONTEXTS = {"5": 202_752, "5.1": 202_752, "5.2": 1_000_000, "5.3": 1_000_000}
 EVERY_PATCH = [patch.name for patch in PATCHES if patch.name != "draft_length"]

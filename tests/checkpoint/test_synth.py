@@ -13,6 +13,7 @@ from glmpatch.checkpoint.synth import is_synthetic, write_checkpoint
 from glmpatch.cli import main
 from glmpatch.errors import GlmpatchError
 from support.checkpoints import EXPERT, ROUTER, stored_tensors
+from support.public_checkpoints import PRESETS
 
 
 def contents(folder):
@@ -138,7 +139,7 @@ def test_known_hub_ids_are_pinned():
     assert presets.pinned_revision("someone/else") is None
 
 
-@pytest.mark.parametrize("preset", presets.PRESETS, ids=lambda preset: preset.hub_id)
+@pytest.mark.parametrize("preset", PRESETS, ids=lambda preset: preset.hub_id)
 def test_each_preset_has_a_full_size_stand_in(preset, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(preset.stand_in()))
     config = read_config(tmp_path)
