@@ -1,6 +1,6 @@
-"""`glmpatch optimize`, from a checkout. See docs/serving-benchmarks.md."""
+"""`glmpatch optimize`, from a checkout."""
 
-from glmpatch.evaluation.benchmark.optimize import main
+from glmpatch.evaluation.optimize.command import main
 
 if __name__ == "__main__":
     raise SystemExit(main())

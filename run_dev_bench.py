@@ -1,4 +1,4 @@
-"""Measure a server's latency, throughput and cost. See docs/serving-benchmarks.md."""
+"""Measure a server's latency, throughput and cost."""
 
 from glmpatch.evaluation.benchmark.command import main
 

@@ -26,7 +26,7 @@ _PROGRAMS = {
     "serve": ("glmpatch.serving.launcher", "serve a checkpoint"),
     "verify": ("glmpatch.evaluation.gate.command", "check a server's answers against stock's"),
     "bench": ("glmpatch.evaluation.benchmark.command", "measure a server"),
-    "optimize": ("glmpatch.evaluation.benchmark.optimize", "find the best settings for this node"),
+    "optimize": ("glmpatch.evaluation.optimize.command", "find the best settings for this node"),
 }
 
 

@@ -11,8 +11,9 @@ import pytest
 
 import glmpatch
 from glmpatch.errors import GlmpatchError
-from glmpatch.evaluation.benchmark import command, load, report, sweep, tables, workloads
+from glmpatch.evaluation.benchmark import command, load, report, streams, sweep, tables, workloads
 from glmpatch.evaluation.benchmark.results import Results, Run, Side
+from glmpatch.evaluation.benchmark.streams import Request, Stream
 from glmpatch.evaluation.benchmark.workloads import Workload
 from glmpatch.evaluation.client import Client
 from glmpatch.evaluation.gate import recorder, sanity
@@ -122,27 +123,29 @@ def test_a_logged_chat_is_replayed_with_its_roles_its_tools_and_its_length():
 
 
 def test_long_prefills_report_their_own_ttft_and_the_stalls_that_they_cause():
-    raw = {
-        "start_times": [0.0, 0.0, 1.05],
-        "ttfts": [0.5, 0.1, 2.0],
-        "itls": [[0.25, 0.25, 2.25, 0.25], [], []],
-        "latencies": [3.5, 0.1, 2.0],
-        "output_lens": [7, 1, 1],
-    } | dict.fromkeys(
-        [
-            "output_throughput",
-            "total_token_throughput",
-            "total_input_tokens",
-            "total_output_tokens",
-        ],
-        1,
-    )
-    figures = load.figures_of(raw, Workload("w", 2, 1, 1, 7, long_prefills=1))
-    assert (figures["ttft_p50_ms"], figures["itl_p50_ms"], figures["tpot_p50_ms"]) == (
-        2000,
-        2250,
-        500,
-    )
+    answers = [
+        Stream(0.0, [0.5, 0.75, 1.0, 3.25, 3.5], output_tokens=7),
+        Stream(0.0, [0.1], output_tokens=1),
+        Stream(1.0625, [3.0625], output_tokens=1),
+    ]
+    metrics = load.timed(answers, long_prefills=1)
+    assert [metrics[f"{name}_p50_ms"] for name in ("ttft", "itl", "tpot")] == [2000, 2250, 500]
+
+
+def test_token_ids_arrive_on_time_and_after_the_answers_that_they_wait_for():
+    requests = [
+        Request([97] * 20, 5),
+        Request([98] * 30, 3, delay=0.3),
+        Request([99], 2, delay=0.2, after=0),
+        Request([100], 2, after=0),
+    ]
+    with serving(token_delay_s=0.01) as server:
+        first, late, paused, eager = streams.send(Client(server.url), requests)
+        with pytest.raises(GlmpatchError, match=r"1 of 1 requests failed: .* too long"):
+            streams.send(Client(server.url), [Request([97] * 9000, 5)])
+    assert [(len(each.chunks), each.input_tokens) for each in (first, late)] == [(5, 20), (3, 30)]
+    assert late.sent >= 0.3
+    assert first.chunks[-1] <= eager.sent < first.chunks[-1] + 0.2 <= paused.sent
 
 
 def side(baseline=None, visit=None, **tpots):
@@ -266,7 +269,7 @@ def test_failed_requests_fail_the_run(capsys, options, message):
 
 
 def test_a_run_that_is_cut_short_says_only_that(monkeypatch, capsys, caplog):
-    monkeypatch.setattr(load, "_RUN_TIMEOUT_S", 0.2)
+    monkeypatch.setattr(streams, "_RUN_TIMEOUT_S", 0.2)
     with serving(token_delay_s=0.2) as server:
         assert command.main(["--url", server.url, *SINGLE]) == 1
     gc.collect()

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from glmpatch.evaluation.benchmark import budget, optimize, search
 from glmpatch.evaluation.benchmark.results import Results
+from glmpatch.evaluation.optimize import budget, search
+from glmpatch.evaluation.optimize import command as optimize
 from glmpatch.evaluation.target import Target
 from glmpatch.serving.settings_file import SettingsFile
 from support import modelled_load, stand_in_launcher
@@ -149,7 +150,7 @@ def test_no_settings_and_no_figures_are_written_when_the_gate_fails(launches, ca
     launches.started = []
     again = ["--out", "again", "--reference", "out", "--search", "moe=on", "--repeats", "1"]
     assert optimize.main([*WORDS, *again]) == 0
-    assert [side for side, _ in launches.started] == ["patched", "stock", "stock", "patched"]
+    assert [side for side, _ in launches.started] == ["stock", "stock", "patched"]
     assert Path("again/reference.json").read_text() == reference
 
 

@@ -1,1 +1,1 @@
-"""Serving benchmarks: workloads for the engine of `vllm bench serve`, sweeps and reports."""
+"""The serving benchmark: workloads, the client that times them, comparisons and reports."""

@@ -7,10 +7,10 @@ from pathlib import Path
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation import target as targets
 from glmpatch.evaluation.benchmark import session as sessions
-from glmpatch.evaluation.benchmark import stock, sweep, visits, workloads
+from glmpatch.evaluation.benchmark import stock, sweep, variants, workloads
 from glmpatch.evaluation.benchmark.results import Results
 from glmpatch.evaluation.benchmark.session import Session
-from glmpatch.evaluation.benchmark.visits import Entrant
+from glmpatch.evaluation.benchmark.variants import Variant
 from glmpatch.evaluation.client import base_url
 from glmpatch.evaluation.prompt_file import read_requests
 from glmpatch.evaluation.target import Target
@@ -50,25 +50,26 @@ def _run(args: argparse.Namespace) -> int:
     if target.url and (args.sweep or against_stock):
         raise GlmpatchError("--sweep and --baseline stock launch servers: give --model instead.")
     url = base_url(args.baseline) if "://" in (args.baseline or "") else None
-    rival = Target(target.out, url=url, api_key=args.baseline_api_key) if url else None
-    stored = args.baseline and not (against_stock or rival)
+    remote = Target(target.out, url=url, api_key=args.baseline_api_key) if url else None
+    stored = args.baseline and not (against_stock or remote)
     earlier = _load_baseline(Path(args.baseline)) if stored else None
     names = args.workloads or (_SWEEP_WORKLOADS if args.sweep else None)
-    session = Session.open(args, target, own, names, rival)
+    session = Session.new(args, target, own, names, remote)
+    session.resume()
 
     adopted = _adopt(session, earlier, args.baseline) if earlier else None
     for point in points:
-        ours = Entrant.at(target, point)
+        ours = Variant.at(target, point)
         if against_stock:
-            visits.bracket(session, ours, stock.baselines(target, point))
-        elif rival:
-            theirs = Entrant(f"{url} (baseline)", rival, is_baseline=True)
-            visits.visit(session, ours, beside=theirs)
+            variants.bracket(session, ours, stock.baselines(target, point))
+        elif remote:
+            theirs = Variant(f"{url} (baseline)", remote, is_baseline=True)
+            variants.measure(session, ours, beside=theirs)
             if session.results.sides[theirs.name].error:
                 break  # Spend no GPU time on comparisons that cannot be made.
         else:
             ours.side(session).baseline = adopted
-            visits.visit(session, ours)
+            variants.measure(session, ours)
     session.publish()
     return int(any(side.error for side in session.results.sides.values()))
 

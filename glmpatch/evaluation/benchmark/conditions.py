@@ -43,7 +43,7 @@ def of_launches(target: Target) -> dict[str, Any]:
     ours.pop("PORT", None)
     named = [Path(value) for value in values if os.path.isfile(value)]
     return {
-        "server": target.model,
+        "server": secrets.hide(target.model or ""),
         "checkpoint": _checkpoint(target.model, args.revision),
         "arguments": shlex.join(secrets.hide_in_words([w for f in given for w in f.words()])),
         "patches": ours,
@@ -65,10 +65,10 @@ def environment(*, launching: bool) -> dict[str, str]:
     return found
 
 
-def resumed(earlier: Results, new: Results, path: Path) -> Results:
-    """The results to add to. `earlier` is from `path`, and must be of the same conditions."""
+def can_resume(earlier: Results, new: Results, path: Path) -> bool:
+    """Whether `earlier`, from `path`, has runs to keep. Raises if their conditions were others."""
     if not any(side.runs for side in earlier.sides.values()):
-        return new
+        return False
     now, then = ({**each.settings, **each.environment, "date": ""} for each in (new, earlier))
     unknown = [url for url, started in new.settings["running"].items() if started is None]
     if earlier.format != new.format:
@@ -79,7 +79,7 @@ def resumed(earlier: Results, new: Results, path: Path) -> Results:
         problem = f"on {unknown[0]}, which does not say whether it has been restarted since"
     else:
         print(f"Resuming: the runs in {path} are kept.")
-        return earlier
+        return True
     raise GlmpatchError(f"{path} was measured {problem}. Give another --out.")
 
 

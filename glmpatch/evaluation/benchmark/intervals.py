@@ -16,7 +16,7 @@ Samples = Mapping[int | None, Sequence[float]]
 # Two visits give only one sample of the drift, and the true one may well be larger.
 _DRIFT_FACTOR = 2.0
 # Two starts may agree by luck, so this much drift is always assumed.
-_LEAST_DRIFT = 0.01
+_MIN_DRIFT = 0.01
 _WIDEST = math.log(1000)
 
 
@@ -60,7 +60,7 @@ def interval(ours: Samples, baseline: Samples, risk: float) -> Ratio | None:
             return None
         low, high = stats.ttest_ind(above, below, equal_var=False).confidence_interval(1 - risk)
     drift = max(_movement(ours), _movement(baseline))
-    margin = _DRIFT_FACTOR * max(drift, _LEAST_DRIFT)
+    margin = _DRIFT_FACTOR * max(drift, _MIN_DRIFT)
     found = {"method": "bracketed", "drift": math.expm1(drift)}
     return _ratio(low - margin, high + margin).model_copy(update=found)
 

@@ -8,13 +8,12 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, FiniteFloat
 
-from glmpatch.evaluation.benchmark.intervals import Ratio as Ratio
-from glmpatch.evaluation.benchmark.intervals import Samples, interval, spread
-from glmpatch.host import stored
+from glmpatch.evaluation.benchmark.intervals import Ratio, Samples, interval, spread
+from glmpatch.host.files import read_stored
 
 FILE = "results.json"
 HEADLINE = "latency_mean_ms"
-# Each figure that gets a ratio, and whether more of it is better.
+# Each metric that gets a ratio, and whether more of it is better.
 COMPARED = {
     HEADLINE: False,
     "latency_p50_ms": False,
@@ -29,9 +28,9 @@ RISK = 0.01
 
 
 class Run(BaseModel):
-    """One run of one workload. A figure that the server gave no means to measure is absent.
+    """One run of one workload. A metric that the server gave no means to measure is absent.
 
-    Visits are numbered in the order of time. Servers that took turns share a visit.
+    `visit` numbers the server runs in the order of time. Servers that alternated share one.
     """
 
     seed: int
@@ -70,16 +69,16 @@ class Side(BaseModel):
     def last_visit(self) -> int:
         return max((run.visit or 0 for runs in self.runs.values() for run in runs), default=0)
 
-    def values(self, workload: str, figure: str) -> list[float]:
-        return [run.figures[figure] for run in self.runs.get(workload, []) if figure in run.figures]
+    def values(self, workload: str, metric: str) -> list[float]:
+        return [run.figures[metric] for run in self.runs.get(workload, []) if metric in run.figures]
 
-    def median(self, workload: str, figure: str) -> float | None:
-        values = self.values(workload, figure)
+    def median(self, workload: str, metric: str) -> float | None:
+        values = self.values(workload, metric)
         return statistics.median(values) if values else None
 
-    def overall(self, workloads: Sequence[str], figure: str = HEADLINE) -> float | None:
+    def overall(self, workloads: Sequence[str], metric: str = HEADLINE) -> float | None:
         """The geometric mean of the workloads' medians, or None if one of them has none."""
-        medians = list(filter(None, (self.median(workload, figure) for workload in workloads)))
+        medians = list(filter(None, (self.median(workload, metric) for workload in workloads)))
         return statistics.geometric_mean(medians) if 0 < len(medians) == len(workloads) else None
 
 
@@ -120,38 +119,38 @@ class Results(BaseModel):
 
     @classmethod
     def load(cls, path: Path) -> "Results":
-        return stored.load(cls, path, "benchmark result", FILE)
+        return read_stored(cls, path, "benchmark result", FILE)
 
 
 def _compare(side: Side, baseline: Side) -> Comparison:
-    def measured(workload: str, figure: str) -> bool:
-        return all(min(s.values(workload, figure), default=0) > 0 for s in (side, baseline))
+    def measured(workload: str, metric: str) -> bool:
+        return all(min(s.values(workload, metric), default=0) > 0 for s in (side, baseline))
 
-    covered = {figure: [w for w in side.runs if measured(w, figure)] for figure in COMPARED}
+    covered = {metric: [w for w in side.runs if measured(w, metric)] for metric in COMPARED}
     shared_risk = RISK / max(1, sum(len(names) + (len(names) > 1) for names in covered.values()))
 
-    def ratio(names: Sequence[str], figure: str) -> Ratio:
-        risk = RISK if (figure, names) == (HEADLINE, covered[HEADLINE]) else shared_risk
-        samples = (_samples(each, names, figure) for each in (side, baseline))
+    def ratio(names: Sequence[str], metric: str) -> Ratio:
+        risk = RISK if (metric, names) == (HEADLINE, covered[HEADLINE]) else shared_risk
+        samples = (_samples(each, names, metric) for each in (side, baseline))
         found = interval(next(samples), next(samples), risk)
-        found = found or _spread(side, baseline, names, figure)
+        found = found or _spread(side, baseline, names, metric)
         found.stock_with_itself = side.is_stock and baseline.is_stock
         return found
 
     rows = {w: {f: ratio([w], f) for f in COMPARED if w in covered[f]} for w in side.runs}
     return Comparison(
         workloads={workload: row for workload, row in rows.items() if row},
-        geometric_mean={figure: ratio(names, figure) for figure, names in covered.items() if names},
+        geometric_mean={metric: ratio(names, metric) for metric, names in covered.items() if names},
     )
 
 
-def _samples(side: Side, workloads: Sequence[str], figure: str) -> Samples:
+def _samples(side: Side, workloads: Sequence[str], metric: str) -> Samples:
     """One value for each round of runs, over the workloads. More is better."""
-    sign = 1 if COMPARED[figure] else -1
+    sign = 1 if COMPARED[metric] else -1
     samples = {}
     for visit in {run.visit for run in side.runs[workloads[0]]}:
         columns = (
-            [r.figures[figure] for r in side.runs[w] if r.visit == visit and figure in r.figures]
+            [r.figures[metric] for r in side.runs[w] if r.visit == visit and metric in r.figures]
             for w in workloads
         )
         if rounds := list(zip(*columns, strict=False)):
@@ -159,9 +158,9 @@ def _samples(side: Side, workloads: Sequence[str], figure: str) -> Samples:
     return samples
 
 
-def _spread(side: Side, baseline: Side, workloads: Sequence[str], figure: str) -> Ratio:
-    above, below = (side, baseline) if COMPARED[figure] else (baseline, side)
-    ratios = [spread(above.values(w, figure), below.values(w, figure)) for w in workloads]
+def _spread(side: Side, baseline: Side, workloads: Sequence[str], metric: str) -> Ratio:
+    above, below = (side, baseline) if COMPARED[metric] else (baseline, side)
+    ratios = [spread(above.values(w, metric), below.values(w, metric)) for w in workloads]
     if len(ratios) == 1:
         return ratios[0]
     return Ratio(

@@ -2,9 +2,10 @@
 
 import argparse
 import math
-import secrets
+import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from glmpatch.errors import GlmpatchError
@@ -16,6 +17,7 @@ from glmpatch.evaluation.client import Client, ServerError
 from glmpatch.evaluation.gate.prompts import Own
 from glmpatch.evaluation.target import Server, Target
 from glmpatch.host.files import write_atomically, write_json
+from glmpatch.host.secrets import hide, known_secrets
 
 _PRICE_PER_HOUR = 50.0
 _REPEATS = 6
@@ -62,13 +64,13 @@ def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
 
 @dataclass
 class Session:
-    """While `withheld`, no figure is shown or goes to results.json. `on_save` is always called."""
+    """While `withheld`, no metric is shown or goes to results.json. `on_save` is always called."""
 
     out: Path
     chosen: Sequence[Workload]
     repeats: int
-    price_per_hour: float
     results: Results
+    secrets: Sequence[str | None] = field(repr=False)  # to be hidden in what a server says
     withheld: bool = False
     on_save: Callable[[], None] = lambda: None
     log_name: str = "server"
@@ -80,111 +82,117 @@ class Session:
         target: Target,
         own: Own,
         names: Sequence[str] | None,
-        rival: Target | None = None,
+        baseline: Target | None = None,
     ) -> "Session":
-        users = getattr(args, "concurrency", workloads.OWN_CONCURRENCY)
-        running = [Client(each.url, each.api_key) for each in (target, rival) if each and each.url]
+        targets = [target, *([baseline] if baseline else [])]
+        running = [Client(each.url, each.api_key) for each in targets if each.url]
         served = {"server": target.url, "model": target.served_name}
         settings = (served if target.url else conditions.of_launches(target)) | {
             "running": conditions.of_running(running),
             "quick": args.quick,
             "prompts": conditions.prompts(own),
-            "concurrency": users if own else None,
+            "concurrency": args.concurrency if own else None,
             "price_per_hour": args.price_per_hour,
         }
-        chosen = workloads.select(names, own, quick=args.quick, users=users)
+        chosen = workloads.select(names, own, quick=args.quick, users=args.concurrency)
         results = Results(
             settings=settings,
             environment=conditions.environment(launching=not target.url),
             workloads={workload.name: str(workload) for workload in chosen},
         )
-        return cls(target.out, chosen, args.repeats, args.price_per_hour, results)
+        words = [word for each in target.given for word in each.words()]
+        secrets = [*known_secrets(words), *(each.api_key for each in targets)]
+        return cls(target.out, chosen, args.repeats, results, secrets)
 
-    @classmethod
-    def open(
-        cls,
-        args: argparse.Namespace,
-        target: Target,
-        own: Own,
-        names: Sequence[str] | None,
-        rival: Target | None = None,
-    ) -> "Session":
-        """Start afresh, or carry on from the results that are in the target's folder."""
-        session = cls.new(args, target, own, names, rival)
-        if (path := target.out / FILE).exists():
-            new = session.results
-            session.results = conditions.resumed(Results.load(path), new, path)
-            session.results.workloads |= new.workloads
-        return session
+    def resume(self) -> None:
+        """Carry on from the results that are in the folder, if there are any."""
+        if (path := self.out / FILE).exists():
+            earlier = Results.load(path)
+            if conditions.can_resume(earlier, self.results, path):
+                earlier.workloads |= self.results.workloads
+                self.results = earlier
 
     def remaining(
-        self, side: Side, goal: int | None = None, since: int = 0, beside: Side | None = None
+        self, sides: Sequence[Side], repeats: int | None = None, since: int = 0
     ) -> list[Workload]:
-        """The workloads of which `side` has fewer than `goal` runs, by default `repeats`.
+        """The workloads with fewer runs than `repeats`, by default the session's.
 
-        Only visits after the one numbered `since` count, and with `beside` only shared ones.
+        Only server runs after the one numbered `since` count, and only those of all `sides`.
         """
 
         def done(name: str) -> int:
-            shared = {run.visit for run in (beside or side).runs.get(name, [])}
-            visits = (run.visit for run in side.runs.get(name, []))
-            return sum(visit in shared and (visit or 0) > since for visit in visits)
+            first, *others = ([run.visit for run in each.runs.get(name, [])] for each in sides)
+            return sum((n or 0) > since and all(n in each for each in others) for n in first)
 
-        skipped = side.skipped | (beside.skipped if beside else {})
-        fitting = (workload for workload in self.chosen if workload.name not in skipped)
-        return [workload for workload in fitting if done(workload.name) < (goal or self.repeats)]
+        fitting = (w for w in self.chosen if not any(w.name in each.skipped for each in sides))
+        return [workload for workload in fitting if done(workload.name) < (repeats or self.repeats)]
 
     def measure(
-        self,
-        server: Server,
-        side: Side,
-        goal: int | None = None,
-        since: int = 0,
-        beside: tuple[Server, Side] | None = None,
+        self, servers: Sequence[tuple[Server, Side]], repeats: int | None = None, since: int = 0
     ) -> None:
-        """Add to `side` the runs that it lacks. A server `beside` it takes turns with it.
+        """Add to the sides the runs that they lack. Their servers alternate.
 
         A side whose requests fail gets the error, which is raised too.
         """
-        turns = [(server, side), *([beside] if beside else [])]
-        other = beside[1] if beside else None
+        sides = [side for _, side in servers]
         self.results.visits += 1
-        todo = self.remaining(side, goal, since, other)
-        warm_ups = [workload.shortened() for workload in todo]
-        runners = [self._warmed_up(*turn, warm_ups) for turn in turns]
+        warm_ups = [workload.shortened() for workload in self.remaining(sides, repeats, since)]
+        runners = [self._warmed_up(server, side, warm_ups) for server, side in servers]
         # A round has one run of each workload, so that all of them meet the same drift.
-        while todo := self.remaining(side, goal, since, other):
+        while todo := self.remaining(sides, repeats, since):
             for place, workload in enumerate(todo):
-                number = len(side.runs.get(workload.name, [])) + 1
-                order = -1 if (number + place) % 2 else 1
-                runs = [run(workload) for run in runners[::order]][::order]
-                for (_, each), run in zip(turns, runs, strict=True):
-                    each.runs.setdefault(workload.name, []).append(run)
+                number = len(sides[0].runs.get(workload.name, [])) + 1
+                runs = load.alternate([partial(each, workload) for each in runners], number + place)
+                for (server, side), run in zip(servers, runs, strict=True):
+                    side.runs.setdefault(workload.name, []).append(run)
+                    side.patches = self._patches(server) or side.patches
                 times = " against ".join(f"{tables.rounded(r.figures[HEADLINE])} ms" for r in runs)
                 shown = "" if self.withheld else f": {times} a request"
                 print(f"  {workload.name:14} run {number}{shown}", flush=True)
-                for turn in turns:
-                    _note_patches(*turn)
                 self.save()
+
+    def save(self) -> None:
+        if not self.withheld:
+            write_json(self.out / FILE, self.results.as_json(), private=self._is_private)
+        self.on_save()
+
+    def publish(self) -> None:
+        """Print the tables, and write the JSON and the HTML report."""
+        self.save()
+        page = self.out / "report.html"
+        write_atomically(page, report.render(self.results), private=self._is_private)
+        print(tables.as_text(self.results))
+        print(f"Wrote {self.out / FILE} and {page}")
+
+    @property
+    def _is_private(self) -> bool:
+        """A server's error may quote the user's prompts."""
+        return self.results.settings["prompts"] is not None
+
+    def _patches(self, server: Server) -> Patches | None:
+        if not (found := server.at_work()):
+            return None
+        summary, *lines = (hide(each, self.secrets) for each in (found.summary(), *found.lines()))
+        return Patches(at_work=found.patches, summary=summary, lines=lines)
 
     def _warmed_up(
         self, server: Server, side: Side, warm_ups: Sequence[Workload]
     ) -> Callable[[Workload], Run]:
         """Skip the workloads that do not fit, run the others, and return what makes a run."""
-        client = server.client
+        client, price = server.client, self.results.settings["price_per_hour"]
         side.synthetic = server.synthetic
         width = texts.characters_per_token(client, texts.sentence)
 
         def run(workload: Workload) -> Run:
-            seed = secrets.randbits(48)
+            seed = random.SystemRandom().getrandbits(48)
             try:
-                figures = load.measure(client, workload, workload.requests(seed, width))
+                metrics = load.measure(client, workload, workload.requests(seed, width))
             except ServerError as error:
-                side.error = f"Workload {workload.name}: {error}"
+                side.error = hide(f"Workload {workload.name}: {error}", self.secrets)
                 raise ServerError(side.error) from error
-            hourly = figures["output_tokens_per_s"] * 3600
-            figures["dollars_per_million_output_tokens"] = self.price_per_hour / hourly * 1e6
-            return Run(seed=seed, figures=figures, visit=self.results.visits)
+            hourly = metrics["output_tokens_per_s"] * 3600
+            metrics["dollars_per_million_output_tokens"] = price / hourly * 1e6
+            return Run(seed=seed, figures=metrics, visit=self.results.visits)
 
         limit = client.context or math.inf
         too_long = [workload for workload in self.chosen if workload.context_needed > limit]
@@ -198,20 +206,3 @@ class Session:
             if workload.name not in side.skipped:
                 run(workload)
         return run
-
-    def save(self) -> None:
-        if not self.withheld:
-            write_json(self.out / FILE, self.results.as_json())
-        self.on_save()
-
-    def publish(self) -> None:
-        """Print the tables, and write the JSON and the HTML report."""
-        self.save()
-        write_atomically(self.out / "report.html", report.render(self.results))
-        print(tables.as_text(self.results))
-        print(f"Wrote {self.out / FILE} and {self.out / 'report.html'}")
-
-
-def _note_patches(server: Server, side: Side) -> None:
-    if found := server.at_work():
-        side.patches = Patches(at_work=found.patches, summary=found.summary(), lines=found.lines())

@@ -1,4 +1,4 @@
-"""Stock vLLM at its best: with its rival's settings, and with published ones."""
+"""Stock vLLM at its best: with the measured server's settings, and with published ones."""
 
 import contextlib
 import json
@@ -6,7 +6,7 @@ import json
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation.benchmark import sweep
 from glmpatch.evaluation.benchmark.sweep import CHUNK_FLAG, DRAFTS_FLAG
-from glmpatch.evaluation.benchmark.visits import Entrant
+from glmpatch.evaluation.benchmark.variants import Variant
 from glmpatch.evaluation.target import Target
 from glmpatch.host.gpus import visible_gpus
 from glmpatch.serving.arguments import ServeArgs
@@ -23,11 +23,11 @@ PUBLISHED = {
 }
 
 
-def baselines(target: Target, point: sweep.Point) -> list[Entrant]:
+def baselines(target: Target, point: sweep.Point) -> list[Variant]:
     """Stock with the flags of `point`, and with the published ones if that is another server."""
     same = sweep.stock(point)
     name = target.label(sweep.environment(same), sweep.arguments(same))
-    found = [Entrant(f"{name} (baseline)", target, same, is_baseline=True)]
+    found = [Variant(f"{name} (baseline)", target, same, is_baseline=True)]
     served = served_values(target)
     published = {
         flag: value
@@ -36,7 +36,7 @@ def baselines(target: Target, point: sweep.Point) -> list[Entrant]:
     }
     if served | sweep.stock(published) != served | same:
         name = "stock vLLM with published settings (baseline)"
-        found.append(Entrant(name, target, sweep.stock(published), is_baseline=True))
+        found.append(Variant(name, target, sweep.stock(published), is_baseline=True))
     return found
 
 

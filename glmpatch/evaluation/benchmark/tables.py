@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from glmpatch.errors import printable
 from glmpatch.evaluation.benchmark import sweep
+from glmpatch.evaluation.benchmark.intervals import Ratio
 from glmpatch.evaluation.benchmark.load import PERCENTILES
-from glmpatch.evaluation.benchmark.results import HEADLINE, RISK, Comparison, Ratio, Results, Side
+from glmpatch.evaluation.benchmark.results import HEADLINE, RISK, Comparison, Results, Side
 
 MEAN = "geometric mean"
 WHOLE = {
@@ -16,7 +17,6 @@ WHOLE = {
     "output_tokens_per_s": "Throughput",
 }
 _PARTS = {"ttft_p50_ms": "TTFT p50", "tpot_p50_ms": "TPOT p50", "itl_p99_ms": "ITL p99"}
-TITLES = WHOLE | _PARTS
 _LEVELS = {
     HEADLINE: "Latency mean ms",
     "latency_p50_ms": "p50 ms",
@@ -74,7 +74,7 @@ def ratio_tables(results: Results) -> Iterator[Table]:
             ("The same, within a request", _PARTS),
         ):
             rows = [
-                [Cell(label), *(_ratio(row.get(figure)) for figure in figures)]
+                [Cell(label), *(_ratio(row.get(metric)) for metric in figures)]
                 for label, row in ratios.items()
             ]
             yield Table(title, ["Workload", *figures.values()], rows)
@@ -110,14 +110,14 @@ def notes(results: Results) -> Iterator[str]:
         yield "This was a --quick run: so few and such short requests give only rough figures."
     for name, comparison in results.comparisons().items():
         yield f"{name}: {_method(_overall(comparison))}"
-        for figure, loss in (
+        for metric, loss in (
             (HEADLINE, "slower requests"),
             ("output_tokens_per_s", "less throughput"),
         ):
             if lost := [
                 f"{workload} ({ratio.median:.2f}x)"
                 for workload, row in comparison.workloads.items()
-                if (ratio := row.get(figure)) and ratio.verdict == "worse"
+                if (ratio := row.get(metric)) and ratio.verdict == "worse"
             ]:
                 yield f"{name} had {loss} than its baseline in: {', '.join(lost)}."
     if sum(not side.is_baseline for side in results.sides.values()) > 1:
@@ -200,18 +200,18 @@ def _servers(title: str, sides: Mapping[str, Side]) -> Iterator[Table]:
 
 
 def _levels(side: Side, workloads: Sequence[str]) -> list[str]:
-    return [rounded(side.overall(workloads, figure)) for figure in _LEVELS]
+    return [rounded(side.overall(workloads, metric)) for metric in _LEVELS]
 
 
 def _parts(side: Side, workload: str) -> list[str]:
-    def cell(figure: str, form: str | None = None) -> str:
-        value = side.median(workload, figure)
+    def cell(metric: str, form: str | None = None) -> str:
+        value = side.median(workload, metric)
         return form.format(value) if form and value is not None else rounded(value)
 
     return [
         workload,
         *(" / ".join(cell(f"{name}_p{p}_ms") for p in PERCENTILES) for name in _LATENCIES),
-        *(cell(figure, form) for figure, (_, form) in _COUNTED.items()),
+        *(cell(metric, form) for metric, (_, form) in _COUNTED.items()),
     ]
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation import texts
+from glmpatch.evaluation.benchmark.streams import Request
 from glmpatch.evaluation.gate.prompts import Own
 from glmpatch.evaluation.prompt_layouts import Prompt
 
@@ -16,30 +17,13 @@ LONG_PREFILLS = "long-prefills"
 OWN = "own"
 OWN_CONCURRENCY = 4
 _LONG_PROMPT = 32_768
-_MOST_LOGGED = 8  # A logged request keeps its max_tokens, up to this many times the workload's.
+_MAX_LOGGED = 8  # A logged request keeps its max_tokens, up to this many times the workload's.
 _TURN_OVERHEAD = 128  # The tokens of a tool call, and of the chat template around it.
 _READ_FILE = {
     "name": "read_file",
     "description": "Return the text of a file in the project.",
     "parameters": {"type": "object", "properties": {"path": {"type": "string"}}},
 }
-
-
-@dataclass(frozen=True)
-class Request:
-    """A completion of `prompt`, or a chat if there are `messages`.
-
-    With `exact`, the answer must have just `output_tokens`. Requests of one `conversation` are
-    sent in order, each `pause_s` after the answer before it.
-    """
-
-    prompt: str
-    output_tokens: int
-    messages: Sequence[dict[str, Any]] = ()
-    tools: Sequence[dict[str, Any]] = ()
-    exact: bool = True
-    conversation: int | None = None
-    pause_s: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -140,7 +124,8 @@ class Workload:
         ]
         for turn in range(self.turns):
             pause_s = pauses.uniform(0, 2 * self.pause_s)
-            yield Request("", self.output_tokens, messages, tools, True, number, pause_s)
+            after = number * self.turns + turn - 1 if turn else None
+            yield Request("", self.output_tokens, pause_s, after, messages=messages, tools=tools)
             asked = {"name": _READ_FILE["name"], "arguments": json.dumps({"path": f"{turn}.txt"})}
             call = {"id": f"call_{turn}", "type": "function", "function": asked}
             messages = [
@@ -158,8 +143,9 @@ def _replayed(given: str | Prompt, opening: str, workload: Workload) -> Request:
     if tools:  # Chat templates put them first.
         function = tools[0].get("function", {})
         function["description"] = f"{opening}{function.get('description') or ''}"
-    logged = min(prompt.max_tokens or 0, _MOST_LOGGED * workload.output_tokens)
-    return Request("", logged or workload.output_tokens, messages, tools, exact=False)
+    logged = min(prompt.max_tokens or 0, _MAX_LOGGED * workload.output_tokens)
+    length = logged or workload.output_tokens
+    return Request("", length, messages=messages, tools=tools, exact=False)
 
 
 _WORKLOADS = (

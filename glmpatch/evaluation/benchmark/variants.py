@@ -11,10 +11,11 @@ from glmpatch.evaluation.benchmark import sweep
 from glmpatch.evaluation.benchmark.results import Side
 from glmpatch.evaluation.benchmark.session import Session
 from glmpatch.evaluation.target import Server, Target, is_dry_run
+from glmpatch.host.secrets import hide
 
 
 @dataclass(frozen=True)
-class Entrant:
+class Variant:
     """A server to measure. `on_start` is called before its runs, and may raise GlmpatchError."""
 
     name: str
@@ -24,7 +25,7 @@ class Entrant:
     on_start: Callable[[Server], None] = lambda server: None
 
     @classmethod
-    def at(cls, target: Target, point: sweep.Point) -> "Entrant":
+    def at(cls, target: Target, point: sweep.Point) -> "Variant":
         return cls(target.label(sweep.environment(point), sweep.arguments(point)), target, point)
 
     def side(self, session: Session) -> Side:
@@ -36,68 +37,70 @@ class Entrant:
         return self.target.serve(log_name, sweep.environment(point), sweep.arguments(point))
 
 
-def visit(
+def measure(
     session: Session,
-    entrant: Entrant,
-    goal: int | None = None,
+    variant: Variant,
+    repeats: int | None = None,
     since: int = 0,
-    beside: Entrant | None = None,
+    beside: Variant | None = None,
 ) -> bool:
     """Start a server only if it lacks runs, and return whether all went well.
 
     `beside` is a baseline that already runs. A failure is kept with the side, and ends no sweep.
     """
-    other, side = beside.side(session) if beside else None, entrant.side(session)
-    sides = [side, *([other] if other else [])]
-    for each in sides:
+    variants = [variant, *([beside] if beside else [])]
+    sides = {each.name: each.side(session) for each in reversed(variants)}
+    for each in sides.values():
         each.error = None
+    side = sides[variant.name]
     if beside:
         side.baseline = beside.name
-    if not session.remaining(side, goal, since, other):
+    if not session.remaining(list(sides.values()), repeats, since):
         return True
-    log_name = f"{session.log_name}-{session.results.visits + 1}"
-    began, blamed = session.results.visits, side
+    number, starting = session.results.visits + 1, variant.name
     try:
         with contextlib.ExitStack() as stack:
-            partner = None
-            if beside and other and not is_dry_run():
-                blamed, partner = other, (stack.enter_context(beside.serve(log_name)), other)
-                print(f"Taking turns with {partner[0].client.model} at {beside.name}")
-            blamed, server = side, stack.enter_context(entrant.serve(log_name))
-            entrant.on_start(server)
-            print(f"Measuring {entrant.name}", flush=True)
-            session.measure(server, side, goal, since, partner)
+            servers = []
+            if beside and not is_dry_run():  # First, so that its failure costs no start.
+                starting = beside.name
+                server = stack.enter_context(beside.serve("baseline"))
+                print(f"Taking turns with {server.client.model} at {beside.name}")
+                servers.append((server, sides[beside.name]))
+            starting = variant.name
+            server = stack.enter_context(variant.serve(f"{session.log_name}-{number}"))
+            variant.on_start(server)
+            print(f"Measuring {variant.name}", flush=True)
+            session.measure([(server, side), *servers], repeats, since)
     except GlmpatchError as error:
         if is_dry_run():
             raise
-        blamed = next((each for each in sides if each.error), blamed)
-        blamed.error = str(error)
-        name = beside.name if beside and blamed is other else entrant.name
-        print(f"{name} failed: {error}", file=sys.stderr)
-        session.results.visits = began + 1  # The next start must not overwrite this one's log.
+        name = next((name for name, each in sides.items() if each.error), starting)
+        sides[name].error = hide(str(error), session.secrets)
+        print(f"{name} failed: {sides[name].error}", file=sys.stderr)
+        session.results.visits = number  # The next start must not overwrite this one's log.
     else:
         if side.patches:
             print(f"  It ran {side.patches.summary}")
     session.save()
-    return not any(each.error for each in sides)
+    return not any(each.error for each in sides.values())
 
 
-def bracket(session: Session, ours: Entrant, baselines: Sequence[Entrant]) -> None:
+def bracket(session: Session, ours: Variant, baselines: Sequence[Variant]) -> None:
     """For servers that cannot be up together: each baseline, `ours`, and the best baseline again.
 
-    The baseline's runs are split between its two visits.
+    The baseline's repeats are split between its two server runs.
     """
-    before = opening_runs(session)
+    before = opening_repeats(session)
     after = session.repeats - before
-    sound = [each for each in baselines if visit(session, each, before)]
-    side, names = ours.side(session), [each.name for each in sound]
-    if side.baseline not in names:
-        side.baseline = _fastest(session, names) if names else None
-    if visit(session, ours) and after and side.baseline:
-        visit(session, sound[names.index(side.baseline)], after, since=side.last_visit)
+    sound = {each.name: each for each in baselines if measure(session, each, before)}
+    side = ours.side(session)
+    if side.baseline not in sound:
+        side.baseline = _fastest(session, list(sound)) if sound else None
+    if measure(session, ours) and after and side.baseline:
+        measure(session, sound[side.baseline], after, since=side.last_visit)
 
 
-def opening_runs(session: Session) -> int:
+def opening_repeats(session: Session) -> int:
     return math.ceil(session.repeats / 2)
 
 

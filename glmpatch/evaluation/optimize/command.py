@@ -9,35 +9,27 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from glmpatch.envs import Env
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation import target as targets
-from glmpatch.evaluation.benchmark import (
-    conditions,
-    outcome,
-    search,
-    sweep,
-    tables,
-    visits,
-    workloads,
-)
+from glmpatch.evaluation.benchmark import conditions, sweep, tables, variants, workloads
 from glmpatch.evaluation.benchmark import session as sessions
-from glmpatch.evaluation.benchmark.budget import Budget, OutOfTime
-from glmpatch.evaluation.benchmark.confirmation import confirm
 from glmpatch.evaluation.benchmark.results import FILE, Results, Side
 from glmpatch.evaluation.benchmark.session import Session
-from glmpatch.evaluation.benchmark.visits import Entrant
+from glmpatch.evaluation.benchmark.variants import Variant
 from glmpatch.evaluation.gate.recording import Recording
+from glmpatch.evaluation.optimize import outcome, search
+from glmpatch.evaluation.optimize.budget import Budget, OutOfTime
+from glmpatch.evaluation.optimize.confirmation import confirm
 from glmpatch.evaluation.prompt_file import read_requests
 from glmpatch.evaluation.target import Target
-from glmpatch.host import stored
-from glmpatch.host.files import write_json
-from glmpatch.patching.settings import patching_is_on
+from glmpatch.host.files import read_stored, write_json
 
 PROGRESS_FILE = "search.json"
 _MINUTES = 240.0
 _WORKLOADS = ("single", "c16", "c64", "agent")
 _SEARCH_ROUNDS = 2
-_MOST_PROMPTS = 64
+_MAX_PROMPTS = 64
 _GATED_PROMPTS = 16
 # Two stock servers, the gate's calibration, the winner and stock again; one more for recording.
 _CONFIRMATION_STARTS = 6
@@ -85,7 +77,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(args: argparse.Namespace) -> int:
-    if not patching_is_on():
+    if not Env.read().patching:
         raise GlmpatchError("With GLMPATCH=off this would compare stock vLLM with itself.")
     asked = sweep.axes(args.search)
     own = read_requests(args.prompts) if args.prompts else []
@@ -105,17 +97,18 @@ def _run(args: argparse.Namespace) -> int:
 
     def save() -> None:
         progress.spent_s = budget.spent_s
-        write_json(target.out / PROGRESS_FILE, progress.model_dump())
+        write_json(target.out / PROGRESS_FILE, progress.model_dump(), private=True)
 
     searching.results, searching.on_save, confirming.on_save = progress.tried, save, save
     print(budget)
     print(f"Workloads: {', '.join(whole.results.workloads)}")
-    print(f"Searching, while the budget lasts: {', '.join(axis.name for axis in axes)}", flush=True)
+    searched = ", ".join(axis.name for axis in axes) or "nothing but the given settings"
+    print(f"Searching, while the budget lasts: {searched}", flush=True)
     try:
         if progress.searched != (given := repr((minutes, axes))):
             progress.winner = _search(searching, target, axes, progress, budget, args.repeats)
             progress.searched = given
-        winner = Entrant.at(target, progress.tried.sides[progress.winner or ""].point)
+        winner = Variant.at(target, progress.tried.sides[progress.winner or ""].point)
         recorded = reference.model_dump_json() if reference else ""
         if progress.confirming != (key := conditions.digest([f"{winner.name}{recorded}".encode()])):
             progress.confirming, progress.confirmation = key, confirming.results
@@ -151,7 +144,7 @@ def _split(whole: Session) -> tuple[Session, Session]:
         for workload in whole.chosen:
             middle = len(workload.own) // 2
             own = workload.own[middle:] if second or not middle else workload.own[:middle]
-            count = min(workload.count, len(own), max(_MOST_PROMPTS, 2 * workload.concurrency))
+            count = min(workload.count, len(own), max(_MAX_PROMPTS, 2 * workload.concurrency))
             chosen.append(replace(workload, own=own, count=count) if own else workload)
         results = whole.results.model_copy(deep=True)
         results.workloads = {workload.name: str(workload) for workload in chosen}
@@ -162,13 +155,14 @@ def _split(whole: Session) -> tuple[Session, Session]:
 
 
 def _progress(out: Path, tried: Results, confirmation: Results) -> Progress:
-    if (path := out / PROGRESS_FILE).exists():
-        earlier = stored.load(Progress, path, "search", PROGRESS_FILE)
-        earlier.tried = conditions.resumed(earlier.tried, tried, path)
+    if not (path := out / PROGRESS_FILE).exists():
+        if (out / FILE).exists():
+            raise GlmpatchError(f"{out} holds the figures of an earlier run: give another --out.")
+        return Progress(tried=tried, confirmation=confirmation)
+    earlier = read_stored(Progress, path, "search", PROGRESS_FILE)
+    if any(conditions.can_resume(e, tried, path) for e in (earlier.tried, earlier.confirmation)):
         return earlier
-    if (out / FILE).exists():
-        raise GlmpatchError(f"{out} holds the figures of an earlier run: give another --out.")
-    return Progress(tried=tried, confirmation=confirmation)
+    return Progress(spent_s=earlier.spent_s, tried=tried, confirmation=confirmation)
 
 
 def _search(
@@ -181,28 +175,32 @@ def _search(
 ) -> str:
     """The name of the best server that there was time to find, with enough left to confirm it."""
     untried: list[str] = []
+    if not axes:  # The confirmation measures the only candidate.
+        progress.untried = untried
+        (only := Variant.at(target, {})).side(session)
+        return only.name
 
     def measure(point: sweep.Point, keep_s: float) -> Side | None:
         began, ready = time.monotonic(), []
-        entrant = replace(
-            Entrant.at(target, point), on_start=lambda _: ready.append(time.monotonic())
+        variant = replace(
+            Variant.at(target, point), on_start=lambda _: ready.append(time.monotonic())
         )
         with budget.enforced(keep_s):
-            if not visits.visit(session, entrant):
+            if not variants.measure(session, variant):
                 return None
         if ready:
             # The first start also tunes, compiles and reads the weights cold.
             progress.start_s = (ready[0] - began) / (1 if progress.start_s else 2)
             progress.round_s = (time.monotonic() - ready[0]) / session.repeats
-        side = entrant.side(session)
+        side = variant.side(session)
         mean = tables.rounded(side.overall(list(side.runs)))
-        print(f"{entrant.name}: about {mean} ms a request", flush=True)
+        print(f"{variant.name}: about {mean} ms a request", flush=True)
         return side
 
     def measure_if_there_is_time(point: sweep.Point) -> Side | None:
-        entrant = Entrant.at(target, point)
-        known = session.results.sides.get(entrant.name)
-        if known and not (known.error or session.remaining(known)):
+        variant = Variant.at(target, point)
+        known = session.results.sides.get(variant.name)
+        if known and not (known.error or session.remaining([known])):
             return known
         rounds = 2 * repeats + math.ceil(repeats / 2)
         keep_s = _CONFIRMATION_STARTS * progress.start_s + rounds * progress.round_s
@@ -210,7 +208,7 @@ def _search(
             try:
                 return measure(point, keep_s)
             except OutOfTime:
-                entrant.side(session).error = "It took more time than the budget had for it."
+                variant.side(session).error = "It took more time than the budget had for it."
         untried.append(list(point)[-1])
         return None
 
@@ -220,4 +218,4 @@ def _search(
         )
     best = search.climb(axes, first, measure_if_there_is_time)
     progress.untried = list(dict.fromkeys(untried))
-    return Entrant.at(target, best.point).name
+    return Variant.at(target, best.point).name

@@ -3,16 +3,16 @@
 from dataclasses import replace
 
 from glmpatch.errors import GlmpatchError
-from glmpatch.evaluation.benchmark import stock, sweep, visits
+from glmpatch.evaluation.benchmark import stock, sweep, variants
 from glmpatch.evaluation.benchmark.session import Session
-from glmpatch.evaluation.benchmark.visits import Entrant
+from glmpatch.evaluation.benchmark.variants import Variant
 from glmpatch.evaluation.gate.prompts import Own
 from glmpatch.evaluation.gate.recording import FILE, Recording
 from glmpatch.evaluation.gate.steps import Verification, second_configuration
 from glmpatch.evaluation.target import STOCK, Server
 
 
-def confirm(session: Session, winner: Entrant, reference: Recording | None, own: Own) -> None:
+def confirm(session: Session, winner: Variant, reference: Recording | None, own: Own) -> None:
     """Raises unless the gate passes and the comparison is whole. With no `reference`, makes one."""
     baselines = stock.baselines(winner.target, winner.point)
     if not session.results.gate:
@@ -30,14 +30,14 @@ def confirm(session: Session, winner: Entrant, reference: Recording | None, own:
 
         winner = replace(winner, on_start=gate)
         baselines = [replace(each, on_start=steps.check) for each in baselines]
-    visits.bracket(session, winner, baselines)
+    variants.bracket(session, winner, baselines)
     if winner.name not in session.results.comparisons():
         raise GlmpatchError(
             f"{winner.name} was not confirmed, so no settings and no figures were written."
         )
 
 
-def _record(session: Session, steps: Verification, same: Entrant, own: Own) -> Recording:
+def _record(session: Session, steps: Verification, same: Variant, own: Own) -> Recording:
     """Stock is recorded in the start that measures it, and calibrated as glmpatch verify does."""
     path = session.out / FILE
 
@@ -45,7 +45,9 @@ def _record(session: Session, steps: Verification, same: Entrant, own: Own) -> R
         steps.check(server)
         steps.record(server, own, repeat=False).save(path)
 
-    if not visits.visit(session, replace(same, on_start=record), visits.opening_runs(session)):
+    if not variants.measure(
+        session, replace(same, on_start=record), variants.opening_repeats(session)
+    ):
         raise GlmpatchError(
             "Stock vLLM could not be measured, so there is nothing to compare with."
         )

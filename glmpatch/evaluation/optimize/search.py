@@ -1,9 +1,9 @@
 """Finds good settings one at a time: each is changed on top of the best server so far."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from glmpatch.envs import PASSING_SHARE, Env
 from glmpatch.evaluation.benchmark import stock, sweep
 from glmpatch.evaluation.benchmark.results import Side
 from glmpatch.evaluation.benchmark.sweep import CHUNK_FLAG, DRAFTS_FLAG
@@ -16,12 +16,8 @@ from glmpatch.patching.settings import selected
 _LADDERS = {DRAFTS_FLAG: (0, 1, 2, 3, 5, 7), CHUNK_FLAG: (1024, 2048, 8192, 16384, 32768)}
 # vLLM's own, which helps only where the cache is too small for the conversations.
 _WINDOW_FLAG = "cache-aware-admission-window"
-# A variable, the patch that reads it, and values beside its default.
-_VARIABLES = {
-    "GLMPATCH_PASSING_SHARE": ("short_first", ("0.75",)),
-}
 # A smaller gain is as likely to be noise, and is not worth leaving a default for.
-_LEAST_GAIN = 1.02
+_MIN_GAIN = 1.02
 
 
 @dataclass(frozen=True)
@@ -40,18 +36,17 @@ class Axis:
 
 def axes(target: Target, asked: Mapping[str, Sequence[str]]) -> list[Axis]:
     """What the user `asked` for, or else all that the user has not set, likeliest gains first."""
-    on = {patch.name for patch in selected(PATCHES)}
-    current = stock.served_values(target) | {"GLMPATCH": "on"} | dict(os.environ)
+    env = Env.read()
+    on = {patch.name for patch in selected(PATCHES, env)}
+    current = stock.served_values(target) | {"GLMPATCH": "on"} | dict(env.variables)
     current |= {patch.name: "on" if patch.name in on else "off" for patch in PATCHES}
     if asked:
         if "draft_length" in on and not stock.is_pinned(target, DRAFTS_FLAG):
             current.pop(DRAFTS_FLAG, None)  # The default varies, so every fixed number is new.
-        return [
-            Axis(name, [[value] for value in values if value != current.get(name)])
-            for name, values in asked.items()
-        ]
+        new = {name: [[v] for v in asked[name] if v != current.get(name)] for name in asked}
+        return [Axis(name, paths) for name, paths in new.items() if paths]
     window = [] if stock.is_pinned(target, _WINDOW_FLAG) else [Axis(_WINDOW_FLAG, [["32"]])]
-    return [*_ladders(target, current), *_patches(on), *window]
+    return [*_ladders(target, current), *_patches(on, env), *window]
 
 
 def _ladders(target: Target, current: Mapping[str, str]) -> Iterator[Axis]:
@@ -62,17 +57,14 @@ def _ladders(target: Target, current: Mapping[str, str]) -> Iterator[Axis]:
             yield Axis(flag, [up, down], ladder=True)
 
 
-def _patches(on: set[str]) -> Iterator[Axis]:
+def _patches(on: set[str], env: Env) -> Iterator[Axis]:
     """Of those that are on, only ops and policies can lose: the others mend vLLM or save work."""
-    lists = (os.environ.get(f"GLMPATCH_{word}", "") for word in ("ENABLE", "DISABLE"))
-    pinned = " ".join(lists).replace(",", " ").split()
-    free = [patch.name for patch in PATCHES if patch.name not in pinned]
+    free = [patch.name for patch in PATCHES if patch.name not in (*env.enable, *env.disable)]
     # An exchange that fails can end a server, so only the user switches one on.
     exchanges = {name for name, op in OPS.items() if op.exchanges}
     yield from (Axis(name, [["on"]]) for name in free if name not in on | exchanges)
-    for name, (patch, values) in _VARIABLES.items():
-        if name not in os.environ:
-            yield Axis(name, [[value] for value in values], ladder=True, needs=patch)
+    if PASSING_SHARE not in env.variables:
+        yield Axis(PASSING_SHARE, [["0.75"]], needs="short_first")
     can_lose = {*OPS, *(patch.name for patch in SCHEDULER_PATCHES)}
     yield from (Axis(name, [["off"]], needs=name) for name in free if name in on & can_lose)
 
@@ -107,4 +99,4 @@ def _is_at_work(side: Side, patch: str) -> bool:
 def _gains(side: Side, best: Side) -> bool:
     """A server that cannot run all of the best one's workloads has no figure, and does not."""
     ours, theirs = side.overall(list(best.runs)), best.overall(list(best.runs))
-    return bool(ours and theirs and theirs / ours > _LEAST_GAIN)
+    return bool(ours and theirs and theirs / ours > _MIN_GAIN)

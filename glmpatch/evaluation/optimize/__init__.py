@@ -1,0 +1,1 @@
+"""`glmpatch optimize`: searches for the fastest settings, gates them, and confirms the gain."""
