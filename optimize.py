@@ -1,4 +1,4 @@
-"""`glmpatch optimize`, from a checkout."""
+"""`glmpatch optimize`, from a checkout. See docs/evaluating.md."""
 
 from glmpatch.evaluation.optimize.command import main
 

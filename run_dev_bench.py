@@ -1,4 +1,4 @@
-"""Measure a server's latency, throughput and cost."""
+"""Measure a server's latency, throughput and cost. See docs/evaluating.md."""
 
 from glmpatch.evaluation.benchmark.command import main
 

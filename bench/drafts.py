@@ -1,15 +1,12 @@
-"""What MTP's drafts cost, and `draft_length` against fixed lengths. All sides have our kernels."""
+"""What MTP's drafts cost, and `draft_length` against fixed lengths. All have our kernels."""
 
 import statistics
 import sys
-import tempfile
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
-from bench import recording
+from bench import engines, rank, recording
 from bench.scheduler.workloads import ACCEPTANCE
-from bench.step import run_sides, write_planned
 from glmpatch.checkpoint import configs
 from glmpatch.host.exits import exit_code_of
 from glmpatch.patches.scheduler.lengths import LONGEST
@@ -26,12 +23,11 @@ COSTS = {f"drafts/cost_b{n}": n for n in (16, 1)}
 CASES = {**LENGTHS, **COSTS}
 USUAL = 3
 
-_Sides = Mapping[str, dict[str, str]]
-_LENGTH_SIDES: _Sides = {"varied": {}, "fixed": {}}
-_COST_SIDES: _Sides = {
+_LENGTH_VARIANTS: dict[str, dict[str, str]] = {"varied": {}, "fixed": {}}
+_COST_VARIANTS = {
     "default": {},
-    "without_draft_rows": {"GLMPATCH_DISABLE": "draft_rows"},
-    "draft_nvfp4": {"GLMPATCH_ENABLE": "draft_nvfp4"},
+    "without_draft_rows": {"draft_rows": "off"},
+    "draft_nvfp4": {"draft_nvfp4": "on"},
     "fp8_head": {},
 }
 
@@ -42,10 +38,10 @@ def tokens_a_step(kind: str, length: int) -> float:
 
 
 def length_row(name: str, found: Mapping[str, Any]) -> recording.Row:
-    """Times are for one token of each request. The rival is the best fixed length."""
+    """Times are for one token of each request. The baseline is the best fixed length."""
     (kind, requests), varied = LENGTHS[name], found["varied"]
-    steps = {int(length): us for length, us in varied["pinned"][str(requests)].items()}
-    usual = found["fixed"]["pinned"][str(requests)][str(USUAL)]
+    steps = dict(varied["pinned"][requests])
+    usual = found["fixed"]["pinned"][requests][USUAL]
     steps[USUAL] = min(steps[USUAL], usual, key=statistics.median)
     fixed = {n: [us / tokens_a_step(kind, n) for us in samples] for n, samples in steps.items()}
     best = min(fixed, key=lambda length: statistics.median(fixed[length]))
@@ -68,29 +64,24 @@ def cost_row(name: str, found: Mapping[str, Any]) -> recording.Row:
     }
 
 
-def _reports(size: str, sides: _Sides, names: Sequence[str], at_once: int) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as scratch:
-        write_planned(model := Path(scratch, size), configs.model_config(size))
-        common = {"GLMPATCH": "on", "BENCH_GPU_IS_FREE": scratch}
-        commands = [(common | environment, [side, *names]) for side, environment in sides.items()]
-        reports = run_sides(model, commands, at_once, "bench.drafts_engine")
-        return dict(zip(sides, reports, strict=True))
-
-
 def main() -> int:
     args = recording.parser(__doc__).parse_args()
     chosen = recording.matching(CASES, args.cases)
     # The draft layer is the same at any depth, and four shallow models fit a GPU.
-    for cases, size, sides, at_once, row_of in (
-        (LENGTHS, "rank", _LENGTH_SIDES, 1, length_row),
-        (COSTS, "mini-rank", _COST_SIDES, len(_COST_SIDES), cost_row),
+    for cases, size, variants, at_once, function, row_of in (
+        (LENGTHS, "rank", _LENGTH_VARIANTS, 1, "measure_lengths", length_row),
+        (COSTS, "mini-rank", _COST_VARIANTS, len(_COST_VARIANTS), "measure_costs", cost_row),
     ):
         if names := [name for name in chosen if name in cases]:
-            gpu, found = first_gpu(), _reports(size, sides, names, at_once)
-            rows = [row_of(name, found) for name in names]
-            for row in rows:
-                recording.show(row)
-            recording.save(args.out, "drafts", gpu.name, rows)
+            gpu, function = first_gpu(), f"bench.drafts_engine:{function}"
+            jobs = [
+                engines.Job(variant, rank.PATCHED | point, function, (variant, names))
+                for variant, point in variants.items()
+            ]
+            reports = engines.run(configs.model_config(size), jobs, at_once)
+            found = dict(zip(variants, reports, strict=True))
+            for name in names:
+                recording.record(args.out, "drafts", gpu.name, row_of(name, found))
     return 0
 
 

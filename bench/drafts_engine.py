@@ -1,7 +1,5 @@
-"""One side of `bench.drafts`: MODEL REPORT SIDE CASE..., under the protocol of `bench.step`."""
+"""One variant of `bench.drafts`."""
 
-import sys
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -9,12 +7,12 @@ import torch
 
 import glmpatch
 from bench.drafts import CHANCES, COSTS, LENGTHS, USUAL
+from bench.engines import Phases
 from bench.step import Case
-from bench.step_engine import Engine, await_timing, await_turn
-from glmpatch.host.files import write_json
+from bench.step_engine import Engine
 from glmpatch.patches.scheduler import lengths
 
-_SEATS, _SHARED_TOKENS = 64, 4032
+_MAX_NUM_SEQS, _SHARED_TOKENS = 64, 4032
 # A smaller batch needs more steps to show that acceptance has changed.
 _LEARNING_STEPS = {1: 384, 4: 192, 16: 96, 64: 64}
 _TIMED_STEPS = 128  # Whole rounds of the policy's probes.
@@ -22,7 +20,7 @@ _TIMED_STEPS = 128  # Whole rounds of the policy's probes.
 
 class Drafting(Engine):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, worker_cls="bench.serve_worker.ServingWorker", **kwargs)
+        super().__init__(*args, worker_cls="bench.worker.BenchmarkWorker", **kwargs)
         core = self.llm.engine_core.engine_core
         self.worker = core.model_executor.driver_worker.worker
         self._policy = core.scheduler._drafts
@@ -48,7 +46,7 @@ class Drafting(Engine):
         if self._policy is None:
             return {USUAL: self._samples()}
         found = {}
-        for length, most in lengths.most_requests(lengths.LONGEST, USUAL, _SEATS).items():
+        for length, most in lengths.most_requests(lengths.LONGEST, USUAL, _MAX_NUM_SEQS).items():
             if requests <= most:
                 with mock.patch.object(self._policy, "choose", lambda *_, length=length: length):
                     found[length] = self._samples()
@@ -85,53 +83,39 @@ class Drafting(Engine):
         return [self._time_steps(8) for _ in range(3)]
 
 
-def _lengths(model: str, report: Path, side: str, names: list[str]) -> dict[str, Any]:
-    count = lengths.LONGEST if side == "varied" else USUAL
-    drafting = {
-        "rejection_sample_method": "synthetic",
-        "synthetic_acceptance_rates": list(CHANCES["published"][:count]),
-        lengths.TABLE: lengths.table_of(USUAL, []) if side == "varied" else None,
-    }
+def measure_lengths(model: str, variant: str, names: list[str]) -> Phases:
+    varied = variant == "varied"
     engine = Drafting(
         model,
-        [Case(_SEATS, drafts=count)],
-        drafting=drafting,
-        max_num_seqs=_SEATS,
+        [Case(_MAX_NUM_SEQS, drafts=lengths.LONGEST if varied else USUAL)],
+        together=False,
+        acceptance=CHANCES["published"],
+        speculative={lengths.TABLE: lengths.table_of(USUAL, []) if varied else None},
+        max_num_seqs=_MAX_NUM_SEQS,
         enable_prefix_caching=True,
-        compilation_config={"prefill_cudagraph_capture_token_sizes": [512]},
+        prefill_graphs=[512],
+        decode_graphs=None,
     )
     engine.shared = list(range(300, 300 + _SHARED_TOKENS))
     engine.fill(Case(1))
-    await_timing(report)
-    steered = names if side == "varied" else []
-    cache = engine.llm.vllm_config.cache_config
-    kv_tokens = cache.num_gpu_blocks * cache.block_size
-    return {
-        "steered": {name: engine.steered(*LENGTHS[name]) for name in steered},
+    torch.cuda.synchronize()
+    yield None
+    yield {
+        "steered": {name: engine.steered(*LENGTHS[name]) for name in names if varied},
         # Last, or the policy would have learned from these steps.
         "pinned": {n: engine.pinned(n) for n in sorted({LENGTHS[name][1] for name in names})},
-        "start_up": engine.worker.start_up_costs() | {"kv_tokens": kv_tokens},
+        "start_up": engine.worker.start_up_costs() | {"kv_tokens": engine.kv_tokens},
     }
 
 
-def _costs(model: str, report: Path, side: str, names: list[str]) -> dict[str, Any]:
+def measure_costs(model: str, variant: str, names: list[str]) -> Phases:
     cases = [Case(COSTS[name], drafts=USUAL) for name in names]
-    drafting = {"draft_lm_head_quantization": "fp8"} if side == "fp8_head" else {}
-    engine = Drafting(model, cases, True, drafting, kv_cache_memory_bytes=2**30)
+    speculative = {"draft_lm_head_quantization": "fp8"} if variant == "fp8_head" else {}
+    engine = Drafting(model, cases, together=True, speculative=speculative, cache_bytes=2**30)
     engine.fill(cases[0])
-    await_timing(report)
+    torch.cuda.synchronize()
+    yield None
     found = {name: engine.drafts_us(COSTS[name]) for name in names}
-    if side == "draft_nvfp4":
-        assert not glmpatch.status()[side]["declined"], glmpatch.status()[side]
-    return found
-
-
-def main() -> None:
-    model, report, side, *names = sys.argv[1:]
-    await_turn()
-    measure = _costs if names[0] in COSTS else _lengths
-    write_json(Path(report), measure(model, Path(report), side, names))
-
-
-if __name__ == "__main__":
-    main()
+    if variant == "draft_nvfp4":
+        assert not glmpatch.status()[variant]["declined"], glmpatch.status()[variant]
+    yield found

@@ -125,8 +125,7 @@ def main() -> None:
     machine = {"cpu": name and name[1], "cores": len(os.sched_getaffinity(0))}
     for case in recording.matching(_CASES, args.cases):
         row = asyncio.run(_measure(case, servers)) | machine | {"model": Path(args.model).name}
-        recording.show(row)
-        recording.save(args.out, "frontend", "cpu", [row])
+        recording.record(args.out, "frontend", "cpu", row)
 
 
 if __name__ == "__main__":

@@ -7,9 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from bench import serve_sides
-from bench.serve_sides import DRAFTS, SHARED_TOKENS, Figures, Server, Side, prompt
+from bench import rank, servers
+from bench.servers import DRAFTS, SHARED_TOKENS, call_worker, prompt
+from glmpatch import envs
 from glmpatch.errors import GlmpatchError
+from glmpatch.evaluation.benchmark.load import Metrics
+from glmpatch.evaluation.benchmark.streams import Request, send
+from glmpatch.evaluation.client import Client
 from glmpatch.host.exits import exit_code_of
 from glmpatch.patches import PATCHES
 
@@ -26,14 +30,14 @@ class Case:
     tokens: int = 0
     cached: int = 0
 
-    def warm_up(self, server: Server) -> None:
-        self._steps(server, -1, _WARM_UP_OUT)
+    def warm_up(self, client: Client) -> None:
+        self._steps(client, -1, _WARM_UP_OUT)
 
-    def measure(self, server: Server, turn: int) -> Figures:
-        every = self._steps(server, turn, _STREAM_OUT)
+    def measure(self, client: Client, repeat: int) -> Metrics:
+        every = self._steps(client, repeat, _STREAM_OUT)
         if not (steps := [step for step in every if self.counts(step["tokens"])]):
             seen = sorted({tuple(step["tokens"]) for step in every})
-            raise GlmpatchError(f"{server.name} ran no step of {self}, only of {seen} tokens.")
+            raise GlmpatchError(f"{client.url} ran no step of {self}, only of {seen} tokens.")
         return {
             "us": statistics.median(step["wall_us"] for step in steps),
             # A mean, since the CPU clock of some sandboxes ticks only every 10 ms.
@@ -52,21 +56,21 @@ class Case:
             and all(length in whole for length in prompts)
         )
 
-    def _steps(self, server: Server, turn: int, new_tokens: int) -> list[dict[str, Any]]:
-        seeds = (f"{self} {turn} {number}" for number in itertools.count())
+    def _steps(self, client: Client, repeat: int, new_tokens: int) -> list[dict[str, Any]]:
+        seeds = (f"{self} {repeat} {number}" for number in itertools.count())
         if shared := prompt("shared", self.cached):
-            server.complete(shared, 1)
-        server.call_worker("start_timing")
+            send(client, [Request(shared, 1)])
+        call_worker(client, "start_timing")
         with ThreadPoolExecutor(self.streams) as pool:
             streams = [
-                pool.submit(server.complete, prompt(next(seeds), _STREAM_IN), new_tokens)
+                pool.submit(send, client, [Request(prompt(next(seeds), _STREAM_IN), new_tokens)])
                 for _ in range(self.streams)
             ]
             while self.tokens and not any(stream.done() for stream in streams):
-                server.complete(shared + prompt(next(seeds), self.tokens), 1)
+                send(client, [Request(shared + prompt(next(seeds), self.tokens), 1)])
             for stream in streams:
                 stream.result()
-        return server.call_worker("stop_timing")
+        return call_worker(client, "stop_timing")
 
 
 CASES = {
@@ -75,23 +79,14 @@ CASES = {
     "host/decode": Case(1),
 }
 # Those of a B200's sizes that the timed steps use.
-GRAPHS = {
-    "prefill_cudagraph_capture_token_sizes": [320, 640],
-    "decode_cudagraph_capture_request_sizes": [1, 4],
-}
+GRAPHS = {"prefill_graphs": [320, 640], "decode_graphs": [1, 4]}
 # On a B200, stock replays the drafts as one graph by itself.
-RIVAL = Side(
-    "draft_graph",
-    {
-        "GLMPATCH": "on",
-        "GLMPATCH_DISABLE": " ".join(each.name for each in PATCHES if each.name != "draft_graph"),
-    },
-)
+_OTHERS = ",".join(each.name for each in PATCHES if each.name != "draft_graph")
+BASELINES = {"draft_graph": rank.PATCHED | {envs.DISABLE: _OTHERS}}
 
 
 def main() -> int:
-    args = serve_sides.parser(__doc__).parse_args()
-    return serve_sides.run("host", args, CASES, [serve_sides.ours(), RIVAL], "TimedWorker", GRAPHS)
+    return servers.run("host", servers.parser(__doc__).parse_args(), CASES, BASELINES, GRAPHS)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """SASS instructions a weight in the MoE kernels' main loops on sm_100. It needs no GPU.
 
-See docs/benchmarks.md. These are counts, not times.
+These are counts, not times.
 """
 
 import re

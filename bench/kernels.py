@@ -1,4 +1,4 @@
-"""The GPU tests and the benchmarks on one Modal GPU. See docs/modal.md.
+"""The GPU tests and the benchmarks on one Modal GPU. See docs/deploy.md.
 
     modal run bench/kernels.py [--gpu H200] [--cases 'moe/*,serve/*'] [--no-tests] [--out DIR]
 

@@ -1,11 +1,13 @@
 """Each op with the plan's config against stock vLLM's own layer: cold L2, in a CUDA graph."""
 
 import contextlib
+import sys
 from typing import Any
 
 from bench import recording
 from glmpatch import plan
 from glmpatch.errors import GlmpatchError
+from glmpatch.host.exits import exit_code_of
 from glmpatch.ops import OPS
 from glmpatch.plan.shape import GLM_5_2_RANK
 from glmpatch.plan.store import plan_paths
@@ -45,10 +47,10 @@ def measure(
     }
 
 
-def main() -> None:
+def main() -> int:
     args = recording.parser(__doc__).parse_args()
     if not (cases := recording.matching(CASES, args.cases)):
-        return
+        return 0
     gpu, ops = first_gpu(), list(dict.fromkeys(CASES[case][0] for case in cases))
     entries = tune(Job(gpu.name, GLM_5_2_RANK, gpu.default_cache_format, ops, plan_paths()))
     with open_trials(GLM_5_2_RANK, gpu.default_cache_format, ops, compile_ahead=False) as trials:
@@ -64,12 +66,9 @@ def main() -> None:
                 print(f"{case:24} the plan keeps stock")
             if configs:
                 row = measure(case, trials[op], configs[0], measured) | {"planned": bool(planned)}
-                recording.show(row)
-                recording.save(args.out, "layers", gpu.name, [row])
+                recording.record(args.out, "layers", gpu.name, row)
+    return 0
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except GlmpatchError as problem:
-        raise SystemExit(str(problem)) from None
+    sys.exit(exit_code_of(main))

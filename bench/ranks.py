@@ -6,13 +6,12 @@ exchange. Its peers' answers are its own rows, so results are timed and not chec
 
 import contextlib
 import pkgutil
-import tempfile
+import sys
 from dataclasses import replace
-from pathlib import Path
 
-from bench import recording, step
-from glmpatch.checkpoint import configs
+from bench import engines, rank, recording
 from glmpatch.errors import GlmpatchError
+from glmpatch.host.exits import exit_code_of
 from glmpatch.host.gpus import NODE_GPUS
 from glmpatch.ops import OPS
 from glmpatch.patching.patcher import Patcher
@@ -20,7 +19,6 @@ from glmpatch.plan.shape import GLM_5_2_RANK
 from glmpatch.tuning.case import first_gpu
 
 LATENCY_NS = 3000
-SIDE_VARIABLE = "_GLMPATCH_MODELLED_SIDE"
 # Case -> (the split op, the op whose stock side it meets, tokens, the trials' variant).
 _SPLIT = {
     "ranks/attention_t256": ("split_attention", "sparse_mla", 256, None),
@@ -32,14 +30,13 @@ _ROUNDS = 5
 
 
 def _step_row(together: bool) -> recording.Row:
-    """Both sides are glmpatch's. The rival's all-reduce sends and releases when stock's does."""
-    case = _STEP.replace("ranks/step_", "step/")
-    variables = {"GLMPATCH": "on", "GLMPATCH_ENABLE": "all_reduce"}
-    args = [*["--together"] * together, case]
-    sides = [(variables | {SIDE_VARIABLE: side}, args) for side in ("stock", "glmpatch")]
-    with tempfile.TemporaryDirectory() as scratch:
-        step.write_planned(model := Path(scratch, "rank"), configs.model_config("rank"))
-        reports = list(step.run_sides(model, sides, 2 if together else 1, "bench.ranks_engine"))
+    """Both variants are glmpatch's. The baseline's sends and releases when stock's does."""
+    case, point = "step/mtp3_b1", rank.PATCHED | {"all_reduce": "on"}
+    jobs = [
+        engines.Job(name, point, "bench.ranks_engine:measure", ([case], together, is_ours))
+        for name, is_ours in (("stock", False), (rank.OURS, True))
+    ]
+    reports = list(engines.run(rank.CONFIG, jobs, 2 if together else 1))
     if not all("all_reduce" in report["patches"] for report in reports):
         raise GlmpatchError("The step launched no all-reduce; its log is above.")
     row = recording.comparison(_STEP, *(report["samples_us"][case] for report in reports))
@@ -69,29 +66,22 @@ def _split_rows(cases: list[str], cache_format: str) -> list[recording.Row]:
     return rows
 
 
-def main() -> None:
+def main() -> int:
     parser = recording.parser(__doc__)
     parser.add_argument(
         "--together", action="store_true", help="load the step's two sides at once, as bench.step"
     )
     args = parser.parse_args()
     if not (cases := recording.matching(CASES, args.cases)):
-        return
+        return 0
     gpu = first_gpu()
-
-    def report(rows: list[recording.Row]) -> None:
-        for row in rows:
-            recording.show(row | {"case": f"{row['case']} (modelled)"})
-        recording.save(args.out, "ranks", gpu.name, [row | {"modelled": True} for row in rows])
-
     if _STEP in cases:  # First, since its engines need the whole GPU.
-        report([_step_row(args.together)])
+        recording.record(args.out, "ranks", gpu.name, _step_row(args.together) | {"modelled": True})
     if split := [case for case in cases if case in _SPLIT]:
-        report(_split_rows(split, gpu.default_cache_format))
+        for row in _split_rows(split, gpu.default_cache_format):
+            recording.record(args.out, "ranks", gpu.name, row | {"modelled": True})
+    return 0
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except GlmpatchError as problem:
-        raise SystemExit(str(problem)) from None
+    sys.exit(exit_code_of(main))

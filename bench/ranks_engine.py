@@ -1,15 +1,15 @@
-"""One side of `bench.ranks`'s step: one rank, with a modelled all-reduce at every boundary."""
+"""One variant of `bench.ranks`'s step: one rank, with a modelled all-reduce at every boundary."""
 
 import functools
-import os
 import re
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
+from unittest import mock
 
-from bench import step_engine
-from bench.ranks import LATENCY_NS, SIDE_VARIABLE
-from glmpatch.checkpoint import configs
+from bench import rank, step_engine
+from bench.engines import Phases
+from bench.ranks import LATENCY_NS
 from glmpatch.host.gpus import NODE_GPUS
 from glmpatch.ops.all_reduce import adapter
 from glmpatch.ops.all_reduce.state import STATE
@@ -19,8 +19,7 @@ from glmpatch.plan import Row
 from glmpatch_kernels.exchange.cases import mirror
 from glmpatch_kernels.exchange.config import MOST_TOKENS, AllReduceConfig
 
-_RANK = configs.model_config("rank")
-_HIDDEN, _LAYERS = _RANK["hidden_size"], _RANK["num_hidden_layers"]
+_HIDDEN = rank.CONFIG["hidden_size"]
 _SUMMED = re.compile(r"(o_proj\.|down_proj\.|w2_)weight(_scale_2)?$")
 
 
@@ -32,24 +31,23 @@ def share_out(model: Any) -> None:
 
 
 @functools.cache
-def _exchange() -> Exchange[AllReduceConfig]:
-    is_ours = os.environ[SIDE_VARIABLE] == "glmpatch"
+def _exchange(is_ours: bool) -> Exchange[AllReduceConfig]:
     config = AllReduceConfig(release_early=is_ours, push=is_ours)
     choices = Choices("all_reduce", AllReduceConfig, [Row(1, asdict(config))], MOST_TOKENS)
     (room,) = adapter.rooms(_HIDDEN)
     return Exchange(choices, [mirror(NODE_GPUS, *room, "cuda", LATENCY_NS)])
 
 
-def _adopt_norms(original: Callable[..., None]) -> Callable[..., None]:
+def _hook(is_ours: bool, original: Callable[..., None]) -> Callable[..., None]:
     def process_weights_after_loading(model: Any, model_config: Any, target_device: Any) -> None:
         share_out(model)
         original(model, model_config, target_device)
-        for module in adapter.norms_of(model, _HIDDEN) + adapter.producers_of(model, _LAYERS):
-            STATE.set(module, _exchange())
+        for module in adapter.norms_of(model, _HIDDEN) + adapter.producers_of(model, rank.LAYERS):
+            STATE.set(module, _exchange(is_ours))
 
     return process_weights_after_loading
 
 
-if __name__ == "__main__":
-    vars(adapter)["adopt_norms"] = _adopt_norms
-    step_engine.main()
+def measure(model: str, names: list[str], together: bool, is_ours: bool) -> Phases:
+    with mock.patch.object(adapter, "adopt_norms", functools.partial(_hook, is_ours)):
+        yield from step_engine.measure(model, names, together)

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import re
 import statistics
 from collections.abc import Iterable, Sequence
@@ -12,17 +11,23 @@ from pathlib import Path
 from typing import Any
 
 from glmpatch.cloud.kernel_job import commit_of
+from glmpatch.envs import Env
 from glmpatch.host.files import make_writable, write_json
 
 Row = dict[str, Any]
 FORMAT = 1
-_ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[1]
+_SHOWN = {
+    "interval": " ({speedup_low:.2f} to {speedup_high:.2f}, {interval})",
+    "floor_us": "  floor {floor_us:9.1f}",
+    "modelled": "  (modelled)",
+}
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(description=description)
     result.add_argument("--cases", nargs="+", default=["*"], metavar="GLOB")
-    result.add_argument("--out", type=Path, default=_ROOT / "bench" / "results", metavar="DIR")
+    result.add_argument("--out", type=Path, default=ROOT / "bench" / "results", metavar="DIR")
     return result
 
 
@@ -45,12 +50,16 @@ def comparison(case: str, stock_us: Sequence[float], ours_us: Sequence[float]) -
 
 
 def show(row: Row) -> None:
-    floor = f"  floor {row['floor_us']:9.1f}" if "floor_us" in row else ""
-    print(
-        f"{row['case']:24} stock {row['stock_us']:9.1f} us  ours {row['glmpatch_us']:9.1f}"
-        f"  {row['stock_us'] / row['glmpatch_us']:5.2f}x{floor}",
-        flush=True,
-    )
+    line = f"{row['case']:24} stock {row['stock_us']:9.1f} us  ours {row['glmpatch_us']:9.1f}"
+    line += f"  {row['stock_us'] / row['glmpatch_us']:5.2f}x"
+    for key, form in _SHOWN.items():
+        line += form.format(**row) if key in row else ""
+    print(line, flush=True)
+
+
+def record(folder: Path, benchmark: str, gpu: str, row: Row) -> None:
+    show(row)
+    save(folder, benchmark, gpu, [row])
 
 
 def results_file(folder: Path, benchmark: str, gpu: str) -> Path:
@@ -60,7 +69,7 @@ def results_file(folder: Path, benchmark: str, gpu: str) -> Path:
 
 def stamp() -> Row:
     """What every row carries. GLMPATCH_COMMIT serves a copy that has no git history."""
-    return {"format": FORMAT, "commit": os.environ.get("GLMPATCH_COMMIT") or commit_of(_ROOT)}
+    return {"format": FORMAT, "commit": Env.read().commit or commit_of(ROOT)}
 
 
 def save(folder: Path, benchmark: str, gpu: str, rows: Sequence[Row]) -> None:

@@ -1,29 +1,18 @@
-"""The engine's own step on `rank`, one TP=8 rank at 78 layers: patched against stock vLLM.
+"""The engine's own step on `rank`, one TP=8 rank at 78 layers: patched against stock vLLM."""
 
-Each side is a process of its own. They take the GPU in turn, since each fills most of it.
-"""
-
-import json
-import os
 import statistics
-import subprocess
 import sys
-import tempfile
-import time
-from collections.abc import Callable, Generator, Sequence
-from contextlib import suppress
+from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import groupby
-from pathlib import Path
-from typing import IO, Any, cast
 
-from bench import recording
-from glmpatch.checkpoint import configs, generated
-from glmpatch.errors import GlmpatchError
+from bench import engines, rank, recording
+from glmpatch import envs
+from glmpatch.checkpoint import configs
+from glmpatch.host.exits import exit_code_of
 from glmpatch.ops import OPS
-from glmpatch.ops.setup import Setup
 from glmpatch.tuning.case import first_gpu
-from glmpatch.tuning.startup import plan_for
 
 
 @dataclass(frozen=True)
@@ -49,7 +38,7 @@ CASES = {
 }
 
 
-def least_bytes(case: Case, config: dict[str, Any], row_bytes: int) -> float:
+def least_bytes(case: Case, config: configs.Config, row_bytes: int) -> float:
     """What a decode step must read: dense weights, distinct experts (routed evenly), and keys."""
     c, hidden, heads = config, config["hidden_size"], config["num_attention_heads"]
     layers, dense = c["num_hidden_layers"], c["first_k_dense_replace"]
@@ -73,112 +62,37 @@ def least_bytes(case: Case, config: dict[str, Any], row_bytes: int) -> float:
     return 2 * bf16 + (layers - dense) * distinct * expert * 9 / 16 + case.requests * keys
 
 
-def run_sides(
-    model: Path,
-    sides: Sequence[tuple[dict[str, str], list[str]]],
-    at_once: int = 1,
-    module: str = "bench.step_engine",
-) -> Generator[dict[str, Any], None, None]:
-    """Yield the report of each (environment, arguments). `at_once` load together, and are timed
-    one after the other. The next process imports meanwhile."""
-    children: list[subprocess.Popen[bytes]] = []
-    reports = [model.parent / f"{index}.json" for index in range(len(sides))]
-
-    def start_first(count: int) -> None:
-        for index in range(len(children), min(count, len(sides))):
-            environment, args = sides[index]
-            command = [sys.executable, "-m", module, str(model), str(reports[index])]
-            children.append(
-                subprocess.Popen(
-                    [*command, *args],
-                    env=os.environ | environment,
-                    stdin=subprocess.PIPE,
-                    stdout=sys.stderr,
-                    bufsize=0,
-                )
-            )
-
-    def advance(indices: Sequence[int], done: Callable[[int], bool]) -> None:
-        for index in indices:
-            with suppress(BrokenPipeError):  # Its exit code tells.
-                cast(IO[bytes], children[index].stdin).write(b"go\n")
-        while not all(map(done, indices)):
-            for index in indices:
-                if children[index].poll():
-                    raise GlmpatchError(
-                        f"The engine with {sides[index][0]} failed; its log is above."
-                    )
-            time.sleep(0.1)
-
-    try:
-        for first in range(0, len(sides), at_once):
-            group = range(first, first + at_once)
-            start_first(group.stop + 1)
-            advance(group, lambda index: loaded_marker(reports[index]).exists())
-            for index in group:
-                advance([index], lambda index: children[index].poll() == 0)
-                yield json.loads(reports[index].read_bytes())
-    finally:
-        for child in children:
-            child.kill()
-            child.wait()
-
-
-def loaded_marker(report: Path) -> Path:
-    return report.with_suffix(".loaded")
-
-
-def write_planned(model: Path, config: dict[str, Any]) -> None:
-    """Write the model's folder, and name its plan to the sides."""
-    generated.write_folder(model, config)
-    if (plan := plan_for(Setup(config, 1))) is None:
-        raise GlmpatchError("There is no plan for this GPU, so the patched side would be stock.")
-    os.environ["GLMPATCH_PLAN"] = str(plan)
-
-
-def main() -> None:
-    parser = recording.parser(__doc__)
+def main() -> int:
+    parser = rank.parser(__doc__)
     parser.add_argument(
-        "--without",
-        nargs="+",
-        default=[],
-        choices=list(OPS),
-        help="also time with each of these off",
-    )
-    parser.add_argument(
-        "--together",
-        action="store_true",
-        help="load all sides at once, with small caches and chunks: the GPU must hold them",
+        "--without", nargs="+", default=[], choices=list(OPS), help="also time with each op off"
     )
     args = parser.parse_args()
     if not (names := recording.matching(CASES, args.cases)):
-        return
+        return 0
     if args.together and (prefills := [name for name in names if CASES[name].prefill]):
         parser.error(f"--together would split the prompt of {prefills[0]}: choose other --cases")
-    gpu, config = first_gpu(), configs.model_config("rank")
-    variants = {
-        "stock": {"GLMPATCH": "off"},
-        "glmpatch": {"GLMPATCH": "on", "GLMPATCH_DISABLE": ""},
-    }
-    variants |= {name: {"GLMPATCH": "on", "GLMPATCH_DISABLE": name} for name in args.without}
+    gpu, config = first_gpu(), configs.model_config("rank", layers=args.layers)
+    variants = {"stock": rank.STOCK, rank.OURS: rank.PATCHED | {envs.DISABLE: ""}}
+    variants |= {name: rank.PATCHED | {envs.DISABLE: name} for name in args.without}
     groups = [list(group) for _, group in groupby(names, lambda name: CASES[name].drafts)]
-    with tempfile.TemporaryDirectory() as scratch:
-        write_planned(model := Path(scratch, "rank"), config)
-        flags = ["--together"] * args.together
-        sides = [(env, [*flags, *group]) for group in groups for env in variants.values()]
-        reports = run_sides(model, sides, at_once=len(variants) if args.together else 1)
+    jobs = [
+        engines.Job(variant, point, "bench.step_engine:measure", (group, args.together))
+        for group in groups
+        for variant, point in variants.items()
+    ]
+    with closing(engines.run(config, jobs, len(variants) if args.together else 1)) as reports:
         for group in groups:
             found = {variant: next(reports) for variant in variants}
-            rows = [_row(name, found, config, gpu.default_cache_format) for name in group]
-            for row in rows:
+            for name in group:
+                row = row_of(name, found, config, gpu.default_cache_format)
                 row["together"] = args.together
-                recording.show(row)
-            recording.save(args.out, "step", gpu.name, rows)
-        reports.close()
+                recording.record(args.out, rank.results_name("step", args.layers), gpu.name, row)
+    return 0
 
 
-def _row(
-    name: str, found: dict[str, Any], config: dict[str, Any], cache_format: str
+def row_of(
+    name: str, found: Mapping[str, engines.Report], config: configs.Config, cache_format: str
 ) -> recording.Row:
     case, stock, ours = CASES[name], found["stock"], found["glmpatch"]
     row = recording.comparison(name, stock["samples_us"][name], ours["samples_us"][name])
@@ -193,7 +107,4 @@ def _row(
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except GlmpatchError as problem:
-        raise SystemExit(str(problem)) from None
+    sys.exit(exit_code_of(main))

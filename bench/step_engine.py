@@ -1,74 +1,55 @@
-"""One side of `bench.step`. It loads after a line on its input, and is timed after a second."""
+"""One variant of `bench.step`: an engine that steps in this process."""
 
-import argparse
-import os
 import random
-import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-
-os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 
 import torch
 from vllm import LLM, SamplingParams
 
 import glmpatch
-from bench import ceilings
-from bench.serve_sides import TOKEN_BYTES
-from bench.step import CASES, Case, loaded_marker
-from glmpatch.checkpoint import generated
-from glmpatch.host.files import write_json
+from bench import ceilings, rank
+from bench.engines import Phases
+from bench.step import CASES, Case
+from glmpatch.checkpoint import files
+from glmpatch.envs import Env
+from glmpatch.ops.testbed.one_rank import IN_PROCESS
 
 _SAMPLES, _STEPS = 5, 12
 
 
+def arguments(model: str, cases: Sequence[Case], together: bool, **options: Any) -> dict[str, Any]:
+    """For `LLM`. `options` are those of `rank.engine_args`."""
+    context = max(case.context for case in cases) + 4096
+    cached = max(context + 1024, *(case.requests * (case.context + 1024) for case in cases))
+    defaults = {
+        "cache_tokens": cached if together else None,
+        "max_num_batched_tokens": 2048 if together else 8192,
+        "max_model_len": context,
+        "max_num_seqs": 32,
+        "enable_prefix_caching": False,
+        "drafts": cases[0].drafts,
+        "decode_graphs": sorted({case.requests for case in cases}),
+        "prefill_graphs": [case.context for case in cases if case.prefill] or [16],
+    }
+    config = files.read_json(Path(model, files.CONFIG))
+    return rank.engine_args(config, **IN_PROCESS, **defaults | options)
+
+
 class Engine:
-    def __init__(
-        self,
-        model: str,
-        cases: list[Case],
-        together: bool = False,
-        drafting: Mapping[str, Any] | None = None,
-        **options: Any,
-    ) -> None:
-        """`drafting` adds to the speculative config, and `options` to the arguments of `LLM`."""
-        drafts = cases[0].drafts
-        speculation = {"method": "mtp", "num_speculative_tokens": drafts, **(drafting or {})}
-        if torch.cuda.get_device_capability()[0] == 9:
-            speculation["moe_backend"] = (
-                "triton"  # for the draft's BF16 experts; needs no downloads
-            )
-        context = max(case.context for case in cases) + 4096
-        memory: dict[str, Any] = {"max_num_batched_tokens": 8192, "gpu_memory_utilization": 0.92}
-        if together:
-            cached = max(context + 1024, *(c.requests * (c.context + 1024) for c in cases))
-            memory = {
-                "max_num_batched_tokens": 2048,
-                "kv_cache_memory_bytes": cached * TOKEN_BYTES,
-                "gpu_memory_utilization": 0.1,  # Only what must be free at the start.
-            }
-        arguments: dict[str, Any] = {
-            "load_format": generated.LOAD_FORMAT,
-            "skip_tokenizer_init": True,
-            "kv_cache_dtype": "fp8",
-            "max_model_len": context,
-            "max_num_seqs": 32,
-            "enable_prefix_caching": False,
-            "speculative_config": speculation if drafts else None,
-            "compilation_config": {
-                "decode_cudagraph_capture_request_sizes": sorted({c.requests for c in cases}),
-                # Outside a graph, a prefill is bound by the host.
-                "prefill_cudagraph_capture_token_sizes": [c.context for c in cases if c.prefill]
-                or [16],
-            },
-        }
-        self.llm = LLM(model, **(arguments | memory | options)).llm_engine
+    def __init__(self, model: str, cases: Sequence[Case], together: bool, **options: Any) -> None:
+        self.llm = LLM(model, **arguments(model, cases, together, **options)).llm_engine
         self.shared: list[int] = []  # what every prompt begins with
         self._random = random.Random(0)
         self._running: list[str] = []
         self._context = 0
+
+    @property
+    def kv_tokens(self) -> int:
+        cache = self.llm.vllm_config.cache_config
+        return cache.num_gpu_blocks * cache.block_size
 
     def fill(self, case: Case) -> None:
         """Bring the case's requests to where they decode."""
@@ -119,44 +100,21 @@ class Engine:
         del self._running[requests:]
 
 
-def await_turn() -> None:
-    if not sys.stdin.readline():
-        sys.exit()
-
-
-def await_timing(report: Path) -> None:
+def measure(model: str, names: Sequence[str], together: bool) -> Phases:
+    engine = Engine(model, [CASES[name] for name in names], together)
+    engine.fill(CASES[names[0]])
     torch.cuda.synchronize()
-    loaded_marker(report).touch()
-    await_turn()
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
-    parser.add_argument("report", type=Path)
-    parser.add_argument("cases", nargs="+", choices=list(CASES))
-    parser.add_argument("--together", action="store_true")
-    args = parser.parse_args()
-    await_turn()
-    engine = Engine(args.model, [CASES[name] for name in args.cases], args.together)
-    engine.fill(CASES[args.cases[0]])
-    await_timing(args.report)
-    samples = {name: engine.time_us(CASES[name]) for name in args.cases}
+    yield None
+    samples = {name: engine.time_us(CASES[name]) for name in names}
     patches = {name: each for name, each in glmpatch.status().items() if each["state"] != "off"}
     launched = sorted(name for name, each in patches.items() if each["launches"])
-    if os.environ["GLMPATCH"] == "off":
-        assert not patches, f"stock has the patches {list(patches)}"
-    else:
+    if Env.read().patching:
         assert launched, f"no patch launched a kernel: {patches}"
-    cache = engine.llm.vllm_config.cache_config
-    result = {
+    else:
+        assert not patches, f"stock has the patches {list(patches)}"
+    yield {
         "samples_us": samples,
-        "kv_tokens": cache.num_gpu_blocks * cache.block_size,
+        "kv_tokens": engine.kv_tokens,
         "patches": launched,
         "bytes_per_us": ceilings.bytes_per_us(),
     }
-    write_json(args.report, result)
-
-
-if __name__ == "__main__":
-    main()

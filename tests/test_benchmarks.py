@@ -1,15 +1,18 @@
 """The benchmarks run and record. How fast anything is, is for their results to say."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
-from bench import drafts, host, instructions, layers, recording, step
+from bench import drafts, engines, instructions, rank, recording, step
 from glmpatch.checkpoint.configs import model_config
 from glmpatch.errors import GlmpatchError
+from support import gpu_serving
 
 ROOT = Path(__file__).parents[1]
 
@@ -19,13 +22,34 @@ def run(module, *arguments):
     return subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
+# Two shallow engines side by side start in about a minute, and leave room for others on the GPU.
+SHALLOW = ["--layers", "5", "--together"]
+GRAPHS = {
+    "prefill_cudagraph_capture_token_sizes": [320],
+    "max_decode_cudagraph_capture_requests": 4,
+}
+SMALL = ["--max-num-batched-tokens=1024", "--max-num-seqs=8", "--max-model-len=4096"]
+SERVED = [*SHALLOW, "--repeats", "3", "--", *SMALL, f"--compilation-config={json.dumps(GRAPHS)}"]
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize(("module", "case"), [("layers", "moe/t1"), ("step", "step/b1")])
-def test_a_case_is_measured_and_recorded(module, case, tmp_path):
-    print(run(module, "--cases", case, "--out", tmp_path))
-    ((row,),) = (json.loads(path.read_bytes()) for path in tmp_path.glob("*.json"))
-    assert row["case"] == case
-    assert min(row["stock_us"], row["glmpatch_us"], row["floor_us"]) > 0
+@pytest.mark.parametrize(
+    ("module", "case", "words"),
+    [
+        pytest.param("layers", "moe/t1", [], id="layers"),
+        pytest.param("step", "step/mtp3_b1", SHALLOW, id="step"),
+        pytest.param("serve", "serve/chat_c1", SERVED, id="serve"),
+        pytest.param("host", "host/short_prompt", SERVED, id="host"),
+    ],
+)
+def test_a_case_is_measured_and_recorded(module, case, words, tmp_path_factory):
+    out = gpu_serving.output_folder(tmp_path_factory, f"bench-{module}").absolute()
+    logs = ["--logs", out] if words is SERVED else []
+    print(run(module, "--cases", case, "--out", out, *logs, *words))
+    ((row,),) = (json.loads(path.read_bytes()) for path in out.glob("*.json"))
+    assert row["case"] == case and min(row["stock_us"], row["glmpatch_us"]) > 0
+    assert row["floor_us"] > 0 if module == "layers" else "moe" in row["patches"]
+    assert words is not SERVED or row["interval"] == "alternated"
 
 
 @pytest.mark.parametrize("module", ["layers", "step"])
@@ -72,61 +96,43 @@ def test_a_compiled_loop_converts_the_weights_that_its_config_gives_a_thread():
     assert found["registers"] > 0
 
 
-@pytest.mark.parametrize("module", [layers, step, instructions, drafts, host])
-def test_recorded_results_are_of_cases_that_exist(module):
-    benchmark, cases = module.__name__.removeprefix("bench."), module.CASES
-    paths = list((ROOT / "bench" / "results").glob(f"{benchmark}-*.json"))
-    assert paths
-    for row in (row for path in paths for row in json.loads(path.read_bytes())):
-        assert row["case"] in cases and row["format"] == recording.FORMAT
+def test_a_steps_row_has_its_floor_and_what_each_op_adds():
+    def report(us):
+        return {"samples_us": {"step/b1": [us]}, "kv_tokens": 9, "patches": [], "bytes_per_us": 1e6}
+
+    found = {"stock": report(9), "glmpatch": report(4), "moe": report(6)}
+    row = step.row_of("step/b1", found, rank.CONFIG, "fp8_ds_mla")
+    assert (row["stock_us"], row["glmpatch_us"], row["without_moe_us"]) == (9, 4, 6)
+    assert row["floor_us"] == pytest.approx(8900, rel=0.01)
 
 
 def test_the_varied_length_is_compared_by_token_with_the_best_fixed_one():
     name, start_up = "drafts/collapsed_b1", {"start_up": {}}
-    varied = {"pinned": {"1": {"0": [100], "3": [204]}}, "steered": {name: [101, [0, 3]]}}
-    fixed = {"pinned": {"1": {"3": [153]}}}
+    varied = {"pinned": {1: {0: [100], 3: [204]}}, "steered": {name: [101, [0, 3]]}}
+    fixed = {"pinned": {1: {3: [153]}}}
     row = drafts.length_row(name, {"varied": varied | start_up, "fixed": fixed | start_up})
     assert (row["rival"], row["stock_us"], row["glmpatch_us"]) == ("0 drafts", 100, 100)
     assert (row["fixed_us"], row["usual_us"]) == ({0: 100, 3: 150}, 150)
 
 
-SIDE = """
-import json, os, sys, time
-from pathlib import Path
-
-name, report = os.environ["SIDE"], Path(sys.argv[4])
-
-def phase(what):
-    sys.stdin.readline()
-    for event in ("begins", "ends"):
-        with report.with_name("events").open("a") as events:
-            print(name, event, what, file=events)
-        time.sleep(0.3)
-    if name == f"fails_{what}":
-        sys.exit(1)
-
-phase("loading")
-report.with_suffix(".loaded").touch()
-phase("timing")
-report.write_text(json.dumps(name))
-"""
-
-
 @pytest.fixture
-def run_sides(tmp_path, monkeypatch):
-    """`step.run_sides`, with a script in the engine's place that logs what it does when."""
-    script = tmp_path / "side"
-    script.write_text(f"#!{sys.executable}{SIDE}")
-    script.chmod(0o755)
-    monkeypatch.setattr(sys, "executable", str(script))
-    return lambda names, at_once: list(
-        step.run_sides(tmp_path / "rank", [({"SIDE": name}, []) for name in names], at_once)
-    )
+def run_engines(tmp_path, monkeypatch):
+    monkeypatch.setattr(rank, "tuned_plan", lambda config: tmp_path / "plan.json")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    function, events = "support.logged_engine:measure", tmp_path / "events"
+
+    def run_engines(names, at_once):
+        jobs = [engines.Job(name, rank.STOCK, function, (name, events)) for name in names]
+        return list(engines.run(model_config("tiny"), jobs, at_once))
+
+    before = psutil.Process().children()
+    yield run_engines
+    assert set(psutil.Process().children()) <= set(before)
 
 
 @pytest.mark.parametrize("at_once", [1, 2])
-def test_a_side_is_timed_while_no_other_works(run_sides, tmp_path, at_once):
-    assert run_sides("abcd", at_once) == list("abcd")
+def test_an_engine_is_timed_while_no_other_works(run_engines, tmp_path, at_once):
+    assert run_engines("abc", at_once) == [(name, "off") for name in "abc"]
     working, most = set(), 0
     for line in (tmp_path / "events").read_text().splitlines():
         name, event, what = line.split()
@@ -137,6 +143,6 @@ def test_a_side_is_timed_while_no_other_works(run_sides, tmp_path, at_once):
 
 
 @pytest.mark.parametrize("name", ["fails_loading", "fails_timing"])
-def test_a_side_that_fails_is_named(run_sides, name):
+def test_an_engine_that_fails_is_named(run_engines, name):
     with pytest.raises(GlmpatchError, match=name):
-        run_sides(["a", name], at_once=2)
+        run_engines(["a", name, "b"], at_once=2)

@@ -1,48 +1,39 @@
-"""`bench.serve` and `bench.host`: their loads, their turns and their rows."""
+"""`bench.serve`, `bench.host` and the served agents: their loads, their order and their rows."""
 
-import json
+import contextlib
 import statistics
-import subprocess
-import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from bench import host, serve, serve_sides
-from glmpatch.checkpoint import configs, generated
+from bench import host, rank, serve, servers
+from bench.scheduler import agents, agents_served
+from bench.scheduler.calls import Call, Outcome
 from glmpatch.errors import GlmpatchError
+from glmpatch.evaluation.benchmark import sweep
+from glmpatch.evaluation.benchmark.workloads import Workload
+from glmpatch.evaluation.client import Client
+from glmpatch.serving.arguments import ServeArgs
+from glmpatch.serving.config import resolve
 from support import served_by_launcher
-from support.configuring import resolved, value
 from support.openai_server import serving
 
 GIB = 2**30
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("case", ["serve/chat_c1", "host/short_prompt"])
-def test_a_case_is_measured_and_recorded(case, tmp_path):
-    command = [sys.executable, "-m", f"bench.{case.partition('/')[0]}", "--cases", case]
-    folders = ["--out", tmp_path, "--logs", tmp_path]
-    subprocess.run([*command, *folders], cwd=Path(__file__).parents[1], check=True)
-    ((row,),) = (json.loads(path.read_bytes()) for path in tmp_path.glob("*.json"))
-    assert row["case"] == case and "moe" in row["patches"]
-    assert min(row["stock_us"], row["glmpatch_us"]) > 0
-
-
-@pytest.mark.parametrize("name", serve.CASES)
+@pytest.mark.parametrize("name", [name for name in serve.CASES if "first_token" not in name])
 def test_a_load_has_the_cases_lengths_and_repeats_no_prompt(name):
     case = serve.CASES[name]
     assert case.load(0) == case.load(0)
-    users = [user for turn in (-1, 0, 1) for user in case.load(turn)]
+    shared = servers.prompt("shared", 32_768 * case.agent)
     added, outputs = [], []
-    for user in users:
-        before = serve_sides.prompt("shared", 32_768 * case.agent)
-        for tokens, new_tokens in user:
-            assert tokens[: len(before)] == before
-            added.append(tokens[len(before) :])
-            outputs.append(new_tokens)
-            before = tokens if case.agent else []
+    for load in map(case.load, (-1, 0, 1)):
+        assert [each.after for each in load].count(None) == case.users
+        for each in load:
+            before = load[each.after].prompt if case.agent and each.after is not None else shared
+            assert each.prompt[: len(before)] == before
+            added.append(each.prompt[len(before) :])
+            outputs.append(each.output_tokens)
     assert len({tuple(tokens[:8]) for tokens in added}) == len(added)
     for lengths, mean in ((list(map(len, added)), case.tokens_in), (outputs, case.tokens_out)):
         assert 0.75 * mean <= min(lengths) < max(lengths) <= 1.25 * mean
@@ -66,81 +57,119 @@ def test_only_the_cases_own_steps_are_counted(name, tokens, counts):
     assert host.CASES[f"host/{name}"].counts(tokens) == counts
 
 
-def test_the_launcher_keeps_its_defaults_under_the_benchmarks_arguments(tmp_path):
-    generated.write_folder(tmp_path, configs.model_config("rank"))
-    words = serve_sides.server_args("ServingWorker", serve.GRAPHS, hopper=True)
-    config = resolved(tmp_path, [*words, *serve.FORCED_MQA.args], GLMPATCH="off")
-    speculation = json.loads(value(config, "--speculative-config"))
-    assert (speculation["method"], speculation["num_speculative_tokens"]) == ("mtp", 3)
-    assert 1 + sum(speculation["synthetic_acceptance_rates"]) == pytest.approx(2.99)
-    chunk = int(value(config, "--max-num-batched-tokens"))
-    assert chunk == max(serve.GRAPHS["prefill_cudagraph_capture_token_sizes"])
+def test_the_launcher_keeps_its_defaults_under_the_benchmarks_arguments():
+    words = sweep.arguments(servers.server_flags(rank.CONFIG, **serve.GRAPHS) | serve.FORCED_MQA)
+    with rank.model_folder(rank.CONFIG) as model:
+        args = resolve(ServeArgs.parse(words, model=model)).args
+    assert args.draft_tokens == 3
+    assert 1 + sum(args.speculative_config["synthetic_acceptance_rates"]) == pytest.approx(2.99)
+    assert args.max_num_batched_tokens == max(serve.GRAPHS["prefill_graphs"])
+    assert args.kv_cache_memory_bytes == 57_344 * (79 * 656 + 22 * 132)
 
 
-def test_a_side_starts_through_the_launcher_and_serves_a_load(tmp_path):
-    generated.write_folder(model := tmp_path / "rank", configs.model_config("rank"))
-    side = serve_sides.Side("stock", served_by_launcher.install(tmp_path / "stand-in"))
-    words = serve_sides.server_args("TimedWorker", host.GRAPHS, hopper=True)
-    server = serve_sides.Server(side, model, words, tmp_path / "log")
-    try:
-        figures = serve.Case(3, 64, 8, requests=2).measure(server, 0)
-        assert figures["us"] > 0 and figures["tokens_a_step"] == 2.5
-        with serving(stream_cut=3) as broken, pytest.raises(GlmpatchError, match="not send 8"):
-            server.client.url = broken.url
-            server.complete([97, 98], 8)
-    finally:
-        server.stop()
+def test_variants_start_through_the_launcher_and_serve_a_load(tmp_path, monkeypatch):
+    for name, value in served_by_launcher.install(tmp_path / "stand-in").items():
+        monkeypatch.setenv(name, value)
+    point = servers.server_flags(rank.CONFIG, **host.GRAPHS) | rank.STOCK
+    with rank.model_folder(rank.CONFIG) as model:
+        with servers.started(model, {"a": point, "b": point}, [], tmp_path / "log") as (a, b):
+            metrics = serve.Case(3, 64, 8, requests=2).measure(a.client, 0)
+            assert metrics["us"] > 0 and metrics["tokens_a_step"] == 2.5
+            assert serve.FirstToken(64).measure(b.client, 0)["us"] > 0
+            assert (b.label, servers.patches_of(b)) == ("b", [])
+        variants = {"good": point, "bad": point | {"tensor-parallel-size": "many"}}
+        failing = servers.started(model, variants, [], tmp_path / "log")
+        with pytest.raises(GlmpatchError, match="many"), failing:
+            pass
+    with pytest.raises(GlmpatchError, match="has ended"):
+        servers.patches_of(a)
 
 
-def compare(gpu_gib, times_us, ops=("moe",)):
-    """Sides of 66 GiB each, with known times. Returns the rows, and who was measured in turn."""
-    on_gpu, order, rows = set(), [], []
+def test_chats_with_tools_are_cached_first_and_the_same_for_every_variant():
+    workload = Workload("agent", 2, 2, 50, 4, shared_tokens=100, turns=3, tool_tokens=30)
+    sent = []
+    for repeat in (0, 0, 1):
+        with serving() as server:
+            assert serve.Chats(workload).measure(Client(server.url), repeat)["us"] > 0
+        chats = [body for _, body in server.requests if "tools" in body]
+        assert [chat["max_tokens"] for chat in chats] == [1] * 2 + [4] * 6
+        sent.append(sorted(str(chat["messages"]) for chat in chats))
+    assert sent[0] == sent[1] != sent[2]
 
-    def side(name):
+
+def compare(gpu_gib, times_us, ops=("moe",), together=False):
+    """Servers of 66 GiB each, with known times. Returns the rows, and the runs in their order."""
+    up, order = [], []
+
+    def server(name):
         patches = list(ops) * (name == "glmpatch")
-        found = SimpleNamespace(ops=patches, patches=patches, summary=str, lines=list)
-        return SimpleNamespace(
-            name=name,
-            take_gpu=lambda: on_gpu.add(name),
-            stop=lambda: on_gpu.remove(name),
-            at_work=lambda: found,
-            once=name == "forced",
-            call_worker=lambda method: {
-                "free_and_total_bytes": [(gpu_gib - 66 * len(on_gpu)) * GIB, gpu_gib * GIB],
-                "start_up_costs": {"capture_s": len(name)},
-            }[method],
-        )
+        found = SimpleNamespace(ops=patches, patches=patches, lines=list)
 
-    def measure(server, turn):
-        assert server.name in on_gpu and 66 * len(on_gpu) < gpu_gib
-        order.append(server.name)
-        return {"us": times_us[server.name] + 2 * turn}
+        def answer(path, body):
+            memory = [(gpu_gib - 66 * len(up)) * GIB, gpu_gib * GIB]
+            return {"results": [memory if "free" in body["method"] else {"capture_s": len(name)}]}
 
-    case = SimpleNamespace(warm_up=lambda server: None, measure=measure)
-    serve_sides.compare([side(name) for name in times_us], {"a": case}, 2, rows.append)
-    return rows, order
+        client = SimpleNamespace(json=answer, name=name)
+        return SimpleNamespace(label=name, at_work=lambda: found, client=client)
+
+    @contextlib.contextmanager
+    def start(names):
+        up.extend(names)
+        assert 66 * len(up) < gpu_gib
+        yield list(map(server, names))
+        del up[-len(names) :]
+
+    def measure(client, repeat):
+        assert client.name in up
+        order.append(f"{client.name}{repeat}")
+        return {"us": times_us[client.name] + 2 * (repeat % 2)}
+
+    groups = servers.groups(start, list(times_us)[1:], together=together)
+    return list(servers.compare(groups, {"a": SimpleNamespace(measure=measure)}, 2)), order
 
 
 @pytest.mark.parametrize(
-    ("gpu_gib", "order"),
-    [(139, "glmpatch stock stock glmpatch"), (79, "glmpatch glmpatch stock stock")],
+    ("gpu_gib", "together", "order", "interval"),
+    [
+        (139, False, "glmpatch0 stock0 stock1 glmpatch1", ("alternated", 1.213, 1.855)),
+        (139, True, "glmpatch0 stock0 stock1 glmpatch1", ("alternated", 1.213, 1.855)),
+        (79, False, "glmpatch0 glmpatch1 stock0 stock1", ("range", 1.475, 1.525)),
+    ],
 )
-def test_the_sides_alternate_where_both_fit(gpu_gib, order):
-    (row,), measured = compare(gpu_gib, {"glmpatch": 99, "stock": 149})
+def test_the_variants_alternate_where_both_fit(gpu_gib, together, order, interval):
+    (row,), measured = compare(gpu_gib, {"glmpatch": 99, "stock": 149}, together=together)
     assert measured == order.split()
     assert (row["glmpatch_us"], row["stock_us"], row["glmpatch_spread"]) == (100, 150, 0.02)
     assert (row["alternated"], row["patches"]) == (gpu_gib == 139, ["moe"])
+    assert (row["interval"], row["speedup_low"], row["speedup_high"]) == interval
+    assert row["speedup"] == 1.5
 
 
-@pytest.mark.parametrize(("forced_us", "rival"), [(119, "forced"), (199, "stock")])
-def test_the_faster_stock_is_the_rival(forced_us, rival):
-    (first, last), _ = compare(139, {"glmpatch": 99, "stock": 149, "forced": forced_us})
-    assert (first["rival"], last["rival"]) == ("stock", rival)
-    assert last["stock_us"] == min(150, forced_us)
+@pytest.mark.parametrize(("forced_us", "baseline"), [(119, "forced"), (199, "stock")])
+def test_the_faster_stock_is_the_baseline_and_no_server_sees_a_load_twice(forced_us, baseline):
+    (first, last), order = compare(139, {"glmpatch": 99, "stock": 149, "forced": forced_us})
+    assert (first["rival"], last["rival"]) == ("stock", baseline)
+    assert last["stock_us"] == min(150, forced_us + 1)
     assert last["start_up"]["forced"] == {"capture_s": 6}
-    assert last["alternated"] == (rival == "stock")
+    assert last["interval"] == "alternated"
+    assert order[4:] == ["glmpatch2", "forced2", "forced3", "glmpatch3"]
 
 
 def test_stock_is_not_compared_with_itself():
     with pytest.raises(GlmpatchError, match="No kernel of ours"):
         compare(139, {"glmpatch": 99, "stock": 149}, ops=())
+
+
+def test_an_agents_pauses_shrink_with_the_model():
+    calls = [Call([97] * 20, 5, 0), Call([97] * 30, 3, 2, after=0)]
+    with serving() as server:
+        first, second = agents_served.send_calls(Client(server.url), calls, pace=0.1)
+    assert first.end + 0.2 <= second.arrival < second.first_token < first.end + 2
+    assert second.prefill_tokens == 30
+
+
+def test_a_turn_is_late_by_its_new_tokens_and_not_by_its_history():
+    calls = [Call([1] * 10, 1, 0), Call([1] * 8010, 11, 0, 0), Call([1] * 8110, 11, 0, 1)]
+    outcomes = [Outcome(0, 1, 1, 0), Outcome(0, 2.9, 3.8, 0), Outcome(0, 1.1, 2, 0)]
+    scores = [agents.score(calls, outcomes, pace) for pace in (1, 0.5)]
+    assert [(each["late"], each["slow"]) for each in scores] == [(1, 0), (2, 2)]

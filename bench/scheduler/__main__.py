@@ -16,17 +16,15 @@ from glmpatch.host.files import make_writable, write_json
 
 def _measure_agents(args: argparse.Namespace) -> int:
     from bench.scheduler.agents_served import measure_agents
-    from glmpatch.host.gpus import visible_gpus
+    from glmpatch.tuning.case import first_gpu
 
     settings = agents.MEASURED if args.only == ["*"] else agents.matching(args.only)
-    if not (gpus := visible_gpus()):
-        raise GlmpatchError("This needs a GPU. simulate-agents does not.")
-    path, rows = recording.results_file(args.out, "scheduler-agents", gpus[0].name), []
+    gpu = first_gpu().name
+    path, rows = recording.results_file(args.out, "scheduler-agents", gpu), []
     logs = args.logs or Path(tempfile.mkdtemp(prefix="glmpatch-scheduler-"))
-    print(f"The servers' logs are in {logs}", flush=True)
     for row in measure_agents(settings, args.layers, args.server_args, make_writable(logs)):
         print(json.dumps(row), flush=True)
-        rows.append(row | {"gpu": gpus[0].name} | recording.stamp())
+        rows.append(row | {"gpu": gpu} | recording.stamp())
         write_json(path, rows)
     return 0
 

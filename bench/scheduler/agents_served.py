@@ -1,88 +1,75 @@
 """The agent load against real servers on one GPU."""
 
-import json
-import tempfile
-import time
+import random
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
+from bench import rank, servers
 from bench.recording import Row
-from bench.scheduler import agents, serving, workloads
-from bench.scheduler.calls import Call, Outcome
-from bench.scheduler.workloads import Setting, Trace
-from glmpatch.checkpoint import configs, generated
-from glmpatch.serving.at_work import at_work
-
-_LOAD = "agents"
-_KV_ROW, _INDEX_ROW = 656, 132  # bytes
+from bench.scheduler import agents, workloads
+from bench.scheduler.calls import Call, Outcome, fresh_tokens
+from glmpatch.checkpoint import configs
+from glmpatch.errors import GlmpatchError
+from glmpatch.evaluation.benchmark.streams import send
+from glmpatch.evaluation.client import Client
+from glmpatch.patches.scheduler import SCHEDULER_PATCHES
 
 
 def measure_agents(
-    settings: Sequence[Setting], layers: int, args: Sequence[str], logs: Path
+    settings: Sequence[workloads.Setting], layers: int, args: Sequence[str], logs: Path
 ) -> Iterator[Row]:
     """The servers start together, and serve one at a time.
 
     A model with a share of `rank`'s layers is that much faster, and so are the load and its limits.
     """
-    config = configs.model_config("rank", layers=layers)
-    pace = layers / configs.model_config("rank")["num_hidden_layers"]
-    calls = agents.load()
-    with ExitStack() as stack:
-        model = Path(stack.enter_context(tempfile.TemporaryDirectory()), "rank")
-        generated.write_folder(model, config)
-        servers = {}
-        for each in settings:
-            words = [*server_args(each, config), *args]
-            servers[each] = serving.Server(model, each, words, logs / f"{agents.name(each)}.log")
-            stack.callback(servers[each].stop)
-            servers[each].take_gpu()
-        for server in servers.values():
-            # Whatever is compiled at first use is compiled here: a long context, and streams.
-            server.serve([Trace(0, 70_000, 8), *(Trace(i / 9, 99 * i, 64) for i in range(1, 13))])
-            server.check_patches()
-        for setting, server in servers.items():
-            print(f"Serving the agents with {agents.name(setting)}", flush=True)
-            running = server.started.result()
-            scores = agents.score(calls, send_calls(running.url, calls, pace), pace)
-            facts = {"layers": layers, "patches": at_work(running.receipts()).patches}
-            yield {"case": f"scheduler/{_LOAD}", "setting": agents.name(setting), **facts, **scores}
+    config, pace = configs.model_config("rank", layers=layers), layers / rank.LAYERS
+    variants = {agents.name(each): point_of(each, config) for each in settings}
+    calls, rng = agents.load(), random.Random("warm-up")
+    # Whatever is compiled at first use is compiled here: a long context, and streams.
+    warm_up = [Call(fresh_tokens(rng, 70_000), 8)]
+    warm_up += [Call(fresh_tokens(rng, 99 * n), 64, n / 9) for n in range(1, 13)]
+    rank.tuned_plan(config)
+    with (
+        rank.model_folder(config) as model,
+        servers.started(model, variants, args, logs / "agents") as running,
+    ):
+        for setting, server in zip(settings, running, strict=True):
+            send(server.client, warm_up)
+            patches = servers.patches_of(server)
+            if any((p.name in patches) != (p.name in setting.patches) for p in SCHEDULER_PATCHES):
+                raise GlmpatchError(f"{server.label} runs {', '.join(patches)}. See {logs}.")
+            servers.say(f"Serving the agents with {server.label}")
+            scores = agents.score(calls, send_calls(server.client, calls, pace), pace)
+            facts = {"setting": server.label, "layers": layers, "patches": patches}
+            yield {"case": "scheduler/agents", **facts, **scores}
 
 
-def server_args(setting: Setting, config: configs.Config) -> list[str]:
-    # The draft layer has both caches too.
-    layers, indexers = config["num_hidden_layers"] + 1, config["indexer_types"].count("full") + 1
-    token_bytes = layers * _KV_ROW + indexers * _INDEX_ROW
-    graphs = {
-        "prefill_cudagraph_capture_token_sizes": setting.graphs,
-        "decode_cudagraph_capture_request_sizes": workloads.REQUEST_GRAPHS,
-    }
-    overrides = {
-        "max-model-len": agents.MAX_MODEL_LEN,
-        "kv-cache-memory-bytes": agents.CACHE_TOKENS[_LOAD] * token_bytes,
-        "max-num-batched-tokens": setting.chunk,
-        "cache-aware-admission-window": setting.window,
-        "cache-aware-admission-threshold": 0,
-        "compilation-config": json.dumps(graphs),
-    }
-    return [*serving.server_args(setting, overrides), "--enable-prompt-tokens-details"]
+def point_of(setting: workloads.Setting, config: configs.Config) -> dict[str, str]:
+    """Only the scheduler differs between the variants: all have our kernels."""
+    switches = {p.name: "on" if p.name in setting.patches else "off" for p in SCHEDULER_PATCHES}
+    return switches | servers.server_flags(
+        config,
+        max_model_len=agents.MAX_MODEL_LEN,
+        cache_tokens=agents.CACHE_TOKENS["agents"],
+        max_num_seqs=workloads.MAX_REQUESTS,
+        max_num_batched_tokens=setting.chunk,
+        long_prefill_token_threshold=setting.threshold,
+        long_prefill_token_threshold_adaptive=setting.adaptive or None,
+        cache_aware_admission_window=setting.window,
+        cache_aware_admission_threshold=0,
+        # Without it, a short prompt holds up every stream for 130 ms or more, on either side.
+        attention_config={"sparse_mla_force_mqa": True},
+        enable_prompt_tokens_details=True,
+        drafts=setting.drafts,
+        prefill_graphs=setting.graphs,
+        decode_graphs=workloads.REQUEST_GRAPHS,
+    )
 
 
-def send_calls(url: str, calls: Sequence[Call], pace: float) -> list[Outcome]:
-    """Each call is sent its delay, times `pace`, after the end of the one that it follows."""
-    bodies = [serving.request_body(call.prompt, call.output_tokens) for call in calls]
-    outcomes: list[Future[Outcome]] = []
-    start = time.perf_counter()
-
-    def send(call: Call, body: str) -> Outcome:
-        since = 0 if call.after is None else outcomes[call.after].result().end
-        trace = Trace(since + pace * call.delay, len(call.prompt), call.output_tokens)
-        usage = serving.stream(url, trace, body, start)
-        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
-        return Outcome(trace.arrival, trace.times[0], trace.times[-1], len(call.prompt) - cached)
-
-    with ThreadPoolExecutor(len(calls)) as pool:
-        for call, body in zip(calls, bodies, strict=True):
-            outcomes.append(pool.submit(send, call, body))
-    return [outcome.result() for outcome in outcomes]
+def send_calls(client: Client, calls: Sequence[Call], pace: float) -> list[Outcome]:
+    answers = send(client, [replace(call, delay=pace * call.delay) for call in calls])
+    return [
+        Outcome(each.sent, each.chunks[0], each.chunks[-1], each.input_tokens - each.cached_tokens)
+        for each in answers
+    ]

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from glmpatch.evaluation.benchmark.streams import Request
+
 
 @dataclass(frozen=True)
-class Call:
+class Call(Request):
+    """With what only the simulation heeds."""
+
     prompt: list[int]
-    output_tokens: int
-    delay: float  # seconds from the start of the load, or from the end of `after`
-    after: int | None = None  # an earlier call's index
     priority: int = 0
     patience: float | None = None  # seconds after which the client hangs up
 

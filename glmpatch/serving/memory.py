@@ -107,8 +107,6 @@ def plan_memory(config: Config, gpu: Gpu, args: ServeArgs) -> Memory:
         raise NotCoveredError(cause)
     drafts = args.draft_tokens
     layers = range(config["num_hidden_layers"] + bool(drafts))
-    indexers = sum(schema.has_indexer(config, layer) for layer in layers)
-    index_key = config["index_head_dim"] + 4  # FP8, and one scale
     batched, sequences = args.max_num_batched_tokens or 8192, args.max_num_seqs or 1024
     fixed_cache, context = args.kv_cache_memory_bytes or None, args.max_model_len or _MAX_CONTEXT
     share = 1.0 if fixed_cache else args.gpu_memory_utilization or 1.0
@@ -121,12 +119,19 @@ def plan_memory(config: Config, gpu: Gpu, args: ServeArgs) -> Memory:
         allowed=int(share * gpu.total_bytes),
         weights=schema.weight_bytes(config, args.tensor_parallel_size, mtp=bool(drafts)),
         overhead=int(_FIXED_OVERHEAD + activations + graphs * len(layers)),
-        token_bytes=len(layers) * _row_bytes(config, gpu, args) + indexers * index_key,
-        index_key_bytes=index_key,
+        token_bytes=token_bytes(config, _row_bytes(config, gpu, args), mtp=bool(drafts)),
+        index_key_bytes=_index_key_bytes(config),
         decode_rows=min(sequences, batched) * (1 + drafts),
         fixed_cache=fixed_cache,
         context=None if context == AUTO else context,
     )
+
+
+def token_bytes(config: Config, row_bytes: int = 656, *, mtp: bool = True) -> int:
+    """Of a token in all layers' caches. The default row is that of the larger FP8 format."""
+    layers = range(config["num_hidden_layers"] + mtp)
+    indexers = sum(schema.has_indexer(config, layer) for layer in layers)
+    return len(layers) * row_bytes + indexers * _index_key_bytes(config)
 
 
 def check_fit(memory: Memory) -> Finding | None:
@@ -165,6 +170,10 @@ def _not_covered(config: Config, args: ServeArgs) -> str | None:
     for key in reshaping_keys(config, args):
         causes[f"{key} in --hf-overrides"] = True
     return next((cause for cause, holds in causes.items() if holds), None)
+
+
+def _index_key_bytes(config: Config) -> int:
+    return config["index_head_dim"] + 4  # FP8, and one scale
 
 
 def _row_bytes(config: Config, gpu: Gpu, args: ServeArgs) -> int:

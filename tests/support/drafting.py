@@ -20,6 +20,7 @@ from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 
 import glmpatch
 from glmpatch.checkpoint import configs, generated
+from glmpatch.ops.testbed.one_rank import IN_PROCESS, engine_args
 
 # (prompt, output) tokens: on both sides of the top 2,048, ending so that batches of 4 to 1 run.
 REQUESTS = [(50, 20), (2030, 40), (700, 60), (5000, 80)]
@@ -76,22 +77,16 @@ def record_drafts(speculator):
 
 def main(folder):
     generated.write_folder(folder / "model", configs.model_config("mini-rank"))
-    llm = LLM(
-        str(folder / "model"),
-        load_format=generated.LOAD_FORMAT,
-        skip_tokenizer_init=True,
-        kv_cache_dtype="fp8",
+    arguments = engine_args(
         max_model_len=8192,
         max_num_seqs=4,
         max_num_batched_tokens=8192,
-        gpu_memory_utilization=0.05,
-        kv_cache_memory_bytes=200_000_000,
-        speculative_config={"method": "mtp", "num_speculative_tokens": 4, "moe_backend": "triton"},
-        compilation_config={
-            "decode_cudagraph_capture_request_sizes": [1, 4],
-            "prefill_cudagraph_capture_token_sizes": [32],
-        },
+        cache_bytes=200_000_000,
+        drafts=4,
+        decode_graphs=[1, 4],
+        prefill_graphs=[32],
     )
+    llm = LLM(str(folder / "model"), **IN_PROCESS, **arguments)
     speculator = llm.llm_engine.model_executor.driver_worker.model_runner.speculator
     assert speculator.supports_decode_metadata_update, "vLLM drafts one by one"
     found, rng = record_drafts(speculator), random.Random(0)

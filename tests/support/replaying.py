@@ -17,6 +17,7 @@ from vllm import LLM, SamplingParams
 
 import glmpatch
 from glmpatch.checkpoint import configs, generated
+from glmpatch.ops.testbed.one_rank import IN_PROCESS, engine_args
 from glmpatch.patches.scheduler import lengths
 from glmpatch.patches.scheduler.drafts import DraftPolicy
 
@@ -57,33 +58,21 @@ def generate(llm):
 
 
 def engine(folder, is_varied):
-    chances = [0.8, 0.6, 0.4, 0.35, 0.3, 0.25, 0.2][: lengths.LONGEST if is_varied else 3]
     generated.write_folder(folder / "model", configs.model_config("mini-rank"))
-    return LLM(
-        str(folder / "model"),
-        load_format=generated.LOAD_FORMAT,
-        skip_tokenizer_init=True,
-        kv_cache_dtype="fp8",
+    arguments = engine_args(
         max_model_len=4096,
         max_num_seqs=8,
         max_num_batched_tokens=2048,
         enable_prefix_caching=False,
-        gpu_memory_utilization=0.05,
-        kv_cache_memory_bytes=200_000_000,
-        speculative_config={
-            "method": "mtp",
-            "num_speculative_tokens": len(chances),
-            lengths.TABLE: lengths.table_of(3, []) if is_varied else None,
-            "moe_backend": "triton",
-            # Accepted drafts become the answer, so it shows them too.
-            "rejection_sample_method": "synthetic",
-            "synthetic_acceptance_rates": chances,
-        },
-        compilation_config={
-            "decode_cudagraph_capture_request_sizes": [1, 4, 8],
-            "prefill_cudagraph_capture_token_sizes": [64, 1536],
-        },
+        cache_bytes=200_000_000,
+        drafts=lengths.LONGEST if is_varied else 3,
+        speculative={lengths.TABLE: lengths.table_of(3, []) if is_varied else None},
+        # Accepted drafts become the answer, so it shows them too.
+        acceptance=[0.8, 0.6, 0.4, 0.35, 0.3, 0.25, 0.2],
+        decode_graphs=[1, 4, 8],
+        prefill_graphs=[64, 1536],
     )
+    return LLM(str(folder / "model"), **IN_PROCESS, **arguments)
 
 
 def compare(llm):

@@ -20,7 +20,7 @@ from glmpatch.host.files import write_atomically, write_json
 from glmpatch.host.secrets import hide, known_secrets
 
 _PRICE_PER_HOUR = 50.0
-_REPEATS = 6
+REPEATS = 6
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="how many of those are sent at a time (default %(default)s)",
     )
     group.add_argument(
-        "--repeats", type=positive(int), default=_REPEATS, help="runs of each (default %(default)s)"
+        "--repeats", type=positive(int), default=REPEATS, help="runs of each (default %(default)s)"
     )
     group.add_argument("--quick", action="store_true", help="short runs, to try things out")
     group.add_argument(

@@ -21,6 +21,7 @@ from glmpatch.checkpoint.loader import GeneratedLoader
 from glmpatch.ops.adoption import Declined
 from glmpatch.ops.moe.weights import LoadedBlock
 from glmpatch.ops.testbed.compiling import arch
+from glmpatch.ops.testbed.one_rank import engine_args
 from glmpatch.ops.testbed.timing import cold_bytes
 from glmpatch.patching import activation
 from glmpatch.plan import Shape
@@ -149,35 +150,26 @@ def stock_layers(
     chosen = dict(backends or {})
     if cache_format == "fp8" and arch() == 90:
         chosen.setdefault("attention", "flashinfer_mla_sparse_sm90")
+    arguments = engine_args(
+        load_format="glmpatch_trial",
+        skip_tokenizer_init=True,
+        tensor_parallel_size=ranks,
+        distributed_executor_backend="external_launcher" if ranks > 1 else None,
+        kv_cache_dtype=cache_format,
+        attention_config={"backend": chosen["attention"].upper()} if "attention" in chosen else {},
+        moe_backend=chosen.get("moe", "auto"),
+        cache_bytes=depth * _CACHE_BYTES_A_LAYER,
+        max_model_len=_LONGEST_CONTEXT,
+        max_num_seqs=MOST_REQUESTS,
+        max_num_batched_tokens=8192,
+        enable_prefix_caching=False,
+        drafts=_DRAFTS,
+        decode_graphs=[1],
+        prefill_graphs=[16],
+    )
     with tempfile.TemporaryDirectory() as parent:
         generated.write_folder(folder := Path(parent, "model"), config)
-        llm = LLM(
-            str(folder),
-            load_format="glmpatch_trial",
-            skip_tokenizer_init=True,
-            tensor_parallel_size=ranks,
-            distributed_executor_backend="external_launcher" if ranks > 1 else None,
-            kv_cache_dtype=cache_format,
-            attention_config={"backend": chosen["attention"].upper()}
-            if "attention" in chosen
-            else {},
-            moe_backend=chosen.get("moe", "auto"),
-            speculative_config={
-                "method": "mtp",
-                "num_speculative_tokens": _DRAFTS,
-                "moe_backend": "triton",  # for the draft's BF16 experts; needs no downloads
-            },
-            kv_cache_memory_bytes=depth * _CACHE_BYTES_A_LAYER,
-            gpu_memory_utilization=0.1,
-            max_model_len=_LONGEST_CONTEXT,
-            max_num_seqs=MOST_REQUESTS,
-            max_num_batched_tokens=8192,
-            enable_prefix_caching=False,
-            compilation_config={
-                "decode_cudagraph_capture_request_sizes": [1],
-                "prefill_cudagraph_capture_token_sizes": [16],
-            },
-        )
+        llm = LLM(str(folder), **arguments)
     engine = llm.llm_engine
     runner = engine.model_executor.driver_worker.worker.model_runner
     with set_current_vllm_config(engine.vllm_config), torch.inference_mode():

@@ -1,15 +1,17 @@
-"""vLLM's GPU worker, with what `bench.serve` and `bench.host` ask of it by /collective_rpc."""
+"""vLLM's GPU worker, with what the benchmarks ask of it, directly or by /collective_rpc."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from vllm.v1.worker.gpu.spec_decode.rejection_sampler import unconditional_to_conditional_rates
+from vllm.v1.worker.gpu_worker import Worker
 
-from bench.scheduler.worker import BenchmarkWorker
 
+class BenchmarkWorker(Worker):
+    _steps: list[dict[str, Any]] | None = None
 
-class ServingWorker(BenchmarkWorker):
     def compile_or_warm_up_model(self) -> Any:
         capture = self.model_runner.capture_model
 
@@ -27,13 +29,14 @@ class ServingWorker(BenchmarkWorker):
     def free_and_total_bytes(self) -> list[int]:
         return list(torch.cuda.mem_get_info())
 
-
-class TimedWorker(ServingWorker):
-    """Times the two calls that make a step. Each begins on an idle GPU, so none waits for it."""
-
-    _steps: list[dict[str, Any]] | None = None
+    def accept(self, chances: Sequence[float]) -> None:
+        """By position, the chance that a draft and all before it are accepted."""
+        rates = self.model_runner.rejection_sampler.synthetic_conditional_rates
+        conditional = unconditional_to_conditional_rates(list(chances[: len(rates)]))
+        rates.copy_(rates.new_tensor(conditional))
 
     def start_timing(self) -> None:
+        """Times the two calls that make a step. Each begins on an idle GPU, so none waits."""
         self._steps = []
 
     def stop_timing(self) -> list[dict[str, Any]]:
