@@ -19,9 +19,18 @@ _KILL_WAIT_S = 30.0
 
 @contextlib.contextmanager
 def process_group(
-    argv: Sequence[str], env: Mapping[str, str], *, grace_s: float, output: IO[bytes] | None = None
+    argv: Sequence[str],
+    env: Mapping[str, str],
+    *,
+    grace_s: float,
+    output: IO[bytes] | int | None = None,
+    errors: IO[bytes] | None = None,
+    pass_fds: Sequence[int] = (),
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """Run `argv`. On leaving, it gets SIGTERM and `grace_s`; then its whole group is ended."""
+    """Run `argv`. On leaving, it gets SIGTERM and `grace_s`; then its whole group is ended.
+
+    Its stderr goes to `output` too, unless `errors` is given.
+    """
     quiet = subprocess.DEVNULL
     with subprocess.Popen(
         ["/bin/sh", "-c", _GUARD],
@@ -33,7 +42,13 @@ def process_group(
         child = None
         try:
             child = subprocess.Popen(
-                argv, env=env, stdin=quiet, stdout=output, stderr=output, process_group=guard.pid
+                argv,
+                env=env,
+                stdin=quiet,
+                stdout=output,
+                stderr=errors or output,
+                pass_fds=pass_fds,
+                process_group=guard.pid,
             )
             try:
                 yield child
@@ -53,7 +68,7 @@ def _signal_and_wait(group: int, number: int, timeout_s: float) -> None:
         os.killpg(group, number)
     deadline = time.monotonic() + timeout_s
     while any(_is_member(pid, group) for pid in psutil.pids()) and time.monotonic() < deadline:
-        time.sleep(0.05)
+        time.sleep(0.02)
 
 
 def _is_member(pid: int, group: int) -> bool:
