@@ -48,7 +48,6 @@ SCHEDULER_PATCHES = (
         reason="Lets a prompt with little uncached work pass, and computes a shared prefix once.",
         targets=(
             *_STEERING,
-            Target(*_GRAPH_SIZES, "glmpatch.patches.scheduler.variables:check_share"),
             Target(
                 _POOL, "BlockPool.get_cached_block", ("self", "block_hash", "kv_cache_group_ids")
             ),

@@ -10,7 +10,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
-from glmpatch.patches.scheduler.cost import StepTimer
+from glmpatch.patches.scheduler.cost import Step, StepTimer
 from glmpatch.patches.scheduler.drafts import DraftPolicy
 from glmpatch.patches.scheduler.graphs import (
     default_length,
@@ -25,11 +25,10 @@ from glmpatch.patches.scheduler.obstacles import (
     steering_obstacle,
 )
 from glmpatch.patches.scheduler.short_first import ShortFirst
-from glmpatch.patches.scheduler.step import Step
-from glmpatch.patches.scheduler.step_reader import StepReader
 from glmpatch.patching import is_applied, receipts
 
-_ACCEPTANCE_SAMPLE = 32  # requests that stand for a larger batch
+# Requests that stand for a larger batch.
+_ACCEPTANCE_SAMPLE, _CONTEXT_SAMPLE = 32, 16
 
 
 def use_steered_scheduler(original: Callable[[Any], type]) -> Callable[[Any], type]:
@@ -75,7 +74,7 @@ class SteeredScheduler(AsyncScheduler):
         self._seats = self.max_num_active_reqs
         self._order: ShortFirst | None = None
         self._drafts: DraftPolicy | None = None
-        self._steps = StepReader(self)
+        self._drafted = 0  # by the step before
         self._timer: StepTimer[Step] = StepTimer()
         self._prefills: list[Request] = []
         self._reserved: dict[Request, int] = {}  # tokens, for prompts that go first
@@ -96,8 +95,6 @@ class SteeredScheduler(AsyncScheduler):
         self._prefills = [request for request in prefilling if request.is_prefill_chunk]
         self._reserved, self._left = {}, self.max_num_scheduled_tokens
         self.max_num_active_reqs = self._seats
-        if self._drafts:
-            self._steps.refresh()
         if self._order:
             self._order.early_ends.step()
         running, waiting = self.get_request_counts()
@@ -145,16 +142,34 @@ class SteeredScheduler(AsyncScheduler):
 
     def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
         if scheduler_output.total_num_scheduled_tokens and self._drafts:
-            step = self._steps.scheduled(scheduler_output, self._prefills)
-            self._timer.submitted(step)
-            drafts = not scheduler_output.skip_drafts
-            if drafts:
-                requests = len(scheduler_output.num_scheduled_tokens)  # Prompts get drafts too.
-                length = self._drafts.choose(requests, step.decode_context)
+            self._timer.submitted(step := self._describe(scheduler_output))
+            self._drafted = 0
+            if not scheduler_output.skip_drafts:
+                length = self._drafts.choose(len(scheduler_output.num_scheduled_tokens), step)
                 scheduler_output.num_spec_tokens_to_schedule = length
-                self._decisions["draft_length"] = length
-            self._steps.drafted = scheduler_output.num_spec_tokens_to_schedule if drafts else 0
+                self._drafted = self._decisions["draft_length"] = length
         super()._update_after_schedule(scheduler_output)
+
+    def _describe(self, output: SchedulerOutput) -> Step:
+        """Call it before vLLM counts the step's tokens."""
+        admitted = (self.requests[new.req_id] for new in output.scheduled_new_reqs)
+        prefills = {
+            request: tokens
+            for request in (*self._prefills, *admitted)
+            if (tokens := output.num_scheduled_tokens.get(request.request_id))
+        }
+        prefill_tokens = sum(prefills.values())
+        scored = sum(tokens * each.num_computed_tokens for each, tokens in prefills.items())
+        sample = self.running[:: len(self.running) // _CONTEXT_SAMPLE + 1]
+        contexts = [each.num_computed_tokens for each in sample if each not in prefills]
+        return Step(
+            decodes=len(output.num_scheduled_tokens) - len(prefills),
+            decode_tokens=output.total_num_scheduled_tokens - prefill_tokens,
+            decode_context=sum(contexts) / (len(contexts) or 1),
+            prefill_tokens=prefill_tokens,
+            prefill_context=scored / (prefill_tokens or 1),
+            drafted_before=self._drafted,
+        )
 
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
@@ -167,7 +182,7 @@ class SteeredScheduler(AsyncScheduler):
         self, policy: DraftPolicy, scheduled: SchedulerOutput, output: ModelRunnerOutput
     ) -> None:
         step, seconds = self._timer.completed(self.clock())
-        if seconds is not None and not step.prefill_tokens:
+        if seconds is not None:
             policy.observe_time(step, seconds)
         drafts = scheduled.scheduled_spec_decode_tokens
         outcomes = (

@@ -1,9 +1,11 @@
 """Step cost, learned from the steps that have run."""
 
+import math
 import operator
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
-from typing import Generic, TypeVar
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,6 +15,41 @@ _RIDGE = 1e-5
 # NumPy is the dear part, so it waits while the predictions hold.
 _REFIT_EVERY = 8
 _SURPRISE = 0.05
+_TIMED_STEPS = 32  # the most that a mean time stands for
+_HALF_LIFE = 512  # steps, of a timing's weight
+_OUTLIER = 2  # a step this far from the fit was held up, or seen early after one that was
+_FEATURES = 6
+
+
+class Step(NamedTuple):
+    """A step, as far as its cost is concerned."""
+
+    decodes: int  # requests
+    decode_tokens: int  # drafts included
+    decode_context: float  # mean tokens in the cache
+    prefill_tokens: float
+    prefill_context: float  # tokens in the cache ahead of the chunk
+    # A step's output leaves before it drafts, so that drafting is timed with the next step.
+    drafted_before: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The draft length, and the next of 1, 2, 3, 4, 6, 8, 12...: a batch is padded to those."""
+        stride = 1 << max((self.decodes - 1).bit_length() - 2, 0)
+        return self.drafted_before, -(-self.decodes // stride) * stride
+
+    @property
+    def features(self) -> tuple[float, ...]:
+        """The root stands for the experts that a step reads, which more tokens come to share."""
+        tokens = self.decode_tokens + self.prefill_tokens
+        return (
+            1.0,
+            tokens / 1e2,
+            math.sqrt(tokens) / 10,
+            self.decode_tokens * self.decode_context / 1e7,
+            self.prefill_tokens * self.prefill_context / 1e7,
+            self.drafted_before / 5,
+        )
 
 
 class CostModel:
@@ -57,6 +94,60 @@ class CostModel:
             gram[dropped, :] = gram[:, dropped] = target[dropped] = 0
             gram[dropped, dropped] = 1
         self.weights = weights
+
+
+@dataclass
+class _Timing:
+    """The mean step of one shape."""
+
+    seconds: float = 0.0
+    features: list[float] = field(default_factory=lambda: [0.0] * _FEATURES)
+    _weight: float = 0.0
+    _updated: int = 0
+
+    def weight(self, now: int) -> float:
+        return self._weight * 0.5 ** ((now - self._updated) / _HALF_LIFE)
+
+    def add(self, features: Sequence[float], seconds: float, now: int) -> None:
+        self._weight, self._updated = min(self.weight(now) + 1, _TIMED_STEPS), now
+        self.seconds += (seconds - self.seconds) / self._weight
+        pairs = zip(self.features, features, strict=True)
+        self.features = [mean + (each - mean) / self._weight for mean, each in pairs]
+
+
+class StepTimes:
+    """Each shape is timed apart, since no one curve fits them all.
+
+    The host bounds small batches, and large ones read every expert. A fit over all steps only
+    fills the gaps, and carries a timing over to another context or prompt.
+    """
+
+    def __init__(self) -> None:
+        self.fit = CostModel(size=_FEATURES, memory=512)
+        self.variance = 0.0  # of one step's seconds, about what was expected of it
+        self._timings: dict[tuple[int, int], _Timing] = defaultdict(_Timing)
+        self._replayed: set[tuple[int, int]] = set()
+
+    def observe(self, step: Step, seconds: float, now: int) -> None:
+        """`now` counts steps."""
+        shape, features = step.shape, step.features
+        if shape not in self._replayed:  # A graph's first replay also uploads it.
+            self._replayed.add(shape)
+            return
+        self.fit.observe(features, seconds)
+        fit = self.fit.predict(features)
+        if self.fit.trusted and fit / _OUTLIER < seconds < fit * _OUTLIER:
+            self._timings[shape].add(features, seconds, now)
+            self.variance += ((seconds - self.seconds(step)) ** 2 - self.variance) / _TIMED_STEPS
+
+    def seconds(self, step: Step) -> float:
+        seconds, timing = self.fit.predict(step.features), self._timings[step.shape]
+        fit = self.fit.predict(timing.features)
+        return seconds * timing.seconds / fit if fit else seconds
+
+    def weight(self, step: Step, now: int) -> float:
+        """How many recent steps of its shape were timed."""
+        return self._timings[step.shape].weight(now)
 
 
 class StepTimer(Generic[_Step]):

@@ -1,22 +1,20 @@
 """Chooses the draft length that yields the most tokens a second."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
-from glmpatch.patches.scheduler.cost import CostModel
-from glmpatch.patches.scheduler.step import Step
+from glmpatch.patches.scheduler.cost import Step, StepTimes
 
 _PROBE_EVERY = 32  # steps
 _FIRST_STEPS = 3  # of each length, in a batch of a new size
 _STALE = 0.5  # a timing's weight
 _CHOOSE_EVERY = 5  # steps; cost and acceptance are averages over many more
 _KEEP = 0.99
-_TIMED_STEPS = 32  # the most that a length's mean time stands for
-_HALF_LIFE = 512  # steps, of a timing's weight
-_OUTLIER = 2  # a step this far from the fit was held up, or seen early after one that was
+_LOAD_MEMORY = 64  # steps
 _OPTIMISM = 0.15  # a length with no timing is tried if the fit puts it this close to the best
+_MOSTLY_MIXED = 0.9  # from this share of steps with a prompt, the others are too few to go by
+_NOISE = 0.1  # of a step's cost: timings that are this unsure count half
 
 
 def candidate_lengths(longest: int, max_requests: int, usual: int | None = None) -> list[int]:
@@ -26,65 +24,14 @@ def candidate_lengths(longest: int, max_requests: int, usual: int | None = None)
     return sorted(list(by_worth)[:max_requests])
 
 
-@dataclass
-class _Timing:
-    """The mean step of one length, among batches of about one size."""
+class _Acceptance:
+    """By draft position: how often all earlier drafts were accepted, and then this one too."""
 
-    seconds: float = 0.0
-    tokens: float = 0.0
-    context: float = 0.0
-    _weight: float = 0.0
-    _updated: int = 0
+    def __init__(self, longest: int) -> None:
+        self._reached = [0.0] * longest
+        self._accepted = [0.0] * longest
 
-    def weight(self, now: int) -> float:
-        return self._weight * 0.5 ** ((now - self._updated) / _HALF_LIFE)
-
-    def add(self, step: Step, seconds: float, now: int) -> None:
-        self._weight, self._updated = min(self.weight(now) + 1, _TIMED_STEPS), now
-        self.seconds += (seconds - self.seconds) / self._weight
-        self.tokens += (step.decode_tokens - self.tokens) / self._weight
-        self.context += (step.decode_context - self.context) / self._weight
-
-
-class DraftPolicy:
-    """Each length is timed at each batch size, since no one curve fits them all.
-
-    The host bounds small batches, and large ones read every expert. A fit over all steps only
-    fills the gaps, and carries a timing over to another context.
-    """
-
-    def __init__(self, most_requests: Mapping[int, int], usual: int | None = None) -> None:
-        """For each candidate length, the largest batch that has a full CUDA graph.
-
-        A batch beyond them all gets the `usual` length, if there is one.
-        """
-        self._most_requests = dict(sorted(most_requests.items()))
-        self._without_graphs = [usual] if usual else list(self._most_requests)
-        self._lengths: dict[int, list[int]] = {}  # by batch size
-        self._cost = CostModel(size=5, memory=512)
-        self._timings: dict[tuple[int, int], _Timing] = defaultdict(_Timing)
-        self._tried: Counter[int] = Counter()  # steps, by size of batch
-        self._replayed: set[tuple[int, int]] = set()
-        # By draft position: how often all earlier drafts were accepted, and then this one too.
-        self._reached = [0.0] * max(most_requests)
-        self._accepted = [0.0] * max(most_requests)
-        self._steps = 0
-        self._chosen = (0, 0)  # requests, and the length for them
-
-    def observe_time(self, step: Step, seconds: float) -> None:
-        """For a step with no prefill."""
-        shape = _batch_class(step.decodes), step.drafted_before
-        if shape not in self._replayed:  # A graph's first replay also uploads it.
-            self._replayed.add(shape)
-            return
-        features = _features(step.decode_tokens, step.decode_context, step.drafted_before)
-        self._cost.observe(features, seconds)
-        fit = self._cost.predict(features)
-        if self._cost.trusted and fit / _OUTLIER < seconds < fit * _OUTLIER:
-            self._timings[shape].add(step, seconds, self._steps)
-
-    def observe_drafts(self, outcomes: Sequence[tuple[int, int]]) -> None:
-        """One step's (drafted, accepted) for each request."""
+    def observe(self, outcomes: Sequence[tuple[int, int]]) -> None:
         keep = _KEEP ** math.sqrt(len(outcomes) or 1)  # a larger batch needs fewer steps
         for position in range(len(self._reached)):
             self._reached[position] *= keep
@@ -94,20 +41,73 @@ class DraftPolicy:
                 self._reached[position] += count
                 self._accepted[position] += count * (position < accepted)
 
-    def choose(self, requests: int, context: float) -> int:
-        if (lengths := self._lengths.get(requests)) is None:
-            lengths = [length for length, most in self._most_requests.items() if requests <= most]
-            lengths = self._lengths[requests] = lengths or self._without_graphs
-        self._steps += 1
-        size = _batch_class(requests)
-        if (tried := self._tried[size] // _FIRST_STEPS) < len(lengths):
-            self._tried[size] += 1
-            return lengths[-1 - tried]
-        if self._steps % _CHOOSE_EVERY == 0 or self._chosen[0] != requests:
-            self._chosen = requests, self._fastest(lengths, requests, context)
-        return self._chosen[1] if self._steps % _PROBE_EVERY else self._probe(lengths, size)
+    def tokens(self) -> list[float]:
+        """By draft length, what a request may expect of a step."""
+        tokens, survival, rate = [1.0], 1.0, 0.5
+        for reached, accepted in zip(self._reached, self._accepted, strict=True):
+            # A position that is seldom reached takes after the one before it.
+            rate = (accepted + rate) / (reached + 1)
+            survival *= rate
+            tokens.append(tokens[-1] + survival)
+        return tokens
 
-    def _probe(self, lengths: list[int], size: int) -> int:
+
+class DraftPolicy:
+    """Weighs what each length gains against what it adds to a step of the present load.
+
+    Decode steps and *mixed* steps, which also hold prompt tokens, are timed apart: drafts that
+    slow the first may be free in the second, where the host is often the limit.
+    """
+
+    def __init__(self, max_requests: Mapping[int, int], default: int | None = None) -> None:
+        """For each candidate length, the largest batch that has a full CUDA graph.
+
+        A batch beyond them all gets the `default` length, if there is one.
+        """
+        self._max_requests = dict(sorted(max_requests.items()))
+        self._without_graphs = [default] if default else list(self._max_requests)
+        self._default = default or max(max_requests)
+        self._acceptance = _Acceptance(max(self._default, *max_requests))
+        self._decode, self._mixed = StepTimes(), StepTimes()
+        # The recent load: the share of steps that are mixed, and their mean prefill.
+        self._mixed_share = self._prefill_tokens = self._prefill_context = 0.0
+        self._tried: Counter[tuple[int, int]] = Counter()  # steps, by shape
+        self._steps = self._timed = 0
+        self._chosen: tuple[object, int] = (None, 0)  # a batch, and the length for it
+
+    def observe_time(self, step: Step, seconds: float) -> None:
+        if not step.decodes:
+            return
+        self._timed += 1
+        pace = 1 / min(self._timed, _LOAD_MEMORY)
+        self._mixed_share += pace * (bool(step.prefill_tokens) - self._mixed_share)
+        if step.prefill_tokens:
+            pace /= self._mixed_share
+            self._prefill_tokens += pace * (step.prefill_tokens - self._prefill_tokens)
+            self._prefill_context += pace * (step.prefill_context - self._prefill_context)
+        (self._mixed if step.prefill_tokens else self._decode).observe(step, seconds, self._steps)
+
+    def observe_drafts(self, outcomes: Sequence[tuple[int, int]]) -> None:
+        """One step's (drafted, accepted) for each request."""
+        self._acceptance.observe(outcomes)
+
+    def choose(self, requests: int, step: Step) -> int:
+        """How many drafts this step makes. `requests` counts its prompts too, which get drafts."""
+        lengths = [length for length, most in self._max_requests.items() if requests <= most]
+        lengths = lengths or self._without_graphs
+        step = step._replace(decodes=step.decodes or requests)
+        batch = step.decodes, lengths
+        self._steps += 1
+        if self._steps % _CHOOSE_EVERY == 0 or self._chosen[0] != batch:
+            for length in reversed(lengths):
+                if self._tried[shape := _decode_step(step, length).shape] < _FIRST_STEPS:
+                    self._tried[shape] += 1
+                    self._chosen = None, length
+                    return length
+            self._chosen = batch, self._fastest(lengths, step)
+        return self._chosen[1] if self._steps % _PROBE_EVERY else self._probe(lengths, step)
+
+    def _probe(self, lengths: list[int], step: Step) -> int:
         """In turn, the chosen length's neighbours, and those whose time is hardly known.
 
         A neighbour costs little, and the longer one shows a change in a later draft's acceptance.
@@ -116,43 +116,56 @@ class DraftPolicy:
         due = [
             length
             for index, length in enumerate(lengths)
-            if abs(index - at) == 1 or self._timings[size, length].weight(self._steps) < _STALE
+            if abs(index - at) == 1 or self._weight(_decode_step(step, length)) < _STALE
         ] or lengths
         return due[self._steps // _PROBE_EVERY % len(due)]
 
-    def _fastest(self, lengths: list[int], requests: int, context: float) -> int:
+    def _fastest(self, lengths: list[int], step: Step) -> int:
         """The longest of those with the least seconds a token."""
-        best, least = 0, math.inf
-        gained, survival, rate, position = 1.0, 1.0, 0.5, 0
-        for length in lengths:
-            while position < length:
-                # A position that is seldom reached takes after the one before it.
-                rate = (self._accepted[position] + rate) / (self._reached[position] + 1)
-                survival *= rate
-                gained += survival
-                position += 1
-            seconds = self._seconds(requests, context, length)
-            if seconds / gained <= least:
-                best, least = length, seconds / gained
-        return best
+        default = _decode_step(step, self._default)
+        if not (alone := self._without_prompts(default)):
+            return min(lengths, key=lambda length: abs(length - self._default))
+        whole = alone + self._mixed_share * max(self._with_prompts(default) - alone, 0)
+        tokens = self._acceptance.tokens()
 
-    def _seconds(self, requests: int, context: float, length: int) -> float:
-        """Less than expected where little is known, so that close rivals get timed."""
-        seconds = self._cost.predict(_features(requests * (length + 1), context, length))
-        timing = self._timings[_batch_class(requests), length]
-        if fit := timing.seconds and self._cost.predict(
-            _features(timing.tokens, timing.context, length)
-        ):
-            seconds *= timing.seconds / fit
-        return seconds * (1 - _OPTIMISM / (1 + timing.weight(self._steps)))
+        def cost(length: int) -> float:
+            # Prompts that come at a fixed rate take their time whatever the length, and only the
+            # rest of a step counts. If they are always waiting, all of it does. The load may be
+            # either, so a length must beat the default in the case that suits it less.
+            basis = alone if length > self._default else whole
+            other = _decode_step(step, length)
+            slowdown = 1 + self._added_seconds(default, other, basis) / basis
+            # Less than expected where little is known, so that close rivals get timed.
+            return slowdown * (1 - _OPTIMISM / (1 + self._weight(other))) / tokens[length]
+
+        return min(reversed(lengths), key=cost)
+
+    def _added_seconds(self, default: Step, other: Step, basis: float) -> float:
+        """To the mean step. Long or uneven prompts drown the drafts' part of a mixed step."""
+        added = self._without_prompts(other) - self._without_prompts(default)
+        timed = min(self._mixed.weight(each, self._steps) for each in (default, other))
+        noise = self._mixed.variance * (self._mixed_share / (_NOISE * basis)) ** 2
+        trust = timed and timed / (timed + noise)
+        mixed = self._with_prompts(other) - self._with_prompts(default)
+        return added + self._mixed_share * trust * (mixed - added)
+
+    def _without_prompts(self, step: Step) -> float:
+        if self._mixed_share < _MOSTLY_MIXED:
+            return self._decode.seconds(step)
+        return self._mixed.fit.predict(step.features)
+
+    def _with_prompts(self, step: Step) -> float:
+        return self._mixed.seconds(
+            step._replace(
+                prefill_tokens=self._prefill_tokens, prefill_context=self._prefill_context
+            )
+        )
+
+    def _weight(self, step: Step) -> float:
+        decode, mixed = (each.weight(step, self._steps) for each in (self._decode, self._mixed))
+        return decode + self._mixed_share * (mixed - decode)
 
 
-def _batch_class(requests: int) -> int:
-    """The next of 1, 2, 3, 4, 6, 8, 12, 16..., as a batch is padded to a graph of such a size."""
-    stride = 1 << max((requests - 1).bit_length() - 2, 0)
-    return -(-requests // stride) * stride
-
-
-def _features(tokens: float, context: float, drafted: int) -> tuple[float, ...]:
-    """The root stands for the experts that a step reads, which more tokens come to share."""
-    return (1.0, tokens / 1e2, math.sqrt(tokens) / 10, tokens * context / 1e7, drafted / 5)
+def _decode_step(step: Step, length: int) -> Step:
+    """The same batch with this many drafts, and no prompt."""
+    return Step(step.decodes, step.decodes * (length + 1), step.decode_context, 0, 0, length)

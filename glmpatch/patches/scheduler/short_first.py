@@ -12,11 +12,11 @@ from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
+from glmpatch.envs import Env
 from glmpatch.patches.scheduler.admission import Prompt
 from glmpatch.patches.scheduler.eviction import EarlyEnds
 from glmpatch.patches.scheduler.passing import PassingPolicy
 from glmpatch.patches.scheduler.prefixes import Prefixes
-from glmpatch.patches.scheduler.variables import passing_share
 
 _LOOK_AHEAD = 32  # waiting requests; it bounds the time that a step spends here
 _WORTH_A_WAIT = 1024  # shared tokens, for which a request begins to wait
@@ -34,7 +34,8 @@ class ShortFirst:
         self.early_ends = EarlyEnds(self._prefixes)
         # With a threshold vLLM prefills several prompts at once, and admits more than will fit.
         overbooks = scheduler.scheduler_config.long_prefill_token_threshold > 0
-        self._share = passing_share() / (2 if overbooks else 1)
+        # In a fuller cache any change of order also changes what is evicted, for better or worse.
+        self._share = Env.read().passing_share / (2 if overbooks else 1)
         self._worth_a_wait = _WORTH_A_DELAY if overbooks else _WORTH_A_WAIT
         self._crowded = False  # one that could have a seat has no room
         self._by_priority = scheduler.scheduler_config.policy == "priority"

@@ -8,9 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from glmpatch.patches.scheduler.admission import AdmissionPolicy, Prompt
-from glmpatch.patches.scheduler.cost import CostModel, StepTimer
+from glmpatch.patches.scheduler.cost import CostModel, Step, StepTimer
 from glmpatch.patches.scheduler.drafts import DraftPolicy, candidate_lengths
-from glmpatch.patches.scheduler.step import Step
 
 
 def test_the_policies_import_no_vllm():
@@ -80,7 +79,7 @@ def share_of_best_speed(policy, requests, steps, rng, stalls=(), chances=CHANCES
     """Serves a batch with two steps in flight. Compares with the best fixed length."""
     costs, in_flight, lengths = STEP_MS[requests], [], []
     for index in range(steps):
-        in_flight.append(policy.choose(requests, 1000))
+        in_flight.append(policy.choose(requests, Step(requests, requests, 1000, 0, 0, 0)))
         if len(in_flight) > 2:
             lengths.append(length := in_flight.pop(0))
             seconds = costs[length] / 1e3 * rng.gauss(1, 0.1 if requests == 1 else 0.02)
@@ -111,7 +110,19 @@ def test_probes_cost_little_while_no_draft_is_accepted_and_notice_a_recovery(req
         assert share_of_best_speed(policy, requests, 1000, rng, chances=chances) > 0.975
 
 
-def test_every_length_is_probed_where_prompts_leave_no_step_to_time():
-    policy = DraftPolicy(dict.fromkeys(STEP_MS[1], 32))
-    chosen = [policy.choose(4, 1000) for _ in range(400)]
-    assert set(chosen[200:]) == set(STEP_MS[1])
+def test_with_no_step_timed_it_keeps_to_the_default_and_probes_every_length():
+    policy = DraftPolicy(dict.fromkeys(STEP_MS[1], 32), default=3)
+    chosen = [policy.choose(4, Step(4, 16, 1000, 0, 0, 3)) for _ in range(400)][200:]
+    assert set(chosen) == set(STEP_MS[1]) and chosen.count(3) > 190
+
+
+@pytest.mark.parametrize("table", [{3: 64}, {1: 4, 3: 8, 7: 2}, {0: 2, 7: 16}, {3: 64, 5: 0}])
+def test_a_length_is_chosen_only_for_a_batch_that_its_graphs_hold(table):
+    policy, rng, length = DraftPolicy(table, default=3), random.Random(0), 3
+    for _ in range(1000):
+        decodes, prompts = rng.randrange(20), rng.randrange(1, 3) * rng.randrange(2)
+        step = Step(decodes, decodes * (length + 1), 1000, 100 * prompts, 0, length)
+        policy.observe_time(step, 0.01 + 1e-5 * (step.decode_tokens + step.prefill_tokens))
+        policy.observe_drafts([(length, length)] * decodes)
+        length = policy.choose(requests := max(decodes + prompts, 1), step)
+        assert length in ([each for each in table if requests <= table[each]] or [3])

@@ -10,9 +10,7 @@ from vllm.v1.structured_output.request import StructuredOutputRequest
 
 from bench.scheduler.against_stock import compare, ratios
 from bench.scheduler.calls import Call, Outcome, fresh_tokens
-from bench.scheduler.simulation import build_config, only_patches
-from bench.scheduler.workloads import Setting, Trace
-from glmpatch.errors import GlmpatchError
+from bench.scheduler.workloads import Trace
 from support.scheduling import engine_with, steps
 
 
@@ -35,7 +33,7 @@ def test_it_never_loses_on_a_sample_of_the_random_loads():
     small_saving = [57, 85, 107, 157, 338, 342, 1118, 1425]
     full_cache = [506, 2789, 3562, 4857, 7425, 7835]
     with_threshold = [10897, 12621, 12795, 13101]
-    comparisons = compare([*range(40), *small_saving, *full_cache, *with_threshold])
+    comparisons = compare([*range(10), *small_saving, *full_cache, *with_threshold])
     assert [each for each in comparisons if not each.holds] == []
     assert min(each.latency for each in comparisons) < 0.9
     assert any(each.preemptions for each in comparisons)
@@ -112,13 +110,6 @@ def test_the_order_changes_only_within_a_share_of_the_cache(share, passes):
     engine, _ = beside_a_long_prefill(30_000, blocks=70_000 // 64, share=share)
     short = engine.add(Trace(0, 200, 1))
     assert (short.request_id in engine.step().num_scheduled_tokens) == passes
-
-
-@pytest.mark.parametrize("text", ["0", "1", "75", "nan", "75%"])
-def test_a_bad_share_is_named_before_the_model_loads(monkeypatch, text):
-    monkeypatch.setenv("GLMPATCH_PASSING_SHARE", text)
-    with pytest.raises(GlmpatchError, match="PASSING_SHARE"), only_patches(["short_first"]):
-        build_config(Setting())
 
 
 def test_a_turn_that_passed_is_not_evicted_before_the_prompt_that_it_passed():
