@@ -4,14 +4,15 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import torch
-from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.distributed import get_tp_group
 from vllm.logger import init_logger
 from vllm.model_executor.utils import is_weights_pre_processed
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from glmpatch.patching import receipts
+from glmpatch.patching import blame, receipts
+from glmpatch.patching.features import Features
+from glmpatch.patching.record import Patch
 from glmpatch_kernels.checking import TOLERANCE
 
 State = TypeVar("State")
@@ -36,27 +37,11 @@ def require_accuracy(error: float, what: str) -> None:
     require(error <= TOLERANCE, f"{what} differs from FP32 by {error:.3g}, over {TOLERANCE}")
 
 
-def require_plain_glm(model_config: Any) -> None:
-    """Decline what no patch covers."""
-    config = get_current_vllm_config()
-    parallel = config.parallel_config
-    for uncovered, feature in (
-        (config.model_config.hf_config.model_type != "glm_moe_dsa", "a model other than GLM-5.2"),
-        (model_config.dtype != torch.bfloat16, f"dtype {model_config.dtype}"),
-        (config.lora_config is not None, "LoRA"),
-        (parallel.enable_expert_parallel, "expert parallelism"),
-        (parallel.data_parallel_size > 1, "data parallelism"),
-        (parallel.pipeline_parallel_size > 1, "pipeline parallelism"),
-        (parallel.decode_context_parallel_size > 1, "context parallelism"),
-        (parallel.prefill_context_parallel_size > 1, "context parallelism"),
-        (parallel.use_ubatching, "micro-batching"),
-        (config.compilation_config.mode, "torch.compile"),
-        (envs.VLLM_BATCH_INVARIANT, "batch invariance"),
-        (is_weights_pre_processed(), "loading from a weight cache"),
-        (config.offload_config.uva.cpu_offload_gb, "weight offloading"),
-        (config.offload_config.prefetch.offload_group_size, "weight offloading"),
-    ):
-        require(not uncovered, f"{feature} is not covered")
+def require_supported(patch: Patch) -> None:
+    """Declines what the patch's record refuses, under the current `VllmConfig`."""
+    if reason := Features.from_vllm_config(get_current_vllm_config()).refusal(patch.unsupported):
+        raise Declined(reason)
+    require(not is_weights_pre_processed(), "loading from a weight cache is not supported")
 
 
 class Slot(Generic[State]):
@@ -81,12 +66,18 @@ def from_every_rank(value: Any) -> list[Any]:
     return values
 
 
-def on_every_rank(patch: str, attempt: Callable[[], object]) -> bool:
+def on_every_rank(
+    patch: str, attempt: Callable[[], object], doing: str = "setting up and checking itself"
+) -> bool:
     """Run a check. If it declines or raises on any rank, all report that and return False."""
     objection = None
     try:
         # Checks draw random inputs, and must not move the sampler's generator.
-        with torch.random.fork_rng(_devices()), set_default_torch_dtype(torch.float32):
+        with (
+            blame.on(patch, doing),
+            torch.random.fork_rng(_devices()),
+            set_default_torch_dtype(torch.float32),
+        ):
             torch.manual_seed(0)
             attempt()
     except Declined as reason:

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from vllm.models.deepseek_v32.attention import DeepseekV32Attention
 
-from glmpatch.ops.adoption import Slot, State, on_every_rank, require, require_plain_glm
+from glmpatch.ops import OPS
+from glmpatch.ops.adoption import Slot, State, on_every_rank, require, require_supported
 from glmpatch.ops.choices import Choices
 from glmpatch_kernels.sparse_mla import layout
 
@@ -16,7 +17,7 @@ AfterLoading = Callable[[Any, Any, Any], None]
 
 def cache_format(layer: Any) -> str:
     require(
-        layer.kv_cache_dtype in _CACHE_FORMATS, f"a {layer.kv_cache_dtype} cache is not covered"
+        layer.kv_cache_dtype in _CACHE_FORMATS, f"a {layer.kv_cache_dtype} cache is not supported"
     )
     return _CACHE_FORMATS[layer.kv_cache_dtype]
 
@@ -29,9 +30,8 @@ def require_covered(layer: Any) -> None:
     shape = (layer.num_local_heads, layer.kv_lora_rank, layer.qk_rope_head_dim)
     require(
         shape == (layout.HEADS, layout.LATENT, layout.ROPE) and layer.v_head_dim % 128 == 0,
-        f"(heads, latent, rope) = {shape} with values {layer.v_head_dim} wide is not covered",
+        f"(heads, latent, rope) = {shape} with values {layer.v_head_dim} wide is not supported",
     )
-    require(layer.hisparse_cache is None, "a cache in host memory is not covered")
     require(layer.W_UV.dtype == torch.bfloat16, "kv_b_proj is not BF16")
 
 
@@ -60,7 +60,7 @@ def adopting(
             results = []
 
             def attempt() -> None:
-                require_plain_glm(model_config)
+                require_supported(OPS[patch].patch)
                 results.append(adopt(attention_layers(model)))
 
             if on_every_rank(patch, attempt):

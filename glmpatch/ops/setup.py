@@ -6,11 +6,9 @@ from typing import Any
 
 from glmpatch.host.gpus import BLACKWELL
 from glmpatch.ops import OPS, Op
+from glmpatch.patching.features import Features
 from glmpatch.plan import Shape
 from glmpatch.plan.entry import SHARED_LAYOUT_BACKEND
-
-FP8_CACHES = ("auto", "fp8", "fp8_e4m3", "fp8_ds_mla")
-"""Values of --kv-cache-dtype. The checkpoints ask for FP8, so "auto" means it."""
 
 
 @dataclass(frozen=True)
@@ -56,10 +54,8 @@ def _obstacle(op: Op, setup: Setup, generation: int) -> str | None:
                 f"{key}, and its kernels take {covered}, as with {ranks} ranks"
             )
         return f"the model's {key} is {width} a rank, and its kernels take {covered}"
-    if op.exchanges and setup.tensor_parallel_size == 1:
-        return "--tensor-parallel-size 1 leaves nothing to exchange"
-    if op.reads_cache and setup.kv_cache_dtype not in FP8_CACHES:
-        return f"--kv-cache-dtype {setup.kv_cache_dtype} is not FP8"
+    if reason := Features.from_values(vars(setup), {}).refusal(op.patch.unsupported):
+        return reason
     backend = setup.backends.get("moe", SHARED_LAYOUT_BACKEND)
     if op.backend == "moe" and generation >= BLACKWELL and backend != SHARED_LAYOUT_BACKEND:
         return (

@@ -9,7 +9,9 @@ from typing import Any
 
 from vllm.v1.attention.ops.metadata import compute_token_to_req_indices
 
+from glmpatch.patches import DRAFT_GRAPH
 from glmpatch.patching import receipts
+from glmpatch.patching.features import Features
 
 _NAME = "draft_graph"
 
@@ -19,8 +21,8 @@ def refresh_on_the_gpu(original: Callable[..., None]) -> Callable[..., None]:
         original(builder, *args, **kwargs)
         if builder.vllm_config.speculative_config is None:
             return
-        if obstacle := _obstacle(builder):
-            receipts.declined(_NAME, obstacle)
+        if reason := _unsupported_reason(builder):
+            receipts.declined(_NAME, reason)
             return
         builder.supports_draft_decode_metadata_update = True
         builder.update_draft_decode_metadata = _map_tokens_to_requests
@@ -28,19 +30,14 @@ def refresh_on_the_gpu(original: Callable[..., None]) -> Callable[..., None]:
     return init
 
 
-def _obstacle(builder: Any) -> str | None:
+def _unsupported_reason(builder: Any) -> str | None:
     """Anything that makes the metadata depend on more than the batch's size."""
     config = builder.vllm_config
-    obstacles = {
-        "the model is not GLM": config.model_config.hf_config.model_type != "glm_moe_dsa",
-        "the drafts are not MTP's": config.speculative_config.method != "mtp",
-        "context parallelism is on": builder.dcp_world_size > 1 or builder.use_pcp,
-        "a cache in host memory is not covered": builder.use_hisparse,
-        "only an FP8 cache with few heads a rank is covered": not (
-            config.cache_config.cache_dtype == "fp8_ds_mla" and builder.fp8_use_mixed_batch
-        ),
-    }
-    return next((reason for reason, holds in obstacles.items() if holds), None)
+    if reason := Features.from_vllm_config(config).refusal(DRAFT_GRAPH.unsupported):
+        return reason
+    if not (config.cache_config.cache_dtype == "fp8_ds_mla" and builder.fp8_use_mixed_batch):
+        return "only an FP8 cache with few heads a rank is supported"
+    return None
 
 
 def _map_tokens_to_requests(metadata: Any) -> None:

@@ -9,10 +9,11 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
-from vllm.config import CUDAGraphMode
+from vllm.config import CUDAGraphMode, set_current_vllm_config
+from vllm.models.deepseek_v32.nvidia.mtp import DeepseekV32MTP
 
-from glmpatch.ops.adoption import Slot
-from glmpatch.patches.mtp import adopts
+from glmpatch.ops.adoption import Slot, on_every_rank, require, require_supported
+from glmpatch.patches import DRAFT_ROWS
 from glmpatch.patching import receipts
 
 _NAME = "draft_rows"
@@ -23,7 +24,13 @@ _rows: ContextVar[torch.Tensor | None] = ContextVar("rows", default=None)
 def adopt_draft(original: Callable[..., Any]) -> Callable[..., Any]:
     def load_draft_model(speculator: Any, *args: Any, **kwargs: Any) -> Any:
         model = original(speculator, *args, **kwargs)
-        _ADOPTED.set(speculator, adopts(_NAME, speculator, model))
+
+        def check() -> None:
+            require_supported(DRAFT_ROWS)
+            require(type(model) is DeepseekV32MTP, f"{type(model).__name__} is not supported")
+
+        with set_current_vllm_config(speculator.vllm_config):
+            _ADOPTED.set(speculator, on_every_rank(_NAME, check))
         return model
 
     return load_draft_model

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from glmpatch.patching.features import Feature
+
 
 @dataclass(frozen=True)
 class Target:
@@ -26,10 +28,15 @@ class Target:
 
 @dataclass(frozen=True)
 class Patch:
-    """One switchable change to vLLM. `remove_when` says what would make it unnecessary."""
+    """One switchable change to vLLM.
+
+    `remove_when` says what would make it unnecessary. Beside an `unsupported` feature it leaves
+    the work to stock: the dry run says so, and its adapter asks `Features.refusal`.
+    """
 
     name: str
     reason: str
     targets: tuple[Target, ...]
     remove_when: str
     default_on: bool = True
+    unsupported: frozenset[Feature] = frozenset()

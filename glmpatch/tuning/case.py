@@ -7,7 +7,7 @@ from typing import Any
 from glmpatch.errors import GlmpatchError
 from glmpatch.host import gpus
 from glmpatch.host.json_files import read_json
-from glmpatch.ops.setup import FP8_CACHES
+from glmpatch.patching.features import FP8_CACHES
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import pytest
 from glmpatch.checkpoint import configs, generated
 from glmpatch.evaluation import demo
 from glmpatch.evaluation.benchmark import stock, sweep
-from glmpatch.patches.scheduler import FIXED_COUNT, SCHEDULER_PATCHES
 from glmpatch.patching.builtin import RECEIPTS_VARIABLE
+from glmpatch.patching.features import Feature, Features
 from glmpatch.patching.receipt_files import read_receipts, writer_of
 from glmpatch.serving.flags import parse_flags
 from support.configuring import resolved
@@ -65,19 +65,43 @@ CONFLICTS = {
     "-pp 2": {"tp": 4},
     "-dp 2": {"tp": 4},
 }
-# Each is judged by the patches' own checks. The last two lines switch nothing off.
-FEATURES = (
-    *("-ep", "-pp 2", "-dp 2", "-dcp 8", "-pcp 2", "--enable-lora", "--dtype half"),
-    *("--cpu-offload-gb 4", "--offload-group-size 4", "--max-num-seqs 1"),
-    "--max-num-inflight-kv-loads 2 --kv-offloading-size 10",
-    "VLLM_USE_SIMPLE_KV_OFFLOAD=1 --kv-offloading-size 10",
-    '-sc {"num_speculative_tokens_per_batch_size":[[1,8,2]]}',
-    '--kv-transfer-config {"kv_connector":"NixlConnector","kv_role":"kv_both"}',
-    "--scheduler-cls vllm.v1.core.sched.async_scheduler.AsyncScheduler",
-    *("--no-async-scheduling", "--no-enable-chunked-prefill", "VLLM_USE_BREAKABLE_CUDAGRAPH=0"),
-    "--kv-offloading-size 10 --cache-aware-admission-window 4",
-    "VLLM_USE_BREAKABLE_CUDAGRAPH=0 -O0 --no-enable-expert-parallel -dp 1 --dtype bfloat16",
-)
+# Lines with a feature that a patch may refuse. The last uses none.
+FEATURES = {
+    "-ep": Feature.EXPERT_PARALLEL,
+    "-pp 2": Feature.PIPELINE_PARALLEL,
+    "-dp 2": Feature.DATA_PARALLEL,
+    "-dcp 8": Feature.CONTEXT_PARALLEL,
+    "-pcp 2": Feature.CONTEXT_PARALLEL,
+    "-tp 1": Feature.ONE_RANK,
+    "--enable-lora": Feature.LORA,
+    "--dtype half": Feature.OTHER_DTYPE,
+    "--cpu-offload-gb 4": Feature.WEIGHT_OFFLOADING,
+    "--offload-group-size 4": Feature.WEIGHT_OFFLOADING,
+    "--load-format ipc_cache": Feature.WEIGHT_CACHE,
+    "VLLM_BATCH_INVARIANT=1": Feature.BATCH_INVARIANCE,
+    "VLLM_USE_BREAKABLE_CUDAGRAPH=0": Feature.COMPILE,
+    "--enforce-eager": Feature.EAGER,
+    "--enable-prompt-embeds": Feature.PROMPT_EMBEDS,
+    "--enable-batch-sharded-sampling": Feature.SHARDED_SAMPLING,
+    "--kv-cache-dtype bfloat16": Feature.OTHER_KV_DTYPE,
+    "--kv-offloading-size 10 --cache-aware-admission-window 4": Feature.KV_OFFLOADING,
+    "--max-num-inflight-kv-loads 2 --kv-offloading-size 10": Feature.KV_LOAD_LIMIT,
+    "VLLM_USE_SIMPLE_KV_OFFLOAD=1 --kv-offloading-size 10": Feature.OTHER_KV_CONNECTOR,
+    '--kv-transfer-config {"kv_connector":"NixlConnector","kv_role":"kv_both"}': (
+        Feature.OTHER_KV_CONNECTOR
+    ),
+    "--no-enable-prefix-caching": Feature.NO_PREFIX_CACHING,
+    "--scheduler-cls vllm.v1.core.sched.async_scheduler.AsyncScheduler": Feature.OTHER_SCHEDULER,
+    "--no-async-scheduling": Feature.SYNC_SCHEDULING,
+    "--no-enable-chunked-prefill": Feature.UNCHUNKED_PREFILL,
+    "--scheduling-policy priority --long-prefill-token-threshold 512": (
+        Feature.PRIORITY_WITH_THRESHOLD
+    ),
+    '-sc {"num_speculative_tokens_per_batch_size":[[1,8,2]]}': Feature.OWN_DRAFT_TABLE,
+    "--max-num-seqs 1": Feature.ONE_SEQUENCE,
+    "--skip-tokenizer-init": Feature.NO_TOKENIZER,
+    "VLLM_USE_BREAKABLE_CUDAGRAPH=0 -O0 --no-enable-expert-parallel -dp 1 --dtype bfloat16": None,
+}
 CONFIG_FILE = """
 max_model_len: 64K
 attention-config.flash_attn_max_num_splits_for_cuda_graph: 7
@@ -86,7 +110,7 @@ enable-prefix-caching: false
 gpu-memory-utilization: .5
 """
 DEFAULTS = {
-    "declines": {},
+    "features": [],
     "plain_head": True,
     "splits": 32,
     "address": ["0.0.0.0", 8123],
@@ -163,18 +187,19 @@ def test_the_defaults_yield(vllm, name):
     assert {key: found[key] for key in expected} == expected
 
 
-@pytest.mark.parametrize("line", FEATURES)
-def test_the_launcher_names_what_the_patches_decline(vllm, model, line):
+@pytest.mark.parametrize("line", [*FEATURES, *(each for each in CONFLICTS if each not in FEATURES)])
+def test_the_dry_run_and_the_workers_see_the_same_features(vllm, model, line):
     found = vllm["configs"][line]
     assert found.get("error") is None
     command, variables = command_for(model, line)
-    patches = ["indexer", *(patch.name for patch in SCHEDULER_PATCHES)]
-    named = {name: cause for name, cause in command.obstacles.items() if name in patches}
-    if kept := [note for note in command.notes if note.startswith("MTP keeps to")]:
-        (named["draft_length"],) = kept
-    assert named.keys() == found["declines"].keys(), (named, found["declines"])
-    option = next(iter(variables), None) or parse_flags(line.split())[0].option
-    assert all(option.removeprefix("--") in cause for cause in named.values())
+    reasons = Features.from_args(command.args, command.model_config).reasons
+    # Where the launcher itself keeps the drafts fixed, a note or another feature says why.
+    fixed = {Feature.FIXED_DRAFT_COUNT.name} if command.args.draft_tokens == 3 else set()
+    assert {each.name for each in reasons} - fixed == set(found["features"]) - fixed
+    if feature := FEATURES.get(line):
+        option = next(iter(variables), None) or parse_flags(line.split())[0].option
+        assert option.removeprefix("--") in reasons[feature]
+        assert command.obstacles
 
 
 def test_a_config_file_is_read_as_vllm_reads_it(vllm):
@@ -191,7 +216,7 @@ def test_the_defaults(vllm):
 
 def test_a_circulating_recipe(vllm):
     assert vllm["configs"]["recipe"] == DEFAULTS | {
-        "declines": {"draft_length": FIXED_COUNT},
+        "features": ["NO_PREFIX_CACHING", "FIXED_DRAFT_COUNT"],
         "moe": "flashinfer_cutlass",
         "drafts": ["mtp", 5],
         "chunk": 16000,
@@ -202,6 +227,7 @@ def test_a_circulating_recipe(vllm):
 
 def test_the_demo(vllm):
     assert vllm["configs"]["demo"] == DEFAULTS | {
+        "features": ["ONE_RANK"],
         "tp": 1,
         "context": 4096,
         "chunk": 2048,

@@ -2,7 +2,7 @@
 
 That changes the process for good, so run `python -m support.vllm_on_b200 COMMANDS`, with a JSON
 object of argv lists, which may start with NAME=value. It prints what vLLM made of each, which
-patches decline it, and how the patches met the real modules.
+features it uses, and how the patches met the real modules.
 """
 
 import contextlib
@@ -17,6 +17,7 @@ import glmpatch
 from glmpatch.patches import PATCHES
 from glmpatch.patching import builtin
 from glmpatch.patching.checks import check_patches
+from glmpatch.patching.features import Features
 from support.vllm_loading import pose_as_hopper
 
 
@@ -73,22 +74,6 @@ def takes(action):
     return str(count)
 
 
-def declines(config):
-    """The patches' own checks of a configuration. `indexer` has only those of every kernel."""
-    from vllm.config import set_current_vllm_config
-
-    from glmpatch.ops.adoption import Declined, require_plain_glm
-    from glmpatch.patches.scheduler.adapter import patch_obstacles
-
-    found = patch_obstacles(config)
-    with set_current_vllm_config(config):
-        try:
-            require_plain_glm(config.model_config)
-        except Declined as reason:
-            found["indexer"] = str(reason)
-    return found
-
-
 def judge(parser, words):
     """What `configure` returns, or vLLM's objection."""
     start = words.index("vllm")
@@ -115,7 +100,7 @@ def configure(parser, argv):
     speculation = config.speculative_config
     head = f"model.layers.{config.model_config.hf_config.num_hidden_layers}.head"
     return {
-        "declines": declines(config),
+        "features": [each.name for each in Features.from_vllm_config(config).reasons],
         "plain_head": config.model_config.quantization == "modelopt_fp4"
         and config.quant_config.is_layer_excluded(head),
         "splits": config.attention_config.flash_attn_max_num_splits_for_cuda_graph,

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any, Generic
 
 import torch
-from vllm.distributed import get_tp_group
 
-from glmpatch.ops.adoption import Slot, on_every_rank, require, require_plain_glm
+from glmpatch.ops import OPS
+from glmpatch.ops.adoption import Slot, on_every_rank, require, require_supported
 from glmpatch.ops.attention_layers import AfterLoading
 from glmpatch.ops.choices import Choices, KernelConfig
 from glmpatch.ops.collectives.peers import Room, Team, team_of
@@ -44,12 +44,11 @@ def adopting_together(
 ) -> Callable[[AfterLoading], AfterLoading]:
     """A replacement for vLLM's post-load step. `propose` gets the model, and needs no peer."""
 
-    def adopt(model: Any, model_config: Any) -> None:
+    def adopt(model: Any) -> None:
         made: list[tuple[Proposal[KernelConfig], Team]] = []
 
         def alone() -> None:
-            require_plain_glm(model_config)
-            require(get_tp_group().world_size > 1, "one rank has nothing to exchange")
+            require_supported(OPS[patch].patch)
             require(not (objection := stalls.objection(patch)), objection or "")
             proposal = propose(model)
             made.append((proposal, team_of(patch, proposal.rooms, next(model.parameters()).device)))
@@ -72,7 +71,7 @@ def adopting_together(
             original(model, model_config, target_device)
             # After a failure with the target, the ranks' mailboxes may be out of step.
             if not receipts.activity(patch)["declined"]:
-                adopt(model, model_config)
+                adopt(model)
 
         return process_weights_after_loading
 

@@ -1,15 +1,15 @@
 """The DSA indexer of a decode step, from the FP8 query to the selected positions."""
 
-from glmpatch.ops.record import Op
+from glmpatch.ops.record import KERNELS_REFUSE, Op
 from glmpatch.ops.targets import after_loading, indexing
-from glmpatch.patching.record import Target
+from glmpatch.patching.record import Patch, Target
 
 _ADAPTER = f"{__name__}.adapter"
 WORKSPACE = Target(
     "vllm.v1.worker.workspace", "WorkspaceManager.get_simultaneous", ("self", "*shapes_and_dtypes")
 )
 
-OP = Op(
+_PATCH = Patch(
     name="indexer",
     reason="Selects a decode step's keys exactly, whatever their scores, in two launches.",
     remove_when="Tuning finds vLLM's indexer as fast at every token count.",
@@ -18,6 +18,11 @@ OP = Op(
         indexing(f"{_ADAPTER}:run_indexer"),
         WORKSPACE,
     ),
+    unsupported=KERNELS_REFUSE,
+)
+
+OP = Op(
+    patch=_PATCH,
     packages=("glmpatch_kernels.indexer",),
     trial=f"{__name__}.trial:IndexerTrial",
     tokens=(1, 4, 8, 16, 32, 96, 256),

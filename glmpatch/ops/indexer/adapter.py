@@ -26,11 +26,11 @@ STATE = Slot[Choices[IndexerConfig]](_NAME)
 def require_covered(indexer: Any) -> None:
     shape = (indexer.n_head, indexer.head_dim, indexer.topk_tokens)
     require(
-        shape == (layout.HEADS, layout.DIM, 2048), f"(heads, dim, top) = {shape} is not covered"
+        shape == (layout.HEADS, layout.DIM, 2048), f"(heads, dim, top) = {shape} is not supported"
     )
-    require(not indexer.k_cache.uses_shuffled_layout, "a shuffled cache is not covered")
+    require(not indexer.k_cache.uses_shuffled_layout, "a shuffled cache is not supported")
     most = op.longest_context(indexer.topk_tokens)
-    require(indexer.max_model_len <= most, f"a context over {most} is not covered")
+    require(indexer.max_model_len <= most, f"a context over {most} is not supported")
 
 
 def index_keys(metadata: Any, cache: torch.Tensor, max_model_len: int) -> layout.IndexKeys | None:

@@ -1,8 +1,9 @@
 """The NVFP4 MoE block, from the normed hidden state to the un-reduced output."""
 
-from glmpatch.ops.record import DECODE_TOKENS, Op
+from glmpatch.ops.record import DECODE_TOKENS, KERNELS_REFUSE, Op
 from glmpatch.ops.targets import MODELOPT, after_loading, expert_conversion
-from glmpatch.patching.record import Target
+from glmpatch.patching.features import Feature
+from glmpatch.patching.record import Patch, Target
 
 _ADAPTER = f"{__name__}.adapter"
 
@@ -13,7 +14,7 @@ RUN_BLOCK = Target(
     f"{_ADAPTER}:run_block",
 )
 
-OP = Op(
+_PATCH = Patch(
     name="moe",
     reason="Runs the whole NVFP4 MoE block in three launches, with BF16 activations.",
     remove_when="Tuning finds vLLM's MoE block as fast at every token count.",
@@ -33,6 +34,11 @@ OP = Op(
             ("num_tokens",),
         ),
     ),
+    unsupported=KERNELS_REFUSE | {Feature.ROUTED_EXPERTS},
+)
+
+OP = Op(
+    patch=_PATCH,
     packages=("glmpatch_kernels.nvfp4_moe",),
     trial=f"{__name__}.trial:MoeTrial",
     tokens=(*DECODE_TOKENS, 128, 256, 512, 1024, 2048, 3072, 8192),

@@ -23,10 +23,11 @@ from glmpatch.ops.adoption import (
     random_input,
     require,
     require_accuracy,
-    require_plain_glm,
+    require_supported,
 )
 from glmpatch.ops.all_reduce.state import outbox_for
 from glmpatch.ops.choices import Choices
+from glmpatch.ops.moe import OP
 from glmpatch.ops.moe.weights import LoadedBlock, Reorder, has_nvfp4_experts
 from glmpatch.patching import receipts
 from glmpatch_kernels.checking import worst_row_error
@@ -59,18 +60,14 @@ _OWN_ORDER = Slot[_OwnOrder]("own_order")
 class _Adoption:
     """One model's blocks on their way from the loader to our kernels."""
 
-    def __init__(self, model: torch.nn.Module, model_config: Any) -> None:
-        self._model, self._model_config = model, model_config
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
         self._weights: list[layout.MoeWeights] = []
         self.blocks: list[LoadedBlock] = []
 
     def read(self) -> None:
-        require_plain_glm(self._model_config)
+        require_supported(OP.patch)
         config = get_current_vllm_config()
-        require(
-            not config.aux_output_config.enable_return_routed_experts,
-            "returning routed experts is not covered",
-        )
         found = [module for module in self._model.modules() if isinstance(module, DeepseekV2MoE)]
         covered = [block for block in found if has_nvfp4_experts(block)]
         if len(covered) < len(found):
@@ -122,7 +119,7 @@ def check_block(weights: layout.MoeWeights, cases: Sequence[tuple[int, MoeConfig
 
 def adopt_blocks(original: Callable[..., None]) -> Callable[..., None]:
     def process_weights_after_loading(model: Any, model_config: Any, target_device: Any) -> None:
-        adoption = _Adoption(model, model_config)
+        adoption = _Adoption(model)
         if not (on_every_rank(_NAME, adoption.read) and adoption.blocks):
             return original(model, model_config, target_device)
         if adoption.blocks[0].stock_shares_layout:

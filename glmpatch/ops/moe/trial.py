@@ -28,7 +28,7 @@ class MoeTrial(KernelTrial):
 
     def __init__(self, layers: Layers, compiler: Compiler) -> None:
         super().__init__(layers, compiler)
-        require(layers.blocks, "the block's shape is not covered")
+        require(layers.blocks, "the block's shape is not supported")
         self.owns_layout = not layers.blocks[0][0].stock_shares_layout
         self._blocks = [block.block for block, _ in layers.blocks]
         self._ours = [copy or block.weights() for block, copy in layers.blocks]

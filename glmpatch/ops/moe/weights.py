@@ -29,8 +29,8 @@ class Surround:
         problem = layout.unsupported_shape(count, hidden, width, config.num_experts_per_tok)
         require(problem is None, str(problem))
         routing = (config.scoring_func, config.topk_method, config.n_group, config.norm_topk_prob)
-        require(routing == ("sigmoid", "noaux_tc", 1, True), f"routing {routing} is not covered")
-        require(config.n_shared_experts == 1, "only one shared expert is covered")
+        require(routing == ("sigmoid", "noaux_tc", 1, True), f"routing {routing} is not supported")
+        require(config.n_shared_experts == 1, "only one shared expert is supported")
         require(block.gate.weight.dtype == torch.bfloat16, "the router is not BF16")
         self._shared_gate_up, gate_up_scales = _as_bf16(block.shared_experts.gate_up_proj, 2)
         self._shared_down, down_scale = _as_bf16(block.shared_experts.down_proj, 1)
@@ -59,7 +59,7 @@ class LoadedBlock:
         self.block = block
         self.experts = experts = block.experts.routed_experts
         self._surround = Surround(block, config)
-        require(not experts.quant_method.csf_scales, "compressed scales are not covered")
+        require(not experts.quant_method.csf_scales, "compressed scales are not supported")
         scales = (experts.w13_weight_scale_2.data, experts.w2_weight_scale_2.data[:, None])
         self._global_scales = torch.cat(scales, dim=1)
         self._last_expert = [

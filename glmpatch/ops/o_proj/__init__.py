@@ -1,12 +1,12 @@
 """Attention's output projection."""
 
-from glmpatch.ops.record import Op
+from glmpatch.ops.record import KERNELS_REFUSE, Op
 from glmpatch.ops.targets import after_loading
-from glmpatch.patching.record import Target
+from glmpatch.patching.record import Patch, Target
 
 _ADAPTER = f"{__name__}.adapter"
 
-OP = Op(
+_PATCH = Patch(
     name="o_proj",
     reason="Starts reading o_proj's weights while attention is still running.",
     remove_when="Tuning finds vLLM's GEMM as fast at every token count.",
@@ -19,6 +19,11 @@ OP = Op(
             f"{_ADAPTER}:run_linear",
         ),
     ),
+    unsupported=KERNELS_REFUSE,
+)
+
+OP = Op(
+    patch=_PATCH,
     packages=("glmpatch_kernels.projection",),
     trial=f"{__name__}.trial:OutputTrial",
     tokens=(1, 4, 8, 16, 32),

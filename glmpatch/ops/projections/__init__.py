@@ -1,12 +1,12 @@
 """The projections before attention, from the normed hidden state to queries and cached keys."""
 
-from glmpatch.ops.record import Op
+from glmpatch.ops.record import CACHE_READERS_REFUSE, Op
 from glmpatch.ops.targets import ATTENTION, after_loading, sparse_attention
-from glmpatch.patching.record import Target
+from glmpatch.patching.record import Patch, Target
 
 _ADAPTER = f"{__name__}.adapter"
 
-OP = Op(
+_PATCH = Patch(
     name="projections",
     reason="Goes from the hidden state to the queries and cached keys in three launches.",
     remove_when="Tuning finds vLLM's projections as fast at every token count.",
@@ -20,6 +20,11 @@ OP = Op(
         ),
         sparse_attention(),
     ),
+    unsupported=CACHE_READERS_REFUSE,
+)
+
+OP = Op(
+    patch=_PATCH,
     packages=("glmpatch_kernels.projection",),
     trial=f"{__name__}.trial:ProjectionsTrial",
     tokens=(1, 4, 8, 16, 32),

@@ -40,8 +40,8 @@ def read_weights(layer: Any) -> layout.QueryWeights:
     """Views of a `DeepseekV32Attention`'s weights, once vLLM has finished with them."""
     require_covered(layer)
     widths = (layer.q_lora_rank, layer.qk_nope_head_dim)
-    require(widths == (layout.Q_LORA, layout.NOPE), f"(q_lora, nope) = {widths} is not covered")
-    require(not layer.use_sp_shardq, "sequence-parallel attention is not covered")
+    require(widths == (layout.Q_LORA, layout.NOPE), f"(q_lora, nope) = {widths} is not supported")
+    require(not layer.use_sp_shardq, "sequence-parallel attention is not supported")
     require(layer.W_UK_T.stride()[1:] == (LATENT, 1), "vLLM has moved W_UK")
     index_weights = None
     if (indexer := layer.indexer) is not None:

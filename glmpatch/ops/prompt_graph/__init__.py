@@ -1,15 +1,16 @@
 """A step with prompt tokens as one CUDA graph, with an indexer and attention that work by token."""
 
-from glmpatch.ops.record import Op
+from glmpatch.ops.record import CACHE_READERS_REFUSE, Op
 from glmpatch.ops.targets import after_loading, attention_metadata, graph_capture, sparse_attention
-from glmpatch.patching.record import Target
+from glmpatch.patching.features import Feature
+from glmpatch.patching.record import Patch, Target
 
 _ADAPTER, _GRAPHS = f"{__name__}.adapter", f"{__name__}.graphs"
 
 MOST_TOKENS = 3072
 """A larger step keeps the GPU busy for as long as stock's keeps the host."""
 
-OP = Op(
+_PATCH = Patch(
     name="prompt_graph",
     reason="Replays a step with prompt tokens as one CUDA graph, which stock leaves in each layer.",
     remove_when="vLLM captures the sparse attention of such steps.",
@@ -31,6 +32,14 @@ OP = Op(
             f"{__name__}.sizes:capture_longer_prompts",
         ),
     ),
+    # A KV connector may read stock's metadata.
+    unsupported=CACHE_READERS_REFUSE
+    | {Feature.EAGER, Feature.OTHER_DRAFTS, Feature.ADAPTIVE_VERIFICATION}
+    | {Feature.KV_OFFLOADING, Feature.OTHER_KV_CONNECTOR},
+)
+
+OP = Op(
+    patch=_PATCH,
     packages=("glmpatch_kernels.prompt_attention", "glmpatch_kernels.indexer"),
     trial=f"{__name__}.trial:PromptGraphTrial",
     tokens=(32, 128, 512, 1024, MOST_TOKENS),

@@ -76,8 +76,8 @@ def require_covered(layer: Any) -> None:
     attention_layers.require_covered(layer)
     indexer_adapter.require_covered(layer.indexer)
     widths = (layer.qk_nope_head_dim, layer.v_head_dim)
-    require(widths == (layout.NOPE, layout.VALUE), f"(nope, value) = {widths} is not covered")
-    require(not layer.use_sp_shardq, "sequence-parallel attention is not covered")
+    require(widths == (layout.NOPE, layout.VALUE), f"(nope, value) = {widths} is not supported")
+    require(not layer.use_sp_shardq, "sequence-parallel attention is not supported")
     require(layer.kv_b_proj.weight.dtype == torch.bfloat16, "kv_b_proj is not BF16")
 
 
@@ -97,16 +97,12 @@ def _check(layer: Any, config: PromptConfig) -> None:
 
 
 def _adopt(layers: list[Any]) -> tuple[Choices[PromptConfig], dict[Any, Choices[PromptConfig]]]:
-    config = get_current_vllm_config()
-    graphs, drafts = config.compilation_config, config.speculative_config
+    graphs = get_current_vllm_config().compilation_config
     sizes = [n for n in graphs.prefill_cudagraph_capture_token_sizes or () if n <= MOST_TOKENS]
     require(
         sizes and graphs.cudagraph_mode.has_piecewise_cudagraphs(),
         f"vLLM captures no graph for a step of up to {MOST_TOKENS} tokens with a prompt",
     )
-    require(drafts is None or drafts.method == "mtp", "drafts other than MTP's are not covered")
-    require(not (drafts and drafts.enable_adaptive_verification), "adaptive verification is on")
-    require(config.kv_transfer_config is None, "a KV connector may read stock's metadata")
     require_covered(layers[0])
     choices = Choices.planned(
         NAME, PromptConfig, attention_layers.cache_format(layers[0]), max(sizes)

@@ -1,12 +1,12 @@
 """Sparse attention, from the absorbed query and the selected positions to the heads' values."""
 
-from glmpatch.ops.record import DECODE_TOKENS, Op
+from glmpatch.ops.record import CACHE_READERS_REFUSE, DECODE_TOKENS, Op
 from glmpatch.ops.targets import after_loading, sparse_attention
-from glmpatch.patching.record import Target
+from glmpatch.patching.record import Patch, Target
 
 _ADAPTER = f"{__name__}.adapter"
 
-OP = Op(
+_PATCH = Patch(
     name="sparse_mla",
     reason="Attends with 8 heads unpadded, and folds the merge into the value projection.",
     remove_when="Tuning finds vLLM's sparse attention as fast at every token count.",
@@ -19,6 +19,11 @@ OP = Op(
             ("layer_name",),
         ),
     ),
+    unsupported=CACHE_READERS_REFUSE,
+)
+
+OP = Op(
+    patch=_PATCH,
     packages=("glmpatch_kernels.sparse_mla",),
     trial=f"{__name__}.trial:SparseMlaTrial",
     tokens=(*DECODE_TOKENS, 256, 768),

@@ -3,14 +3,15 @@
 from dataclasses import replace
 
 from glmpatch.ops import sparse_mla
+from glmpatch.ops.record import CACHE_READERS_REFUSE
 from glmpatch.ops.targets import SERVING_STARTS, after_loading, sparse_attention
-from glmpatch.patching.record import Target
+from glmpatch.patching.features import Feature
+from glmpatch.patching.record import Patch, Target
 
 _ADAPTER = f"{__name__}.adapter"
 _PARAMETERS = ("self", "q", "kv_c_and_k_pe_cache", "attn_metadata", "layer")
 
-OP = replace(
-    sparse_mla.OP,
+_PATCH = Patch(
     name="split_attention",
     reason="Attends to each token's keys on one rank, with the heads of all ranks.",
     remove_when="vLLM splits the attention of decode steps by token, as it does a long prefill's.",
@@ -29,6 +30,13 @@ OP = replace(
         ),
         SERVING_STARTS,
     ),
+    default_on=False,
+    unsupported=CACHE_READERS_REFUSE | {Feature.ONE_RANK},
+)
+
+OP = replace(
+    sparse_mla.OP,
+    patch=_PATCH,
     packages=("glmpatch_kernels.exchange",),
     trial=f"{__name__}.trial:SplitAttentionTrial",
     tokens=(16, 32, 64, 96, 256),

@@ -36,7 +36,7 @@ def rooms(ranks: int, fp8_query: bool) -> tuple[Room, ...]:
 def require_all_heads(layer: Any) -> None:
     require_covered(layer)
     backend = layer.attn_backend.get_name()
-    require(backend in _BACKENDS, f"the attention backend {backend} is not covered")
+    require(backend in _BACKENDS, f"the attention backend {backend} is not supported")
     # vLLM then sets its kernel up for all heads.
     require(layer.impl.use_shardq, "vLLM does not split this model's prefills by token")
 

@@ -3,12 +3,14 @@
 from dataclasses import replace
 
 from glmpatch.ops import indexer
+from glmpatch.ops.record import KERNELS_REFUSE
 from glmpatch.ops.targets import SERVING_STARTS, after_loading, indexing
+from glmpatch.patching.features import Feature
+from glmpatch.patching.record import Patch
 
 _ADAPTER = f"{__name__}.adapter"
 
-OP = replace(
-    indexer.OP,
+_PATCH = Patch(
     name="split_indexer",
     reason="Selects each request's keys on one rank, which sends the positions to the others.",
     remove_when="vLLM splits the indexer of decode steps among the ranks.",
@@ -18,6 +20,13 @@ OP = replace(
         indexer.WORKSPACE,
         SERVING_STARTS,
     ),
+    default_on=False,
+    unsupported=KERNELS_REFUSE | {Feature.ONE_RANK},
+)
+
+OP = replace(
+    indexer.OP,
+    patch=_PATCH,
     packages=(*indexer.OP.packages, "glmpatch_kernels.exchange"),
     trial=f"{__name__}.trial:SplitIndexerTrial",
     tokens=(8, 16, 32, 96, 256),

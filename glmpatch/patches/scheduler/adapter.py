@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
@@ -10,6 +10,12 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
+from glmpatch.patches.scheduler import (
+    DRAFT_LENGTH,
+    SCHEDULER_PATCHES,
+    SHORT_FIRST,
+    STEERING_REFUSES,
+)
 from glmpatch.patches.scheduler.cost import Step, StepTimer
 from glmpatch.patches.scheduler.drafts import DraftPolicy
 from glmpatch.patches.scheduler.graphs import (
@@ -19,13 +25,10 @@ from glmpatch.patches.scheduler.graphs import (
     largest_graph_batches,
 )
 from glmpatch.patches.scheduler.metrics import attach_decisions
-from glmpatch.patches.scheduler.obstacles import (
-    decline_all,
-    short_first_obstacle,
-    steering_obstacle,
-)
 from glmpatch.patches.scheduler.short_first import ShortFirst
 from glmpatch.patching import is_applied, receipts
+from glmpatch.patching.features import Features
+from glmpatch.patching.record import Patch
 
 # Requests that stand for a larger batch.
 _ACCEPTANCE_SAMPLE, _CONTEXT_SAMPLE = 32, 16
@@ -34,24 +37,23 @@ _ACCEPTANCE_SAMPLE, _CONTEXT_SAMPLE = 32, 16
 def use_steered_scheduler(original: Callable[[Any], type]) -> Callable[[Any], type]:
     def get_scheduler_cls(config: Any) -> type:
         chosen = original(config)
-        if config.scheduler_cls is not None:
-            decline_all("--scheduler-cls names another scheduler")
-        elif not config.async_scheduling:
-            decline_all("async scheduling is off")
-        elif chosen is AsyncScheduler:
-            return SteeredScheduler
-        return chosen
+        is_steered = _can_steer(Features.from_values(vars(config))) and chosen is AsyncScheduler
+        return SteeredScheduler if is_steered else chosen
 
     return get_scheduler_cls
 
 
-def patch_obstacles(config: Any) -> dict[str, str]:
-    """For each patch that stays stock under this `VllmConfig`, the reason."""
-    found = {
-        "short_first": short_first_obstacle(config),
-        "draft_length": draft_obstacle(config),
-    }
-    return {patch: reason for patch, reason in found.items() if reason}
+def _can_steer(features: Features) -> bool:
+    if reason := features.refusal(STEERING_REFUSES):
+        for patch in SCHEDULER_PATCHES:
+            _acts(patch, reason)
+    return not reason
+
+
+def _acts(patch: Patch, unsupported_reason: str | None) -> bool:
+    if is_applied(patch.name) and unsupported_reason:
+        receipts.declined(patch.name, unsupported_reason)
+    return is_applied(patch.name) and not unsupported_reason
 
 
 class SteeredScheduler(AsyncScheduler):
@@ -62,16 +64,14 @@ class SteeredScheduler(AsyncScheduler):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """Where it cannot steer, the scheduler is vLLM's own, unless it is a user's subclass."""
-        if cls is SteeredScheduler and (
-            obstacle := steering_obstacle(args[0] if args else kwargs["vllm_config"])
-        ):
-            decline_all(obstacle)
+        config = args[0] if args else kwargs["vllm_config"]
+        if cls is SteeredScheduler and not _can_steer(Features.from_vllm_config(config)):
             return AsyncScheduler(*args, **kwargs)
         return super().__new__(cls)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._seats = self.max_num_active_reqs
+        self._max_num_seqs = self.max_num_active_reqs
         self._order: ShortFirst | None = None
         self._drafts: DraftPolicy | None = None
         self._drafted = 0  # by the step before
@@ -80,25 +80,26 @@ class SteeredScheduler(AsyncScheduler):
         self._reserved: dict[Request, int] = {}  # tokens, for prompts that go first
         self._left = 0  # tokens for the other prompts
         self._decisions: dict[str, int] = {}
-        obstacles = patch_obstacles(self.vllm_config)
-        if _acts("short_first", obstacles):
+        config = self.vllm_config
+        if _acts(SHORT_FIRST, Features.from_vllm_config(config).refusal(SHORT_FIRST.unsupported)):
             self._order = ShortFirst(self)
-        usual = default_length(self.vllm_config)
-        if _acts("draft_length", obstacles):
-            self._drafts = DraftPolicy(largest_graph_batches(self.vllm_config), usual)
-        elif is_applied("draft_length") and draft_lengths(self.vllm_config):
+        default = default_length(config)
+        if _acts(DRAFT_LENGTH, draft_obstacle(config)):
+            self._drafts = DraftPolicy(largest_graph_batches(config), default)
+        elif is_applied(DRAFT_LENGTH.name) and draft_lengths(config):
             # Our table only names the graphs to capture.
-            self.dynamic_sd_lookup = [usual] * (self.max_num_running_reqs + 1) if usual else None
+            lookup = [default] * (self.max_num_running_reqs + 1)
+            self.dynamic_sd_lookup = lookup if default else None
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         prefilling = self.running if self._inflight_prefills else ()
         self._prefills = [request for request in prefilling if request.is_prefill_chunk]
         self._reserved, self._left = {}, self.max_num_scheduled_tokens
-        self.max_num_active_reqs = self._seats
+        self.max_num_active_reqs = self._max_num_seqs
         if self._order:
             self._order.early_ends.step()
         running, waiting = self.get_request_counts()
-        has_prompts = self._prefills or (waiting and running < self._seats)
+        has_prompts = self._prefills or (waiting and running < self._max_num_seqs)
         if has_prompts and self._order:
             self._divide_budget(self._order)
         output = super().schedule(throttle_prefills)
@@ -196,9 +197,3 @@ class SteeredScheduler(AsyncScheduler):
         if (stats := super().make_stats(*args, **kwargs)) is not None:
             attach_decisions(stats, self._decisions)
         return stats
-
-
-def _acts(patch: str, obstacles: Mapping[str, str]) -> bool:
-    if is_applied(patch) and patch in obstacles:
-        receipts.declined(patch, obstacles[patch])
-    return is_applied(patch) and patch not in obstacles

@@ -1,6 +1,8 @@
 """Replays the work around the model in a decode step with drafts: inputs, verification, drafts."""
 
+from glmpatch.ops.record import KERNELS_REFUSE
 from glmpatch.ops.targets import RUNNER, attention_metadata, graph_capture, step_inputs
+from glmpatch.patching.features import Feature
 from glmpatch.patching.record import Patch, Target
 
 _ADAPTER = f"{__name__}.adapter"
@@ -53,4 +55,8 @@ STEP_GRAPH = Patch(
         ),
     ),
     remove_when="vLLM captures these itself.",
+    unsupported=KERNELS_REFUSE
+    | {Feature.NO_MTP, Feature.EAGER, Feature.ADAPTIVE_VERIFICATION}
+    | {Feature.KV_OFFLOADING, Feature.OTHER_KV_CONNECTOR, Feature.HISPARSE}
+    | {Feature.SLEEP_MODE, Feature.PROMPT_EMBEDS, Feature.SHARDED_SAMPLING},
 )

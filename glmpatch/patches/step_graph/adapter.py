@@ -8,7 +8,8 @@ from vllm.config import set_current_vllm_config
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
 
-from glmpatch.ops.adoption import Slot, on_every_rank, require, require_plain_glm
+from glmpatch.ops.adoption import Slot, on_every_rank, require, require_supported
+from glmpatch.patches.step_graph import STEP_GRAPH
 from glmpatch.patches.step_graph.capture import StepGraphs, keep_outcome
 from glmpatch.patches.step_graph.steps import Steps
 from glmpatch.patching import receipts
@@ -20,26 +21,20 @@ _BACKENDS = {"FLASHMLA_SPARSE", "FLASHINFER_MLA_SPARSE", "DEEPSEEK_V32_INDEXER"}
 
 
 def _require_covered(runner: Any) -> None:
-    config, sampler, draft = runner.vllm_config, runner.sampler, runner.speculator
-    require_plain_glm(config.model_config)
+    sampler, draft = runner.sampler, runner.speculator
+    require_supported(STEP_GRAPH)
     require(type(draft) is MTPSpeculator, "MTP is off")
     require(runner.cudagraph_manager.graphs, "vLLM captures no full graph of a decode step")
-    require(type(sampler) is Sampler, "a watermark is not covered")
+    require(type(sampler) is Sampler, "a watermark is not supported")
     for uncovered, feature in (
-        (config.kv_transfer_config, "a KV connector"),
-        (config.attention_config.hisparse_config, "a cache in host memory"),
-        (config.model_config.enable_sleep_mode, "sleep mode"),
-        (runner.uses_inputs_embeds, "an embedded prompt"),
-        (runner.adaptive_verification, "adaptive verification"),
-        (runner.batch_sharder, "batch-sharded sampling"),
         (draft.draft_logits, "sampling the drafts"),
         (sampler.logits_processors[3:], "a custom logits processor"),
         (sampler.trace_replay_state, "replaying a trace"),
         (sampler.return_sampling_mask, "returning the sampling mask"),
     ):
-        require(not uncovered, f"{feature} is not covered")
+        require(not uncovered, f"{feature} is not supported")
     backends = {group.backend.get_name() for groups in runner.attn_groups for group in groups}
-    require(backends <= _BACKENDS, f"{', '.join(sorted(backends - _BACKENDS))} is not covered")
+    require(backends <= _BACKENDS, f"{', '.join(sorted(backends - _BACKENDS))} is not supported")
 
 
 def capture_after_stock(original: Callable[..., int]) -> Callable[..., int]:
@@ -53,7 +48,7 @@ def capture_after_stock(original: Callable[..., int]) -> Callable[..., int]:
         with set_current_vllm_config(runner.vllm_config):
             if not on_every_rank(_NAME, lambda: _require_covered(runner)):
                 return size
-            if not on_every_rank(_NAME, lambda: made.append(Steps(runner))):
+            if not on_every_rank(_NAME, lambda: made.append(Steps(runner)), "capturing its graphs"):
                 return size
         torch.accelerator.empty_cache()
         if not profile_only and (shapes := made[0].by_shape):

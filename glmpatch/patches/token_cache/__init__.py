@@ -1,5 +1,6 @@
 """Patches for the API server's process. Importing this imports nothing heavy."""
 
+from glmpatch.patching.features import Feature
 from glmpatch.patching.record import Patch, Target
 
 _ADAPTER = f"{__name__}.adapter"
@@ -36,4 +37,6 @@ TOKEN_CACHE = Patch(
         ),
     ),
     remove_when="vLLM keeps the token ids of earlier turns, or tokenises as fast as it looks up.",
+    # With embeddings the chat template tokenises. Without prefix caching, users share nothing.
+    unsupported=frozenset({Feature.NO_TOKENIZER, Feature.PROMPT_EMBEDS, Feature.NO_PREFIX_CACHING}),
 )

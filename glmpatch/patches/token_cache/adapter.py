@@ -18,6 +18,7 @@ from glmpatch.patches.token_cache import TOKEN_CACHE
 from glmpatch.patches.token_cache.cache import Salts, TokenCache
 from glmpatch.patches.token_cache.splitting import LEAST_PIECE, InexactSplitError
 from glmpatch.patching import receipts
+from glmpatch.patching.features import Features
 from glmpatch.patching.receipt_files import publish_api_server
 
 _LEAST_TEXT = 4 * LEAST_PIECE
@@ -33,18 +34,14 @@ class _CachedParams(TokenizeParams):
     salt: str | None = None
 
 
-def _obstacle(renderer: Any) -> str | None:
+def _unsupported_reason(renderer: Any) -> str | None:
     if not isinstance(renderer, HfRenderer):
         return f"{type(renderer).__name__} tokenises in its own way"
-    if renderer.model_config.enable_prompt_embeds:
-        return "with prompt embeddings, the chat template tokenises"
-    if not renderer.config.cache_config.enable_prefix_caching:
-        return "prefix caching is off, so requests share nothing"
-    return None
+    return Features.from_vllm_config(renderer.config).refusal(TOKEN_CACHE.unsupported)
 
 
 def _open_cache(renderer: Any) -> TokenCache | None:
-    if (reason := _obstacle(renderer)) is None:
+    if (reason := _unsupported_reason(renderer)) is None:
         try:
             cache = TokenCache(renderer.tokenizer)
         except InexactSplitError as error:

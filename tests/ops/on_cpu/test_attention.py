@@ -361,8 +361,12 @@ def test_the_indexer_selects_for_a_request_with_a_draft(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "expected", "patches"),
     [
-        ({"enable_lora": True}, "LoRA is not covered", CONFIGS),
-        ({"kv_cache_dtype": "bfloat16"}, "bfloat16 cache", ("projections", "sparse_mla")),
+        ({"enable_lora": True}, "--enable-lora", CONFIGS),
+        (
+            {"kv_cache_dtype": "bfloat16"},
+            "--kv-cache-dtype bfloat16",
+            ("projections", "sparse_mla"),
+        ),
         ({"model": {"num_attention_heads": 16}}, "(16, 512, 64)", ("projections", "sparse_mla")),
         ({"model": {"q_lora_rank": 1024}}, "(1024, 192)", ("projections",)),
     ],

@@ -231,9 +231,9 @@ def test_stock_gets_the_checkpoints_order_back(tmp_path, monkeypatch, kernel, ro
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        ({"enable_expert_parallel": True}, "expert parallelism"),
-        ({"cpu_offload_gb": 1}, "weight offloading"),
-        ({"enable_return_routed_experts": True}, "returning routed experts"),
+        ({"enable_expert_parallel": True}, "--enable-expert-parallel"),
+        ({"cpu_offload_gb": 1}, "--cpu-offload-gb"),
+        ({"enable_return_routed_experts": True}, "--enable-return-routed-experts"),
         ({"model": {"n_routed_experts": EXPERTS // 2}}, "16 experts"),
         ({"model": {"n_group": 2}}, "routing"),
         ({"model": {"n_shared_experts": 2}}, "one shared expert"),

@@ -19,13 +19,20 @@ from bench.scheduler.agents import MAX_MODEL_LEN
 from bench.scheduler.simulation import Engine, build_config, only_patches
 from bench.scheduler.step_costs import DRAFT_S
 from bench.scheduler.workloads import ACCEPTANCE, Setting, Trace
-from glmpatch.patches.scheduler import FIXED_COUNT
+from glmpatch.patches.scheduler import SCHEDULER_PATCHES
 from glmpatch.patches.scheduler import adapter as scheduler
 from glmpatch.patches.scheduler import graphs as scheduler_graphs
+from glmpatch.patching.features import Features
 from support.scheduling import engine_with, steps
 
 ALL = ("short_first", "draft_length")
 LAUNCHERS_DEFAULT = {"setting": Setting(["draft_length"], drafts=7), "usual_drafts": 3}
+
+
+def refusals(config):
+    features = Features.from_vllm_config(config)
+    found = {patch.name: features.refusal(patch.unsupported) for patch in SCHEDULER_PATCHES}
+    return {name: reason for name, reason in found.items() if reason}
 
 
 def start_streams(engine, count):
@@ -148,7 +155,7 @@ def test_a_given_count_stays_fixed_unless_the_patch_is_asked_for():
     with only_patches(["draft_length"]):
         del os.environ["GLMPATCH_ENABLE"]
         engine = Engine(Setting(["draft_length"], drafts=5))
-        assert glmpatch.status()["draft_length"]["declined"] == [FIXED_COUNT]
+        assert "drafts is fixed" in glmpatch.status()["draft_length"]["declined"][0]
     assert lengths_under(engine, ACCEPTANCE["collapsed"], streams=2) == {5: 200}
 
 
@@ -176,8 +183,8 @@ def test_a_users_own_table_of_lengths_wins():
     ("options", "reason"),
     [
         ({"scheduler_cls": AsyncScheduler}, "--scheduler-cls"),
-        ({"async_scheduling": False}, "async scheduling is off"),
-        ({"enable_chunked_prefill": False}, "chunked prefill is off"),
+        ({"async_scheduling": False}, "--no-async-scheduling"),
+        ({"enable_chunked_prefill": False}, "--no-enable-chunked-prefill"),
     ],
 )
 def test_it_declines_with_the_reason(options, reason):
@@ -192,8 +199,8 @@ def test_it_declines_with_the_reason(options, reason):
     ("part", "field", "value", "reason"),
     [
         ("speculative_config", "method", "ngram", "MTP is off"),
-        ("speculative_config", "num_speculative_tokens_per_batch_size", [(1, 32, 2)], "sets the"),
-        ("speculative_config", "enable_adaptive_verification", True, "adaptive verification"),
+        ("speculative_config", "num_speculative_tokens_per_batch_size", [(1, 32, 2)], "per_batch"),
+        ("speculative_config", "enable_adaptive_verification", True, "adaptive_verification"),
         ("scheduler_config", "max_num_seqs", 1, "--max-num-seqs 1"),
     ],
 )
@@ -203,7 +210,7 @@ def test_the_draft_length_declines_alone_and_changes_nothing(part, field, value,
     table = config.speculative_config.num_speculative_tokens_per_batch_size
     scheduler_graphs.declare_lengths(lambda _: None)(config)
     assert config.speculative_config.num_speculative_tokens_per_batch_size == table
-    ((patch, found),) = scheduler.patch_obstacles(config).items()
+    ((patch, found),) = refusals(config).items()
     assert (patch, reason in found) == ("draft_length", True)
 
 
@@ -235,19 +242,21 @@ def test_without_mtp_the_draft_length_says_so_and_the_others_work():
 def test_only_vllms_own_offloading_leaves_the_patches_on(monkeypatch):
     monkeypatch.setenv("GLMPATCH_ENABLE", "draft_length")
     config = build_config(Setting(drafts=3), offload_gib=1)
-    assert scheduler.patch_obstacles(config) == {}
+    assert refusals(config) == {}
     config.scheduler_config.max_num_inflight_kv_loads = 4
-    assert list(scheduler.patch_obstacles(config)) == ["short_first"]
+    assert list(refusals(config)) == ["short_first"]
     config.cache_config.kv_offloading_backend = "lmcache"
-    assert scheduler.patch_obstacles(config) == dict.fromkeys(ALL, "a KV connector is on: lmcache")
+    assert refusals(config) == dict.fromkeys(
+        ALL, "--kv-offloading-backend lmcache is not supported"
+    )
     config.cache_config.kv_offloading_size = None
     config.kv_transfer_config.kv_connector = "NixlConnector"
-    assert "NixlConnector" in scheduler.patch_obstacles(config)["short_first"]
+    assert "NixlConnector" in refusals(config)["short_first"]
 
 
 def test_short_first_declines_priorities_with_a_threshold_and_neither_alone():
     for policy, threshold in (("priority", 0), ("fcfs", 512), ("priority", 512)):
-        found = scheduler.patch_obstacles(build_config(Setting(threshold=threshold), policy=policy))
+        found = refusals(build_config(Setting(threshold=threshold), policy=policy))
         assert ("short_first" in found) == (policy == "priority" and threshold > 0)
 
 

@@ -272,11 +272,11 @@ def test_memory_stays_within_the_bound(server, letter):
         ),
         (
             lambda renderer: (renderer.config.cache_config, "enable_prefix_caching", False),
-            "token_cache: idle: prefix caching is off, so requests share nothing",
+            "token_cache: idle: --no-enable-prefix-caching is not supported",
         ),
         (
             lambda renderer: (renderer.model_config, "enable_prompt_embeds", True),
-            "token_cache: idle: with prompt embeddings, the chat template tokenises",
+            "token_cache: idle: --enable-prompt-embeds is not supported",
         ),
     ],
 )

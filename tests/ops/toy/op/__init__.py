@@ -1,9 +1,9 @@
 """Copies the input of a linear layer."""
 
 from glmpatch.ops.record import Op
-from glmpatch.patching.record import Target
+from glmpatch.patching.record import Patch, Target
 
-OP = Op(
+_PATCH = Patch(
     name="toy",
     reason="Shows what an op has to declare.",
     remove_when="Never.",
@@ -15,6 +15,10 @@ OP = Op(
             f"{__name__}.adapter:run_linear",
         ),
     ),
+)
+
+OP = Op(
+    patch=_PATCH,
     packages=("glmpatch_kernels.toy",),
     trial=f"{__name__}.trial:ToyTrial",
     tokens=(3, 5),
