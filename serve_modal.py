@@ -36,6 +36,8 @@ with _plain_errors():
     SETTINGS = Settings.read(os.environ)
 if SETTINGS.left_home and modal.is_local():
     print(f"glmpatch: not passed on to Modal: {', '.join(SETTINGS.left_home)}", file=sys.stderr)
+for note in SETTINGS.notes:
+    print(f"glmpatch: {note}", file=sys.stderr)
 
 APP = "glmpatch"
 PORT = 8000

@@ -16,5 +16,5 @@ setup(
         "glmpatch.submission": "submission",
     },
     package_data={"": ["*"]},
-    exclude_package_data={"": ["*.pyc"], "glmpatch.submission": ["LICENSE"]},
+    exclude_package_data={"": ["*.pyc"], "glmpatch.submission": ["LICENSE", "settings.json"]},
 )

@@ -17,13 +17,13 @@ _COMMANDS = {
     "doctor": ("glmpatch.serving.doctor", "check this machine, and whether the model fits"),
     "rehearse": ("glmpatch.serving.rehearse", "compile the kernels for a GPU that is not here"),
     "tune": ("glmpatch.tuning.command", "make the kernel plan for this GPU"),
-    "bundle": ("glmpatch.serving.bundle", "write a self-contained submission/ folder"),
     "report": ("glmpatch.evaluation.report", "write one file on how glmpatch did on this machine"),
     "demo": ("glmpatch.evaluation.demo", "serve a synthetic checkpoint, patched and stock"),
 }
 # These pass words on to vLLM, so each module's main(argv) -> exit code reads them itself.
 _PROGRAMS = {
     "serve": ("glmpatch.serving.launcher", "serve a checkpoint"),
+    "bundle": ("glmpatch.serving.bundle", "write a self-contained submission/ folder"),
     "verify": ("glmpatch.evaluation.gate.command", "check a server's answers against stock's"),
     "bench": ("glmpatch.evaluation.benchmark.command", "measure a server"),
     "optimize": ("glmpatch.evaluation.optimize.command", "find the best settings for this node"),

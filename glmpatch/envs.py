@@ -17,9 +17,12 @@ DOCTOR = "GLMPATCH_DOCTOR"
 METRICS = "GLMPATCH_METRICS"
 PLAN = "GLMPATCH_PLAN"
 PASSING_SHARE = "GLMPATCH_PASSING_SHARE"
+MODAL_ARGS = "GLMPATCH_MODAL_ARGS"
+MODAL_SETTINGS = "GLMPATCH_MODAL_SETTINGS"
 # These pass from one of our processes to another.
 RECEIPTS = "_GLMPATCH_RECEIPTS"
 ASSUME = "_GLMPATCH_ASSUME"
+SECRETS = "_GLMPATCH_SECRETS"
 
 _ON, _OFF = ("1", "on", "true", "yes"), ("0", "off", "false", "no")
 
@@ -40,6 +43,12 @@ class Env:
     receipts: str | None  # their folder, which the launcher names
     assume: str | None  # the kind of GPU for which a script's dry run calls the doctor
     commit: str | None  # for benchmarks of a copy that has no git history
+    secrets: tuple[str, ...] = field(repr=False)  # those to hide in vLLM's log
+    modal_model: str
+    modal_gpu: str
+    modal_hours: str
+    modal_args: str
+    modal_settings: str
     variables: Mapping[str, str] = field(repr=False)  # all of them, others' too
 
     @classmethod
@@ -48,9 +57,9 @@ class Env:
         variables = dict(os.environ if variables is None else variables)
         return cls(
             patching=_switch(variables, PATCHING) is not False,
-            enable=_names(variables, ENABLE),
-            disable=_names(variables, DISABLE),
-            require=_names(variables, REQUIRE),
+            enable=names_in(variables, ENABLE),
+            disable=names_in(variables, DISABLE),
+            require=names_in(variables, REQUIRE),
             fallback=_switch(variables, FALLBACK),
             doctor=_switch(variables, DOCTOR) is not False,
             metrics=_switch(variables, METRICS) is not False,
@@ -59,6 +68,12 @@ class Env:
             receipts=variables.get(RECEIPTS) or None,
             assume=variables.get(ASSUME) or None,
             commit=variables.get("GLMPATCH_COMMIT") or None,
+            secrets=tuple(variables.get(SECRETS, "").splitlines()),
+            modal_model=variables.get("GLMPATCH_MODAL_MODEL") or "lukealonso",
+            modal_gpu=variables.get("GLMPATCH_MODAL_GPU") or "B200",
+            modal_hours=variables.get("GLMPATCH_MODAL_HOURS") or "12",
+            modal_args=variables.get(MODAL_ARGS, ""),
+            modal_settings=variables.get(MODAL_SETTINGS, ""),
             variables=variables,
         )
 
@@ -86,7 +101,7 @@ def _switch(variables: Mapping[str, str], name: str) -> bool | None:
     return word in _ON if word else None
 
 
-def _names(variables: Mapping[str, str], name: str) -> tuple[str, ...]:
+def names_in(variables: Mapping[str, str], name: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(variables.get(name, "").replace(",", " ").split()))
 
 

@@ -25,11 +25,19 @@ elif [[ -f $root/../../../../pyvenv.cfg ]]; then  # a wheel, in a venv that may 
   [[ ! -x $venv/bin/vllm ]] || PATH=$venv/bin:$PATH
 fi
 
-# The checks must see the same packages as the server, so take the Python beside vllm.
+# The checks must see the same packages as the server, so take vllm's Python, or the one beside it.
 python=python3
 if vllm=$(command -v vllm); then
   beside=$(dirname -- "$(readlink -f -- "$vllm")")/python3
   [[ ! -x $beside ]] || python=$beside
+  first=$(head -n 1 -- "$vllm" | tr -d '\0') || true
+  if [[ $first =~ ^#!(/.*/python[0-9.]*)$ && -x ${BASH_REMATCH[1]} ]]; then
+    python=${BASH_REMATCH[1]}
+  fi
+fi
+if ! "$python" -IS -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+  echo "glmpatch: this needs Python 3.11 or later, which $python is not. Install vLLM for one." >&2
+  exit 1
 fi
 
 # sitecustomize.py comes first, so every Python process below this one activates glmpatch.

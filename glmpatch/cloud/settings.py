@@ -1,7 +1,6 @@
 """What to serve and on what, from the operator's environment, and what that can cost."""
 
 import math
-import os
 import re
 import shlex
 import time
@@ -9,13 +8,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
-from unittest.mock import patch
 
 from glmpatch.checkpoint.presets import is_hub_id
+from glmpatch.envs import MODAL_ARGS, MODAL_SETTINGS, Env
 from glmpatch.errors import GlmpatchError
 from glmpatch.host.gpus import NODE_GPUS
+from glmpatch.host.secrets import is_secret
 from glmpatch.patches import PATCHES
-from glmpatch.patching.settings import patching_is_on, selected
+from glmpatch.patching.settings import selected
+from glmpatch.serving.flags import parse_flags
+from glmpatch.serving.stored_settings import under
 
 PRESETS = {
     owner.lower(): f"{owner}/GLM-5.2-NVFP4"
@@ -24,23 +26,16 @@ PRESETS = {
 # Modal's SDK takes any string, and would fail only after the image is built.
 _GPUS = ("B200", "B200+", "H200", "H100", "H100!")
 _DOLLARS_PER_GPU_HOUR = 6.25
-_ARGS, _FILE = "GLMPATCH_MODAL_ARGS", "GLMPATCH_MODAL_SETTINGS"
 _DEPLOYMENT = "_GLMPATCH_DEPLOYMENT"
-_DEFAULTS = {
-    "GLMPATCH_MODAL_MODEL": "lukealonso",
-    "GLMPATCH_MODAL_GPU": "B200",
-    "GLMPATCH_MODAL_HOURS": "12",
-    _ARGS: "",
-}
 # A rule and no list of names, so that a new setting cannot be forgotten.
 _PASSED_ON = re.compile(rf"GLMPATCH(_.+)?|VLLM_.+|{_DEPLOYMENT}")
 # Places on the operator's machine, and keys. The node calls no service that needs one, and
 # VLLM_API_KEY would claim the header in which Modal expects its own token.
 _STAYS_HOME = re.compile(
     r"GLMPATCH_(PLAN|TEST_.+)|VLLM_(ASSETS|MEDIA)_CACHE"
-    r"|.+_(PATH|DIR|ROOT|FOLDER|FILE|HOST|PORT|IPS?|KEY|TOKEN|SECRET|PASSWORD)"
+    r"|.+_(PATH|DIR|ROOT|FOLDER|FILE|HOST|PORT|IPS?)"
 )
-_FIXED_FLAGS = re.compile(r"--(host|port|model|revision|api[-_]key|headless|config|settings)(=|$)")
+_FIXED = ("host", "port", "model", "revision", "api_key", "headless", "config", "settings")
 
 
 @dataclass(frozen=True)
@@ -54,24 +49,30 @@ class Settings:
     deployment: str
     environment: dict[str, str] = field(repr=False)
     left_home: Sequence[str] = field(default=(), compare=False)
+    notes: Sequence[str] = field(default=(), compare=False)
 
     @classmethod
     def read(cls, environment: Mapping[str, str]) -> "Settings":
-        given = _DEFAULTS | {_DEPLOYMENT: str(time.time_ns())}
-        for name, value in environment.items():
-            if _PASSED_ON.fullmatch(name) and value.strip():
-                given[name] = value.strip()
-        if path := given.pop(_FILE, None):
-            given |= _from_file(Path(path), given)
-        left_home = sorted(filter(_STAYS_HOME.fullmatch, given))
+        passed = {
+            name: text.strip()
+            for name, text in environment.items()
+            if _PASSED_ON.fullmatch(name) and text.strip()
+        }
+        env = Env.read({_DEPLOYMENT: str(time.time_ns())} | passed)
+        env, notes = _with_file(env) if env.modal_settings else (env, [])
+        # A wrong name would end each container at its first import, and Modal would start another.
+        selected(PATCHES, env)
+        given = {name: text for name, text in env.variables.items() if name != MODAL_SETTINGS}
+        left_home = sorted(name for name in given if _STAYS_HOME.fullmatch(name) or is_secret(name))
         return cls(
-            hub_id=_hub_id(given["GLMPATCH_MODAL_MODEL"]),
-            gpu=gpu_name(given["GLMPATCH_MODAL_GPU"].removesuffix(f":{NODE_GPUS}")),
-            vllm_args=_vllm_args(given[_ARGS]),
-            lifetime_s=positive(given["GLMPATCH_MODAL_HOURS"], "GLMPATCH_MODAL_HOURS") * 3600,
+            hub_id=_hub_id(env.modal_model),
+            gpu=gpu_name(env.modal_gpu.removesuffix(f":{NODE_GPUS}")),
+            vllm_args=_vllm_args(env.modal_args),
+            lifetime_s=positive(env.modal_hours, "GLMPATCH_MODAL_HOURS") * 3600,
             deployment=given[_DEPLOYMENT],
-            environment={name: value for name, value in given.items() if name not in left_home},
+            environment={name: text for name, text in given.items() if name not in left_home},
             left_home=left_home,
+            notes=notes,
         )
 
 
@@ -110,22 +111,18 @@ def positive(text: str, name: str) -> float:
     return number
 
 
-def _from_file(path: Path, shell: Mapping[str, str]) -> dict[str, str]:
-    """As with the launcher's --settings: typed arguments and GLMPATCH=off win over the file."""
+def _with_file(shell: Env) -> tuple[Env, list[str]]:
+    """As with the launcher's --settings, and what is to be said of the file."""
     if not find_spec("pydantic"):
-        raise GlmpatchError(f"{_FILE} needs one more package here: pip install pydantic")
+        raise GlmpatchError(f"{MODAL_SETTINGS} needs one more package here: pip install pydantic")
     from glmpatch.serving.settings_file import SettingsFile
 
-    stored = SettingsFile.load(path.expanduser())
+    stored = SettingsFile.load(path := Path(shell.modal_settings).expanduser())
     # A file that came from someone else must not choose what is rented.
     if renting := [name for name in stored.environment if name.startswith("GLMPATCH_MODAL_")]:
         raise GlmpatchError(f"{path} cannot set {renting[0]}. Set that in the shell.")
-    with patch.dict(os.environ, shell):
-        stock = {} if patching_is_on() else {"GLMPATCH": "off"}
-        os.environ.update(stored.environment)
-        # A wrong name would end each container at its first import, and Modal would start another.
-        selected(PATCHES)
-    return stored.environment | stock | {_ARGS: f"{shlex.join(stored.arguments)} {shell[_ARGS]}"}
+    words = f"{shlex.join(stored.arguments)} {shell.modal_args}"
+    return under(shell, stored.environment | {MODAL_ARGS: words}), stored.notes
 
 
 def _hub_id(name: str) -> str:
@@ -141,12 +138,12 @@ def _hub_id(name: str) -> str:
 
 def _vllm_args(text: str) -> list[str]:
     try:
-        words = shlex.split(text)
-    except ValueError as error:
-        raise GlmpatchError(f"GLMPATCH_MODAL_ARGS cannot be split into words: {error}.") from error
-    if fixed := next(filter(_FIXED_FLAGS.match, words), None):
+        flags = parse_flags(words := shlex.split(text), refuse_unknown=False)
+    except (ValueError, GlmpatchError) as error:
+        raise GlmpatchError(f"{MODAL_ARGS} cannot be read: {error}") from error
+    if fixed := [each.option for each in flags if each.dest in _FIXED]:
         raise GlmpatchError(
-            f"GLMPATCH_MODAL_ARGS cannot hold {fixed.partition('=')[0]}: the Modal app sets the "
-            f"model, the address and authentication, and ships no file but that of {_FILE}."
+            f"{MODAL_ARGS} cannot hold {fixed[0]}: the Modal app sets the model, the address and "
+            f"authentication, and ships no file but that of {MODAL_SETTINGS}."
         )
     return words

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from glmpatch.envs import Env
 from glmpatch.patching import builtin, receipts
 from glmpatch.patching.patcher import Patcher
 from glmpatch.patching.record import Patch
@@ -40,7 +41,8 @@ def checkouts_submission() -> str | None:
 def activate(patches: Sequence[Patch], hooks: Sequence[Patch] = ()) -> None:
     """`hooks` are applied like the built-in ones: as given, and with no entry in the status."""
     global _declared, _patcher, _python_path
-    chosen = selected(patches)
+    env = Env.read()
+    chosen = selected(patches, env)
     wanted = (*chosen, *builtin.hooks(), *hooks)
     _declared = patches
     if _patcher and _patcher.patches == wanted and _patcher.state != "failed":
@@ -51,6 +53,10 @@ def activate(patches: Sequence[Patch], hooks: Sequence[Patch] = ()) -> None:
     _python_path = before, os.environ["PYTHONPATH"]
     _patcher = Patcher(wanted, required=bool(chosen))
     _patcher.install()
+    if env.secrets:
+        from glmpatch.host.log_secrets import hide_in_log
+
+        hide_in_log(env.secrets)
 
 
 def deactivate() -> None:

@@ -157,7 +157,7 @@ class ServeArgs(_Sources):
             raise GlmpatchError(f"{nested[0]} must be an argument. It cannot be in a file.")
         given = [*stored, *(each for each in typed if each.name not in _FILES)]
         drafting = [each for each in given if each.option in SPECULATION_OPTIONS]
-        others = [each for each in given if each not in drafting]
+        others = [each for each in given if each.option not in SPECULATION_OPTIONS]
         if check:
             check_values([each for each in others if each.option != "--port"])
         return cls._of(

@@ -29,6 +29,7 @@ from glmpatch.serving.obstacles import switched_off
 
 # vLLM's clock starts only after its imports, and its own message says more than ours.
 _DEADLINE_MARGIN = 1.25
+_HIDDEN_BY_VLLM = ("api_key", "hf_token", "watermark_config")  # in its log
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -87,7 +88,9 @@ class ServeConfig:
 
     def environ(self) -> dict[str, str]:
         """The whole environment of vLLM, and of whatever prepares for it."""
-        return offline_environment(self.env.variables)
+        logged = words_of(each for each in self._flags if each.dest not in _HIDDEN_BY_VLLM)
+        hidden = "\n".join(secrets.known_secrets(logged, {}))
+        return offline_environment(self.env.variables) | ({envs.SECRETS: hidden} if hidden else {})
 
     def argv(self) -> list[str]:
         """The command to show, with its secrets masked."""

@@ -69,6 +69,11 @@ class _Fit:
         model = self._model
         if model.revision and not self.args.revision:
             self.args = self.args.changed(revision=model.revision)
+        if model.missing_pin:
+            self.notes.append(
+                f"{model.name} is cached at commit {model.revision}, and not at the tested "
+                f"{model.missing_pin}. It is served if its audit passes"
+            )
         if model.is_generated() and "load_format" not in self.args.given:
             self.args = self.args.changed(load_format=LOAD_FORMAT)
         if self.args.draft_tokens and not model.has_mtp():

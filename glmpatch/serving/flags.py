@@ -24,6 +24,7 @@ _TRANSLATED = (
 )
 _COUNTS = {"0": "no value", "1": "one value", "+": "one value or more", "?": "one value at most"}
 _FLAG = re.compile(r"(--?[A-Za-z][\w-]*)(\.[^=\s]*)?(?:=(.*))?", re.DOTALL)
+_NO_ARGUMENT = re.compile("[\0\ud800-\udc7f\udd00-\udfff]").search
 _DOTTED = re.compile(r"-.*\.", re.DOTALL).match
 
 
@@ -86,17 +87,17 @@ def parse_flags(words: Sequence[str], *, refuse_unknown: bool = True) -> list[Fl
 
 def combined(flags: Iterable[Flag]) -> list[Flag]:
     """A later flag replaces an earlier one of its option, but middleware and dotted keys add up."""
-    kept: list[Flag] = []
+    kept: dict[str, list[Flag]] = {}
     for each in flags:
-        same = [other for other in kept if other.option == each.option]
-        earlier = [other for other in same if not (other.is_removal or each.is_removal)]
-        dotted = {"." in other.name for other in (*earlier, each)}
-        if len(dotted) == 2:  # vLLM would drop the whole object, whichever came first.
-            each = flag(each.option, json.dumps(json_object([*earlier, each])))
-        elif dotted == {True} or each.option == "--middleware":
-            same = [other for other in same if other not in earlier]
-        kept = [*(other for other in kept if other not in same), each]
-    return kept
+        earlier = kept.pop(each.option, [])
+        if not earlier or each.is_removal or earlier[0].is_removal:
+            earlier = []
+        elif ("." in each.name) != ("." in earlier[0].name):
+            # vLLM would drop the whole object for the dotted keys, whichever came first.
+            earlier, each = [], flag(each.option, json.dumps(json_object([*earlier, each])))
+        adds_up = "." in each.name or each.option == "--middleware"
+        kept[each.option] = [*earlier, each] if adds_up else [each]
+    return [each for same in kept.values() for each in same]
 
 
 def only_value(given: Flag) -> str:
@@ -155,6 +156,8 @@ def check_values(flags: Sequence[Flag]) -> None:
         if found > 1 and any(map(_FLAG.fullmatch, each.values)):
             raise GlmpatchError(f"vLLM would take a value of {each.name} for a flag, by its dash")
         for value in each.values:
+            if _NO_ARGUMENT(value):
+                raise GlmpatchError(f"{each.name} has a character that no argument can hold")
             # These two stand for "not set" wherever vLLM allows that.
             if value not in ("", "None") and (wanted := _lacks(kind, value)):
                 # JSON may hold a key, as a connector's settings do.

@@ -53,9 +53,9 @@ def main(argv: Sequence[str]) -> int:
 def launch(words: Sequence[str], env: Env | None = None) -> int:
     if asked := [word for word in words if word == "-h" or word.startswith("--help")]:
         return _help(asked[0])
-    if stale := bundle.staleness():
-        say(f"warning: {stale}")
     args = ServeArgs.parse(words, env, check=_knows_vllm())
+    for line in bundle.warnings(args):
+        say(f"warning: {line}")
     is_dry_run = args.env.dry_run
     # What is free during a dry run says nothing about the start.
     gpus = [gpu._replace(free_bytes=None) if is_dry_run else gpu for gpu in visible_gpus()]

@@ -23,6 +23,7 @@ class Model:
     name: str
     folder: Path | None
     revision: str | None = None
+    missing_pin: str | None = None  # our revision, where the cache has only another
 
     def require_folder(self) -> Path:
         if self.folder is None:
@@ -133,8 +134,22 @@ def find_model(name: str | None, revision: str | None = None) -> Model:
         return Model(str(folder), folder)
     if folder.exists() or not is_hub_id(name):
         raise GlmpatchError(f"MODEL_PATH {name!r} is neither a folder nor a hub id")
-    revision = revision or pinned_revision(name)
-    return Model(name, _cached_snapshot(name, revision), revision)
+    wanted = revision or pinned_revision(name)
+    model = Model(name, _cached_snapshot(name, wanted), wanted)
+    if not revision and not model.is_downloaded() and (other := _any_snapshot(name)):
+        return Model(name, other, other.name, wanted)
+    return model
+
+
+def _any_snapshot(hub_id: str) -> Path | None:
+    """Of those with weights in the cache: the one of `main`, or else the newest."""
+    from huggingface_hub import constants
+
+    main = _cached_snapshot(hub_id, None)
+    home = Path(constants.HF_HUB_CACHE, f"models--{hub_id.replace('/', '--')}", "snapshots")
+    found = (config.parent for config in home.glob(f"*/{files.CONFIG}"))
+    whole = [folder for folder in found if any(folder.glob("*.safetensors"))]
+    return max(whole, key=lambda folder: (folder == main, folder.stat().st_mtime), default=None)
 
 
 def _cached_snapshot(hub_id: str, revision: str | None) -> Path | None:

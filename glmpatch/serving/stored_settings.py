@@ -34,6 +34,7 @@ def read(paths: Sequence[str], shell: Env, *, check: bool) -> tuple[list[Flag], 
 
         stored = SettingsFile.load(path)
         flags += parse_flags(stored.arguments, refuse_unknown=check)
+        notes += stored.notes
         own = stored.environment
         if path is baked:
             own = {name: own[name] for name in own if not shell.variables.get(name)}

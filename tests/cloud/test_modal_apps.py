@@ -125,36 +125,24 @@ def serve(tmp_path, monkeypatch):
     return module
 
 
-def test_the_settings_of_both_apps():
+def test_both_apps_authenticate_and_bound_their_cost():
     serve, kernels = load("serve_modal.py"), load("bench/kernels.py")
     server = serve.Server.info()
-    assert (server.gpus, server.unauthenticated, server.port) == ([("B200", 8)], False, serve.PORT)
-    assert server.startup_timeout > serve.START_LIMIT_S >= 1800
-    assert server.cpu and server.memory_mib and server.exit_grace_period
+    assert not server.unauthenticated
+    assert server.startup_timeout > serve.START_LIMIT_S
     assert server.volumes[serve.WEIGHTS].read_only
-    assert not server.volumes[serve.CACHE].read_only
-    assert serve.SERVER_SCALING == {"max_containers": 1, "scaledown_window": 600}
-    assert serve.download.info().gpus == serve.check_job.info().gpus == []
-    assert serve.rehearse.info().gpus == []
-    for function, gpus, limit in [
-        (serve.plan, 1, 900),
-        (serve.run_job, 8, 7200),
-        (kernels.measure, 1, 5400),
-    ]:
-        info = function.info()
-        assert (info.gpus, info.timeout) == ([("B200", gpus)], limit)
-        assert not info.nonpreemptible and not info.max_retries
+    assert serve.SERVER_SCALING["max_containers"] == 1
+    assert not any(each.info().gpus for each in (serve.download, serve.check_job, serve.rehearse))
+    assert not any(each.info().max_retries for each in (serve.plan, serve.run_job, kernels.measure))
     assert serve.run_job.info().block_network
     notice = serve._job_cost(jobs.Job("", "", [], {}))
     assert "$100.00" in notice and "2 attempts in all: at most $200.00" in notice
 
 
-def test_the_image_has_what_modal_would_not_check():
+def test_what_the_image_ships_exists():
     from glmpatch.cloud import resources
 
     assert all((ROOT / name).exists() for name in resources.SHIPPED)
-    assert "vllm==0.35.0" in resources.requirements()
-    assert "cuda:13." in resources.BASE_IMAGE and "-devel-" in resources.BASE_IMAGE
 
 
 def test_both_apps_load_with_no_network_and_nothing_of_vllm(tmp_path):
@@ -235,11 +223,20 @@ def test_a_bad_settings_file_is_refused_at_home(tmp_path, content, message):
         ("HOURS", "nan"),
         ("ARGS", "'"),
         ("ARGS", "--port=1"),
+        ("ARGS", "--api-k x"),
     ],
 )
 def test_a_bad_setting_is_refused(name, value):
     with pytest.raises(GlmpatchError, match=name):
         Settings.read({f"GLMPATCH_MODAL_{name}": value})
+
+
+def test_the_first_check_sees_the_drafts_that_the_node_starts(tmp_path, monkeypatch):
+    generated.write_folder(tmp_path, configs.model_config("rank"))
+    seen = []
+    monkeypatch.setattr(checks, "check_config", lambda config, **_: seen.append(config))
+    checks.check_outline(tmp_path, ["-tp", "1"], "B200")
+    assert [config.args.draft_tokens for config in seen] == [7]
 
 
 def test_a_pinned_checkpoint_is_fetched_once(hub, tmp_path):

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 
 import pytest
@@ -107,6 +108,28 @@ def test_a_settings_file_lies_between_the_defaults_and_a_config(build, tmp_path)
     assert speculation(build(*words, "--spec-tokens", "2")) == MTP | {"num_speculative_tokens": 2}
 
 
+def test_any_default_can_be_left_out(build):
+    config = build("--no-reasoning-parser", "--no-tool-call-parser")
+    assert not [word for word in config.argv() if "parser" in word or "tool" in word]
+
+
+@pytest.mark.parametrize(
+    "words", [['-cc={"a": 1, "b": 1}', "-cc.b=2k"], ["-cc.a=1", "-cc.b=1", '-cc={"b": 2000}']]
+)
+def test_dotted_keys_and_a_whole_object_add_up(build, words):
+    assert json.loads(value(build(*words), "--compilation-config")) == {"a": 1, "b": 2000}
+
+
+def test_resolving_again_leaves_the_first_value_and_this_process_as_they_were(tmp_path):
+    before = dict(os.environ)
+    config = resolved(write_model(tmp_path), GLMPATCH_REQUIRE="moe")
+    fewer, stock = config.without(["draft_length"]), config.stock()
+    assert [each.args.draft_tokens for each in (config, fewer, stock)] == [7, 3, 3]
+    assert set(config.patches) - set(fewer.patches) == {"draft_length"}
+    assert (stock.patches, stock.environ()["GLMPATCH"]) == ((), "off")
+    assert os.environ == before
+
+
 def test_hub_ids_are_pinned_and_read_from_the_cache(build, tmp_path, monkeypatch):
     hub_id = "nvidia/GLM-5.2-NVFP4"
     revision = pinned_revision(hub_id)
@@ -168,6 +191,7 @@ def test_headless_needs_no_port(build):
         (["-sc", "[" * 5000], {}, "nested too deeply"),
         (["--settings", "absent.json"], {}, "settings file absent.json is missing"),
         (["--enable-mtp", "5"], {}, "--spec-tokens"),
+        (["--chat-template", "a\0"], {}, "no argument can hold"),
         (["--uds", "x"], {}, "--uds is not supported"),
         (["--config", "absent.yaml"], {}, "cannot read absent.yaml"),
         ([], {"PORT": ""}, "PORT is not set"),

@@ -1,6 +1,7 @@
 import ast
 import contextlib
 import importlib.util
+import json
 import os
 import re
 import shutil
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from glmpatch.checkpoint import configs
+from glmpatch.checkpoint.presets import pinned_revision
 from glmpatch.checkpoint.synth import write_checkpoint
 from glmpatch.cli import main
 from glmpatch.errors import GlmpatchError
@@ -20,7 +22,7 @@ from glmpatch.serving.doctor.flashinfer import check_flashinfer
 from glmpatch.serving.doctor.libraries import check_libraries
 from glmpatch.serving.memory import check_fit, plan_memory
 from support.checkpoints import EXPERT, edit_tensor, set_config
-from support.configuring import resolved
+from support.configuring import resolved, value
 
 GIB = 2**30
 H100 = Gpu("H100", 9, int(79.2 * GIB))
@@ -170,6 +172,52 @@ def test_checks_are_skipped_only_for_keys_that_matter(launch, folder, capsys, wo
     with contextlib.nullcontext() if softened else pytest.raises(GlmpatchError, match="up_proj"):
         launch(H100, f"{SHORT} {words}")
     assert (f"because of {matters}" if matters else "memory: ") in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"indexer_types": None, "index_topk_pattern": "FSFSSSF"}, "other tensors"),
+        ({"indexer_types": None, "index_topk_freq": 2}, "other tensors"),
+        ({"indexer_types": ["full"] * 7}, "other tensors"),
+        ({"num_hidden_layers": 4}, "other tensors"),
+        ({"n_routed_experts": None}, "other tensors"),
+        ({"index_topk_freq": 2}, "index_topk_freq in --hf-overrides has no effect"),
+        ({"index_topk_pattern": "FSFSSSF"}, "no effect beside indexer_types"),
+        ({"num_nextn_predict_layers": 0}, "use --no-enable-mtp"),
+        ({"indexer_types": None, "index_topk_pattern": "FFFSSSF"}, None),
+        ({"use_index_cache": True, "index_topk_freq": 4}, None),
+    ],
+)
+def test_an_override_loads_and_takes_effect_or_is_refused(launch, overrides, message):
+    words = f"{SHORT} --hf-overrides {json.dumps(overrides, separators=(',', ':'))}"
+    with pytest.raises(GlmpatchError, match=message) if message else contextlib.nullcontext():
+        launch(H100, words)
+    if message == "other tensors":
+        launch(H100, f"{words} --load-format dummy")
+
+
+def test_a_missing_certificate_is_found_before_the_load(launch):
+    with pytest.raises(GlmpatchError, match=r"absent\.pem cannot be read"):
+        launch(H100, f"{SHORT} --ssl-certfile absent.pem")
+
+
+def test_another_commit_than_the_pin_is_served_if_its_audit_passes(folder, tmp_path, monkeypatch):
+    hub_id, commit = "nvidia/GLM-5.2-NVFP4", "ab" * 20
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    snapshots = tmp_path / "models--nvidia--GLM-5.2-NVFP4/snapshots"
+    cached = shutil.copytree(folder, snapshots / commit)
+    config = resolved(hub_id, SHORT)
+    assert (config.argv()[2], value(config, "--revision")) == (hub_id, commit)
+    assert f"cached at commit {commit}, and not at the tested" in config.notes[0]
+    check_config(config)
+    assert resolved(hub_id, f"{SHORT} --revision v2").model.folder is None
+
+    set_config(cached, model_type="llama")
+    with pytest.raises(GlmpatchError, match="model_type 'llama'"):
+        check_config(resolved(hub_id, SHORT))
+    pinned = shutil.copytree(folder, snapshots / pinned_revision(hub_id))
+    assert resolved(hub_id, SHORT).model.folder == pinned
 
 
 def test_stale_flashinfer_binaries_are_named(binaries):

@@ -39,6 +39,22 @@ def test_missing_settings_are_named(model):
     assert "DRY_RUN must be" in refusal(launch(PORT=80, MODEL_PATH=model, DRY_RUN="perhaps"))
 
 
+def test_a_python_that_is_too_old_is_named_and_vllms_own_is_preferred(model, tmp_path):
+    (folder := tmp_path / "bin").mkdir()
+    old = "import sys; sys.version_info = (3, 10, 14); exec(sys.argv[-1])"
+    scripts = {
+        "python3": f'#!/bin/sh\nexec "{sys.executable}" -c "{old}" "$@"',
+        "vllm": "#!/bin/sh",
+    }
+    for name, text in scripts.items():
+        (folder / name).write_text(text)
+        (folder / name).chmod(0o755)
+    variables = {"DRY_RUN": 1, "PORT": 80, "MODEL_PATH": model, "PATH": f"{folder}:/usr/bin:/bin"}
+    assert "Python 3.11 or later" in refusal(launch(**variables))
+    (folder / "vllm").write_text(f"#!{sys.executable}\n")
+    assert printed_json(launch(**variables))[0] == "vllm"
+
+
 def test_help_needs_neither_a_gpu_nor_a_model():
     result = launch("--help", CUDA_VISIBLE_DEVICES="")
     assert (result.returncode, result.stderr) == (0, "")

@@ -19,7 +19,7 @@ def install(folder):
     run = f'PYTHONPATH="{_ROOT / "tests"}:$PYTHONPATH" exec "{sys.executable}" -m {__name__}'
     # launch_server.sh runs the launcher with the python3 that lies beside vllm.
     for name, role in (("vllm", "serve"), ("python3", "launch")):
-        (folder / name).write_text(f'#!/bin/sh\n{run} {role} "$@"\n')
+        (folder / name).write_text(f'#!/bin/sh\n[ "$1" != -IS ] || exit 0\n{run} {role} "$@"\n')
         (folder / name).chmod(0o755)
     # Bash reads BASH_ENV when it starts, so this comes before whatever PATH a caller has set.
     (folder / "path.sh").write_text(f'PATH="{folder}:$PATH"\n')

@@ -10,13 +10,12 @@ from glmpatch.checkpoint.findings import Finding, Use
 from glmpatch.errors import GlmpatchError
 from glmpatch.host.gpus import HOPPER, Gpu
 from glmpatch.serving import memory
-from glmpatch.serving.arguments import ServeArgs
 from glmpatch.serving.config import ServeConfig
 from glmpatch.serving.doctor import machine
 from glmpatch.serving.doctor.flashinfer import check_flashinfer
 from glmpatch.serving.doctor.hub import audit_outline
 from glmpatch.serving.doctor.libraries import check_libraries
-from glmpatch.serving.overrides import reshaping_keys
+from glmpatch.serving.overrides import check_overrides, reshaping_keys
 
 # The load formats that read the folder's safetensors files.
 _FROM_FILES = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer")
@@ -62,10 +61,17 @@ def examine_model(
     audit = audit or audit_checkpoint(config.model.require_folder())
     if 0 < len(gpus) < len(config.ranks):
         yield Finding(True, _too_few_gpus(config))
-    yield from _audit_findings(audit, gpus, args)
+    yield from _audit_findings(audit, config)
     yield from machine.check_shared_memory(args)
+    yield from machine.check_tls_files(args)
     if audit.config is None:
         return
+    # Where the audit fails, an override may be what mends the config.
+    is_stored = args.load_format in _FROM_FILES and audit.is_fit and not args.hf_config_path
+    yield from check_overrides(audit.config, args, is_stored=is_stored)
+    if is_stored and audit.has_mtp and not config.model_config.get("num_nextn_predict_layers"):
+        message = "Without num_nextn_predict_layers, vLLM stops at the MTP layer's tensors."
+        yield Finding(True, f"{message} To serve with no drafts, use --no-enable-mtp.")
     if args.draft_tokens and not audit.has_mtp:
         yield Finding(True, "MTP is switched on, but the checkpoint has no MTP layer.")
     heads, ranks = audit.config["num_attention_heads"], args.tensor_parallel_size
@@ -90,9 +96,9 @@ def _too_few_gpus(config: ServeConfig) -> str:
     return f"The node needs {len(config.ranks)} GPUs and has {len(config.gpus)}."
 
 
-def _audit_findings(audit: Audit, gpus: Sequence[Gpu], args: ServeArgs) -> Iterator[Finding]:
+def _audit_findings(audit: Audit, config: ServeConfig) -> Iterator[Finding]:
     """An error becomes a warning where this server would not meet the fault."""
-    uses = set()
+    args, gpus, uses = config.args, config.gpus, set()
     if args.draft_tokens:
         uses.add(Use.MTP)
     if not gpus or gpus[0].generation != HOPPER:
@@ -103,6 +109,8 @@ def _audit_findings(audit: Audit, gpus: Sequence[Gpu], args: ServeArgs) -> Itera
     reshaped = args.hf_config_path or (
         audit.config is not None and reshaping_keys(audit.config, args)
     )
-    applies = as_stored and not audit.is_foreign and not reshaped
+    # Another model is left to vLLM, but not under the name of one that we have pinned.
+    is_foreign = audit.is_foreign and not config.model.missing_pin
+    applies = as_stored and not is_foreign and not reshaped
     for finding in audit.findings:
         yield finding if applies and finding.only_with <= uses else replace(finding, is_error=False)

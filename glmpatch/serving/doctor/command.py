@@ -79,8 +79,7 @@ def _examine(args: argparse.Namespace, asked: ServeArgs) -> Iterator[Finding | s
     else:
         yield Finding(True, "CUDA shows no GPU. To check for another machine, use --assume.")
     yield from examine_machine(gpus, assumed=bool(args.assume))
-    if stale := bundle.staleness():
-        yield Finding(False, stale)
+    yield from (Finding(False, line) for line in bundle.warnings(asked))
     if asked.model:
         yield from _examine_start(asked, gpus, args.conversation)
     else:

@@ -1,5 +1,6 @@
 """The GPUs and the driver, inspected without importing torch or vLLM."""
 
+import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
@@ -7,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from glmpatch.checkpoint.findings import Finding
+from glmpatch.errors import printable
 from glmpatch.host.gpus import ASSUMABLE, BLACKWELL, HOPPER, NODE_GPUS, Gpu, visible_gpus
 from glmpatch.serving.arguments import ServeArgs
 
@@ -34,6 +36,13 @@ def check_shared_memory(args: ServeArgs) -> Iterator[Finding]:
         if asked > free:
             message = f"--kv-offloading-size asks for {asked:g} GiB, and /dev/shm has {free:.1f}."
             yield Finding(False, message)
+
+
+def check_tls_files(args: ServeArgs) -> Iterator[Finding]:
+    """vLLM opens them last of all."""
+    for path in (args.ssl_certfile, args.ssl_keyfile, args.ssl_ca_certs):
+        if path and not os.access(path, os.R_OK):
+            yield Finding(True, f"The TLS file {printable(path, 100)} cannot be read.")
 
 
 def _torch_cuda_major() -> int | None:
