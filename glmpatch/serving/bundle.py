@@ -12,7 +12,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from glmpatch.checkpoint.presets import PRESETS
 from glmpatch.envs import Env
 from glmpatch.errors import GlmpatchError, printable
 from glmpatch.host import secrets
@@ -33,6 +32,7 @@ _LAUNCHER_FILES = ("launch_server.sh", "sitecustomize.py", "serve.yaml")
 _LEFT_OUT = {"__pycache__", "submission"}
 _SHIPPED = Path("glmpatch/plan/shipped")
 _PATH = re.compile(r"(file://|~|\.{0,2})/.*|\S+\.(py|jinja|json|ya?ml|pem|crt|key)")
+_STAND_IN = "nvidia/GLM-5.2-NVFP4"  # for the node's checkpoint, to check settings against
 # Their values may look like paths, but name no file.
 _NO_FILES = ("root_path", "disable_access_log_for_endpoints", "served_model_name")
 
@@ -103,7 +103,7 @@ def _to_bake(words: Sequence[str], *, keep_paths: bool) -> "SettingsFile":
         raise GlmpatchError(
             f"{paths[0]}, which is not copied. If the node has it at that path, add --keep-paths."
         )
-    config = resolve(args.changed(model=PRESETS[0].hub_id))
+    config = resolve(args.changed(model=_STAND_IN))
     for line in (*args.notes, *obstacle_lines(config.obstacles)):
         print(line)
     for line in paths:

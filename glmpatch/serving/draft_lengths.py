@@ -15,8 +15,8 @@ from glmpatch.serving.speculation import COUNT
 _NAME = "draft_length"
 # Others may rest on the count, as synthetic rates do, or take memory for each draft.
 _INDIFFERENT_KEYS = {"method", "moe_backend", COUNT}
-# The other patches' graphs take up to 0.6%, and the cache stays within 3% of stock's.
-_MOST_OF_THE_CACHE = 0.024
+# The other patches' graphs take up to 0.6%, and the cache stays within 2% of stock's.
+_MAX_CACHE_SHARE = 0.014
 
 
 def with_draft_lengths(
@@ -50,7 +50,7 @@ def _memory_obstacle(fixed: ServeArgs, varied: ServeArgs, model: Model, gpu: Gpu
         return None if gpu.generation == BLACKWELL else "only vLLM can tell what more would cost"
     context = before.context or before.largest_context()
     had, left = before.cache_tokens(context), after.cache_tokens(context)
-    if left < (1 - _MOST_OF_THE_CACHE) * had or (before.context and left < context <= had):
+    if left < (1 - _MAX_CACHE_SHARE) * had or (before.context and left < context <= had):
         return (
             f"longer ones would leave {left:,} of {had:,} tokens of KV cache. "
             "A smaller --max-num-seqs or --max-model-len makes them cheaper"
