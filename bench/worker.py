@@ -26,6 +26,10 @@ class BenchmarkWorker(Worker):
     def start_up_costs(self) -> dict[str, float]:
         return {name: round(value, 2) for name, value in self._costs.items()}
 
+    def kv_tokens(self) -> int:
+        cache = self.model_runner.kv_cache_config
+        return cache.num_blocks * cache.kv_cache_groups[0].block_size
+
     def free_and_total_bytes(self) -> list[int]:
         return list(torch.cuda.mem_get_info())
 
