@@ -5,6 +5,7 @@ from __future__ import annotations
 from glmpatch.errors import GlmpatchError
 from glmpatch.metrics import hooks as _metrics_hooks
 from glmpatch.patches import PATCHES as _PATCHES
+from glmpatch.patches.api_key import API_KEY as _API_KEY
 from glmpatch.patching import activation as _activation
 
 TYPE_CHECKING = False  # Here and in patching/, importing typing would slow every start.
@@ -20,7 +21,7 @@ def activate() -> None:
 
     It works before or after `import vllm`, and a second call is harmless. Build the model after it.
     """
-    _activation.activate(_PATCHES, _metrics_hooks())
+    _activation.activate(_PATCHES, (_API_KEY, *_metrics_hooks()))
 
 
 def deactivate() -> None:
