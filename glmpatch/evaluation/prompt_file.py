@@ -2,15 +2,15 @@
 
 import csv
 import io
+import itertools
 import json
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from charset_normalizer import from_bytes
-
-from glmpatch.errors import GlmpatchError
+from glmpatch.errors import GlmpatchError, printable
 from glmpatch.evaluation.prompt_layouts import (
     LayoutError,
     Prompt,
@@ -21,16 +21,11 @@ from glmpatch.evaluation.prompt_layouts import (
 
 # Three times the ShareGPT file that benchmarks use.
 MAX_BYTES = 2 * 10**9
-# Only with ASCII in the list does the library settle for sound UTF-8 before it weighs the others.
-_ENCODINGS = [
-    *("utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"),
-    *("ascii", "cp1252", "gb18030"),
-]
+_MAX_NOTICES = 10
 _JSON_SUFFIXES, _TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 # An object, an array of them, or an array of strings that no text follows.
 _LIKE_JSON = re.compile(r'(\s*\[)*\s*\{\s*"|\s*\[\s*\n\s*"|\s*\[\s*".*"\s*\]\s*\Z')
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
-_PADDING = re.compile(r"(?<=[^\x00-\x1f])\x00+$", re.MULTILINE)  # as in fixed-width exports
 
 _Records = Iterator[tuple[str, object]]
 """Each with its place in the file."""
@@ -46,32 +41,21 @@ def read_requests(path: Path) -> list[Prompt]:
     else:
         lines = (line.strip("\ufeff").rstrip() for line in text.split("\n"))
         records = ((f"line {number}", line) for number, line in enumerate(lines, 1) if line)
-    found, unread = [], []
+    prompts, left_out = [], defaultdict(list)
     for where, record in records:
         try:
-            prompt, unread_length = prompt_of(record)
+            prompt, losses = prompt_of(record)
         except LayoutError as error:
             raise GlmpatchError(f"{path}, {where}: {error}") from error
-        found.append(prompt)
-        if unread_length:
-            unread.append(f"{where}: {unread_length}")
-    prompts = [prompt for prompt in found if prompt]
+        prompts += [prompt] if prompt else []
+        for loss in losses:
+            left_out[loss].append(where)
     if not prompts:
         raise GlmpatchError(f"{path} holds no prompts.")
-    if skipped := len(found) - len(prompts):
-        print(f"{path}: left out {skipped:,} chats in which no user speaks.", file=sys.stderr)
-    if unread:
-        print(
-            f"{path}: ignored {len(unread):,} output lengths that are not plain counts, "
-            f"first at {unread[0]}.",
-            file=sys.stderr,
-        )
+    for loss, (first, *later) in itertools.islice(left_out.items(), _MAX_NOTICES):
+        more = f" and {len(later):,} more" if later else ""
+        print(f"{path}, {first}{more}: left out {loss}.", file=sys.stderr)
     return prompts
-
-
-def read_prompts(path: Path) -> list[str]:
-    """The text of each prompt in `path`. A chat's is that of its messages, joined."""
-    return [prompt.text for prompt in read_requests(path)]
 
 
 def _read_text(path: Path) -> str:
@@ -80,23 +64,19 @@ def _read_text(path: Path) -> str:
             # A pipe has no size, so the read is bounded too.
             if path.stat().st_size > MAX_BYTES or len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
                 raise GlmpatchError(f"{path} is over {MAX_BYTES / 1e9:g} GB. Give a sample of it.")
+        text = data.decode(json.detect_encoding(data))
     except OSError as error:
         raise GlmpatchError(f"Cannot read the prompts in {path}: {error.strerror}.") from error
-    # Not preemptive, since a "charset=" in a prompt says nothing of the file.
-    found = from_bytes(data, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
-    if found is None:
-        raise GlmpatchError(f"{path} is not a text file, or is damaged. Save it as UTF-8 text.")
-    if found.encoding not in ("ascii", "utf_8") and not found.bom:
-        name = found.encoding.upper().replace("_", "-").replace("CP", "Windows-")
-        remedy = "If that is wrong, save it as UTF-8 with a byte order mark."
-        print(f"Reading {path} as {name}. {remedy}", file=sys.stderr)
-    text = re.sub(r"\r+\n|\r", "\n", str(found).lstrip("\ufeff").rstrip("\x1a"))
-    if "\0" in text and "\0" in (text := _PADDING.sub("", text)):
-        line = text.count("\n", 0, text.index("\0")) + 1
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise GlmpatchError(
-            f"{path} is not a text file: line {line} holds a NUL. Save it as UTF-8 text."
-        )
-    return text
+            f"{path}, line {line}: this is not {error.encoding.upper()}, so the file is damaged or "
+            'in another encoding. Save it as UTF-8 (in Excel, as "CSV UTF-8").'
+        ) from error
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise GlmpatchError(f"{path} is no text file: line {line} holds a NUL. Save it as UTF-8.")
+    return re.sub(r"\r+\n|\r", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
 
 
 def _json_records(text: str, path: Path) -> _Records:
@@ -123,15 +103,13 @@ def _table_records(text: str, path: Path) -> _Records:
     try:
         headers = {each: next(csv.reader([first], delimiter=each), []) for each in ",;\t"}
         named = [each for each, header in headers.items() if names_a_prompt(header)]
-        separator = max(named or headers, key=lambda each: len(headers[each]))
-        header = headers[separator]
+        if not named:
+            raise csv.Error(f'no column is named "prompt" in its header, {printable(first, 60)}')
+        separator = max(named, key=lambda each: len(headers[each]))
         rows = csv.reader(
             io.StringIO(text), delimiter=separator, strict=True, skipinitialspace=True
         )
-        if not named and len(header) == 1 and " " in first.strip():
-            header = ["prompt"]  # One column that starts with a sentence has no header.
-        else:
-            next(rows, None)
+        header = next(rows)
         for row in rows:
             if any(cell.strip() for cell in row[len(header) :]):
                 raise csv.Error(f"line {rows.line_num} has more cells than the first: quote them")

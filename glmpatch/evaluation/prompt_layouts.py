@@ -22,6 +22,8 @@ _TOOLS = ("tools", "functions", "function")
 _LENGTHS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "output_tokens")
 # What evaluation sets keep beside a task, and send with it.
 _MATERIAL = ("context", "input", "choices", "options")
+# What a record says about the answer is not for the model.
+_ANSWERS = ("output", "answer", "answers", "response", "completion", "solution", "reference")
 _REQUESTS = (*_CHATS, *_WHOLE_PROMPTS, *_TASKS)
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -29,8 +31,6 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "function_response"), "tool"),
 }
-# As spreadsheets write them. "64.000" could also be 64, so it is not read.
-_THOUSANDS = re.compile(r"(?!\d+\.000$)\d{1,3}([,.'\s]\d{3})+")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -67,34 +67,45 @@ def records_in(value: object) -> list[Any]:
     return value if isinstance(value, list) and not _is_chat(value) else [value]
 
 
-def prompt_of(record: object) -> tuple[Prompt | None, str | None]:
-    """The prompt, and the output length as it is written if that is no count of tokens.
+def prompt_of(record: object) -> tuple[Prompt | None, list[str]]:
+    """The prompt, and what the record holds that it leaves out.
 
     The prompt is None for a chat in which no user speaks, as scraped sets have.
     """
     try:
         fields = _fields(record)
-        length = _first(fields, _LENGTHS)
-        count = 0 if length is None else _count(length)
-        prompt = _prompt(fields, count or None)
+        prompt = _prompt(fields, _max_tokens(fields))
     except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
         raise LayoutError(
             f"a message or a tool is malformed ({printable(repr(error))})."
         ) from error
-    if prompt and _SURROGATE.search(json.dumps(prompt.chat(), ensure_ascii=False)):
+    if prompt is None:
+        return None, ["a chat in which no user speaks"]
+    if _SURROGATE.search(json.dumps(prompt.chat(), ensure_ascii=False)):
         raise LayoutError("the prompt holds half of a surrogate pair.")
-    return prompt, printable(length) if count is None else None
+    return prompt, [
+        f'the text under "{printable(key)}"'
+        for key, value in fields.items()
+        if key not in (_request_key(fields), *_TOOLS, *_ANSWERS)
+        and any(" " in text and text not in prompt.text for text in _strings(value))
+    ]
 
 
-def _count(value: object) -> int | None:
-    """0 for the values by which logs say "no limit": 0 and -1."""
-    text = str(value).strip()
-    if _THOUSANDS.fullmatch(text):
-        return int(re.sub(r"\D", "", text))
+def _strings(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value.strip()
+    elif isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)
+
+
+def _max_tokens(fields: Json) -> int | None:
+    """Logs say "no limit" with 0 or -1."""
+    length = str(_first(fields, _LENGTHS) or "").strip() or "0"
     with contextlib.suppress(ValueError):
-        if not text.endswith(".000") and float(text).is_integer():
-            return max(int(float(text)), 0)
-    return None
+        if float(length).is_integer() and not length.endswith(".000"):  # That may mark thousands.
+            return max(int(float(length)), 0) or None
+    raise LayoutError(f"write the output length in digits alone, not as {printable(length)}.")
 
 
 def _fields(record: object) -> Json:
@@ -106,26 +117,32 @@ def _fields(record: object) -> Json:
     return fields
 
 
-def _prompt(fields: Json, max_tokens: int | None) -> Prompt | None:
+def _request_key(fields: Json) -> str:
     if not (keys := [key for key in _REQUESTS if key in fields]):
         raise LayoutError(
             f"expected a string, or one of the keys {', '.join(_REQUESTS)}. "
             f"The keys here are: {printable(', '.join(fields)) or 'none'}."
         )
-    key = next((key for key in keys if fields[key]), keys[0])
+    return next((key for key in keys if fields[key]), keys[0])
+
+
+def _prompt(fields: Json, max_tokens: int | None) -> Prompt | None:
+    key = _request_key(fields)
     value = _parsed(fields[key]) if key in _CHATS else fields[key]
     if key in _TASKS and isinstance(value, list) and value and not _is_chat(value):
         value = value[0]  # Later turns would need the answers to earlier ones.
     system, tools = _first(fields, _SYSTEM), _parsed(_first(fields, _TOOLS))
+    history = _history(_parsed(fields.get("history")))
     if key not in _CHATS and not _is_chat(value):
         if not isinstance(value, str) or not value.strip():
             raise LayoutError(f'expected a string, not empty, or a list of messages as "{key}".')
-        if key in _TASKS:
-            material = (fields.get(name) for name in _MATERIAL if name != key)
-            value = "\n\n".join([value, *(_lines(each) for each in material if each)])
-        if not (system or tools):
+        material = [fields[name] for name in _MATERIAL if name != key and fields.get(name)]
+        if key in _WHOLE_PROMPTS:  # It may hold them already, and a log's are no text.
+            material = [each for each in material if isinstance(each, str) and each not in value]
+        value = "\n\n".join([value, *map(_lines, material)])
+        if not (system or tools or history):
             return Prompt(value, max_tokens=max_tokens)
-        value = [{"role": "user", "content": value}]
+        value = [*history, {"role": "user", "content": value}]
     if not isinstance(value, list):
         raise LayoutError(f'expected a list of messages as "{key}".')
     messages = _messages([{"role": "system", "content": system}, *value] if system else value)
@@ -136,6 +153,14 @@ def _prompt(fields: Json, max_tokens: int | None) -> Prompt | None:
     text = "\n\n".join(each["content"] for each in messages if each["content"])
     tools = [tools] if isinstance(tools, dict) else tools
     return Prompt(text, messages, [_tool(each) for each in tools or ()] or None, max_tokens)
+
+
+def _history(turns: Any) -> list[Json]:
+    """Alpaca's earlier turns are pairs of a question and its answer."""
+    if not isinstance(turns, list):
+        return []
+    pairs = (zip(("user", "assistant"), each, strict=True) for each in turns if type(each) is list)
+    return [{"role": role, "content": text} for pair in pairs for role, text in pair]
 
 
 def _is_chat(value: object) -> bool:

@@ -1,11 +1,9 @@
 import json
-from pathlib import Path
 
 import pytest
 
 from glmpatch.errors import GlmpatchError
-from glmpatch.evaluation import prompt_file
-from glmpatch.evaluation.prompt_file import MAX_BYTES, read_prompts, read_requests
+from glmpatch.evaluation.prompt_file import MAX_BYTES, read_requests
 
 PROMPTS = ["Café, “quoted”", "渡船 \u2028 goes on", "  indented {x}"]
 FORMS = {
@@ -18,6 +16,10 @@ FORMS = {
 }
 
 
+def read_prompts(path):
+    return [prompt.text for prompt in read_requests(path)]
+
+
 @pytest.mark.parametrize("name", FORMS)
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
@@ -25,28 +27,6 @@ def test_every_way_of_saving_gives_the_same_prompts(tmp_path, name, newline, enc
     path = tmp_path / name
     path.write_bytes(FORMS[name].replace("\n", newline).encode(encoding))
     assert read_prompts(path) == PROMPTS
-
-
-@pytest.mark.parametrize("padding", range(1, 5))
-def test_padding_with_nul_is_not_taken_for_utf_16(tmp_path, padding):
-    path = tmp_path / "p.txt"
-    path.write_bytes(FORMS["p.txt"].replace("\n", "\0" * padding + "\n", 1).encode())
-    assert read_prompts(path) == PROMPTS
-
-
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("text", ["Hello", "Привет, мир\n", "你好\n世界\n"])
-def test_short_utf_16_needs_no_mark(tmp_path, text, encoding):
-    path = tmp_path / "p.txt"
-    path.write_bytes(text.encode(encoding))
-    assert read_prompts(path) == text.splitlines()
-
-
-def test_windows_1252_is_read_and_announced(tmp_path, capsys):
-    path = tmp_path / "p.txt"
-    path.write_bytes(PROMPTS[0].encode("cp1252"))
-    assert read_prompts(path) == PROMPTS[:1]
-    assert "Windows-1252" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -60,7 +40,7 @@ def test_windows_1252_is_read_and_announced(tmp_path, capsys):
         (b'{"messages": ["a"]}', "malformed"),
         (b'[{"role": "user", "content": [{"type": "image_url"}]}]', "only text"),
         (b'{"prompt": "\\ud800"}', "surrogate"),
-        (b"PK\x03\x04\0\0\0\0", "not a text file"),
+        (b"PK\x03\x04\0\0\0\0", "no text file"),
         (b'"one prompt"\n"and a\0 next"', "line 2 holds a NUL"),
     ],
 )
@@ -80,14 +60,11 @@ def written(tmp_path, content, name="p.txt"):
     return path
 
 
-def test_gbk_is_read(tmp_path):
-    assert read_prompts(written(tmp_path, CHINESE.encode("gbk"))) == [CHINESE]
-
-
-@pytest.mark.parametrize("damage", [b"caf\xe9\n", CHINESE.encode()[:-1]])
-def test_damaged_utf_8_is_not_read_as_something_else(tmp_path, damage):
-    with pytest.raises(GlmpatchError, match="damaged"):
-        read_prompts(written(tmp_path, f"{CHINESE}\n".encode() + damage))
+@pytest.mark.parametrize("other", [b"caf\xe9\n", CHINESE.encode()[:-1], CHINESE.encode("gbk")])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_what_is_not_utf_8_is_refused_with_its_line(tmp_path, encoding, other):
+    with pytest.raises(GlmpatchError, match="line 6: this is not UTF-8"):
+        read_prompts(written(tmp_path, (f"{CHINESE}\n" * 5).encode(encoding) + other))
 
 
 @pytest.mark.parametrize(
@@ -96,6 +73,8 @@ def test_damaged_utf_8_is_not_read_as_something_else(tmp_path, damage):
         "Hi",
         '<meta charset="gb18030"> 你好 é',
         "é",
+        "½ Größe?",
+        "Explain ∑∫√∞≠≤",
         "🍐🚢 → ✓✓ ±½ °°",
         "x = {a: [1, 2]} || ~$#@! \x1b[0m ñ",
         "混ぜたText и ещё ΑΒΓ עברית",
@@ -106,21 +85,12 @@ def test_odd_but_sound_utf_8_stays_as_it_is(tmp_path, line):
     assert read_prompts(written(tmp_path, line + "\n")) == [line]
 
 
-def test_code_with_one_accent_is_read_as_utf_8(tmp_path):
-    for source in sorted(Path(prompt_file.__file__).parent.glob("gate/*.py")):
-        for start in ("café ", "3 \u00d7 4 at 20 °C "):
-            prompt = start + source.read_text()[:3000]
-            content = json.dumps({"prompt": prompt}, ensure_ascii=False)
-            assert read_prompts(written(tmp_path, content)) == [prompt]
-
-
 def test_a_table_keeps_a_prompt_of_several_lines_whole(tmp_path):
     assert read_prompts(written(tmp_path, 'prompt\n"a,\nb"\nc; d\n', "p.csv")) == ["a,\nb", "c; d"]
-    assert read_prompts(written(tmp_path, "No header\nhere\n", "p.csv")) == ["No header", "here"]
     with pytest.raises(GlmpatchError, match="line 2 has more cells"):
         read_prompts(written(tmp_path, "prompt\nHello, world\n", "p.csv"))
-    with pytest.raises(GlmpatchError, match="keys here are: id, ask"):
-        read_prompts(written(tmp_path, "id\task\n1\tHello\n", "p.tsv"))
+    with pytest.raises(GlmpatchError, match=r'no column is named "prompt" in .* No header'):
+        read_prompts(written(tmp_path, "No header\nhere\n", "p.csv"))
 
 
 def test_a_huge_file_is_refused_unread(tmp_path):
@@ -206,6 +176,9 @@ def test_a_chat_keeps_its_roles_and_tools(tmp_path, layout):
         ({"instruction": "a", "input": "b", "output": "c"}, "a\n\nb", None),
         ({"question": [[{"role": "user", "content": "a"}]], "function": [FUNCTION]}, "a", None),
         ([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}], "a", None),
+        ({"prompt": "a", "context": "b"}, "a\n\nb", None),
+        ({"prompt": "b, so a", "context": "b", "options": {"seed": 1}}, "b, so a", None),
+        ({"instruction": "c", "input": "", "history": [["a", "b"]]}, "a\n\nb\n\nc", None),
         ({"data": [{"problem": "a"}]}, "a", None),
     ],
 )
@@ -218,28 +191,29 @@ def test_chats_with_no_user_are_counted_and_left_out(tmp_path, capsys):
     chats = [[], [{"from": "gpt", "value": "a"}], [{"from": "human", "value": "b"}]]
     content = json.dumps([{"conversations": chat} for chat in chats])
     assert read_prompts(written(tmp_path, content)) == ["b"]
-    assert "left out 2 chats" in capsys.readouterr().err
+    assert "item 1 and 1 more: left out a chat" in capsys.readouterr().err
+
+
+def test_text_that_is_not_sent_is_named(tmp_path, capsys):
+    record = {"id": "q1", "question": "Why?", "passages": ["The tide turned."], "answer": "It did."}
+    path = written(tmp_path, json.dumps(record))
+    assert read_prompts(path) == ["Why?"]
+    assert capsys.readouterr().err == f'{path}, line 1: left out the text under "passages".\n'
+
+
+def table_with_length(tmp_path, cell):
+    return written(tmp_path, f"\ufeffPrompt;Max Tokens\nWhy is the sky blue?;{cell}\n", "p.csv")
 
 
 @pytest.mark.parametrize(
     ("cell", "max_tokens"),
-    [
-        *((cell, 1280) for cell in ("1,280", "1.280", "1 280", "1\u202f280", "1'280", "1.28E+03")),
-        ("1280.0", 1280),
-        ("32,000", 32000),
-        *((no_limit, None) for no_limit in ("", "0", "-1")),
-    ],
+    [("1280", 1280), ("1280.0", 1280), ("1.28E+03", 1280), ("", None), ("0", None), ("-1", None)],
 )
-def test_a_length_as_spreadsheets_write_it(tmp_path, capsys, cell, max_tokens):
-    path = tmp_path / "prompts.csv"
-    path.write_text(f"Prompt;Max Tokens\nWhy is the sky blue?;{cell}\n", encoding="utf-8-sig")
-    assert [prompt.max_tokens for prompt in read_requests(path)] == [max_tokens]
-    assert not capsys.readouterr().err
+def test_a_length_is_read(tmp_path, cell, max_tokens):
+    assert read_requests(table_with_length(tmp_path, cell))[0].max_tokens == max_tokens
 
 
-@pytest.mark.parametrize("cell", ["n/a", "NaN", "inf", "12.5", "64.000", "about 64"])
-def test_a_length_that_is_no_count_is_named(tmp_path, capsys, cell):
-    path = tmp_path / "prompts.csv"
-    path.write_text(f"prompt,max_tokens\nFirst,8\nSecond,{cell}\n")
-    assert [prompt.max_tokens for prompt in read_requests(path)] == [8, None]
-    assert f"first at line 3: {cell}." in capsys.readouterr().err
+@pytest.mark.parametrize("cell", ["n/a", "NaN", "12.5", "64.000", "1,280", "1 280"])
+def test_a_length_that_is_not_plain_is_refused(tmp_path, cell):
+    with pytest.raises(GlmpatchError, match="line 2: write the output length in digits"):
+        read_requests(table_with_length(tmp_path, cell))
