@@ -106,7 +106,9 @@ def _masked_words(words: Sequence[str], mask: _Mask) -> list[str]:
 def _masked(value: Any, mask: _Mask, secret: bool = False) -> Any:
     """`secret`: the value stands under a name that says so."""
     if isinstance(value, dict):
-        return {k: _masked(v, mask, secret or is_secret(str(k))) for k, v in value.items()}
+        # An object under "key" is a record's key, as in a plan.
+        named = {k for k, v in value.items() if is_secret(str(k)) and (k, type(v)) != ("key", dict)}
+        return {k: _masked(v, mask, secret or k in named) for k, v in value.items()}
     if isinstance(value, list | tuple):
         return [_masked(item, mask, secret) for item in value]
     if secret and value and str(value).lower() not in ("true", "false"):
