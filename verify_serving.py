@@ -1,4 +1,4 @@
-"""Check that a server gives the same answers as stock vLLM. See docs/correctness.md."""
+"""Check that a server gives the same answers as stock vLLM. See docs/evaluating.md."""
 
 from glmpatch.evaluation.gate.command import main
 

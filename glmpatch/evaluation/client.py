@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -19,9 +19,14 @@ from glmpatch.host.secrets import hide
 
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 _CONNECT_TIMEOUT_S = 10
+_DONE = b"[DONE]"
+_KEY_HINT = (
+    " Give the server's key with --api-key. OPENAI_API_KEY goes only to a server on this machine,"
+    " or to the one in OPENAI_BASE_URL."
+)
 _HINTS = {
-    401: " Give the server's key with --api-key or OPENAI_API_KEY.",
-    403: " Give the server's key with --api-key or OPENAI_API_KEY.",
+    401: _KEY_HINT,
+    403: _KEY_HINT,
     503: " It may still be starting.",
 }
 
@@ -48,6 +53,10 @@ def base_url(url: str) -> str:
         raise GlmpatchError("The URL ends up in reports: give the key with --api-key instead.")
     path = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat")
     return f"{parts.scheme}://{parts.netloc}{path.removesuffix('/v1')}"
+
+
+def is_same_server(one: str, other: str) -> bool:
+    return urlsplit(one.strip().lower())[:2] == urlsplit(other.strip().lower())[:2]
 
 
 @dataclass
@@ -121,17 +130,27 @@ class Client:
         return response.content
 
     def json(self, path: str, body: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        return self._parse(path, self.request(path, body))
+        content = self.request(path, body)
+        with self._reading(path):
+            return _object_in(content)
 
-    def events(self, path: str, body: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-        """Yield the events of a streamed answer, which must end properly."""
-        for line in self.request(path, {**body, "stream": True}).splitlines():
-            if line.startswith(b"data:"):
-                data = line.removeprefix(b"data:").strip()
-                if data == b"[DONE]":
-                    return
-                yield self._parse(path, data)
-        raise ServerError(f"The stream from {self.url}{path} ended without [DONE].")
+    def optional(self, path: str, body: Mapping[str, Any]) -> dict[str, Any]:
+        """Empty if the server lacks that route, as it may any that is not OpenAI's."""
+        try:
+            return self.json(path, body)
+        except ServerError as error:
+            if error.status not in (404, 405, 501):
+                raise
+        return {}
+
+    def events(self, path: str, body: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """The events of a streamed answer, which must end properly."""
+        content = self.request(path, {**body, "stream": True})
+        with self._reading(path):
+            events = [event for line in content.splitlines() if (event := event_in(line))]
+        if not content.rstrip().endswith(_DONE):
+            raise ServerError(f"The stream from {self.url}{path} ended without [DONE].")
+        return events
 
     def counters(self) -> Counter[str]:
         """The counters in /metrics, summed over their labels. Empty if there are none to read."""
@@ -152,15 +171,39 @@ class Client:
             return list(text_string_to_metric_families(self.request("/metrics").decode()))
         return []
 
-    def _parse(self, path: str, content: bytes) -> dict[str, Any]:
+    @contextlib.contextmanager
+    def _reading(self, path: str) -> Iterator[None]:
         try:
-            answer = json.loads(content)
-        except ValueError:
-            answer = None
-        if not isinstance(answer, dict) or answer.get("error"):
-            text = self.quote(content.decode(errors="replace"))
-            raise ServerError(f"{self.url}{path} gave no usable answer: {text}")
-        return answer
+            yield
+        except ServerError as error:
+            raise ServerError(f"{self.url}{path} gave {self.quote(error)}") from None
+
+
+def event_in(line: bytes) -> dict[str, Any] | None:
+    """The event on one line of a stream, if any. An error is for `Client.quote`."""
+    data = line.removeprefix(b"data:").strip()
+    return _object_in(data) if line.startswith(b"data:") and data != _DONE else None
+
+
+def _object_in(content: bytes) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):
+        if isinstance(answer := json.loads(content), dict) and not answer.get("error"):
+            return answer
+    raise ServerError(f"no usable answer: {content.decode(errors='replace')}")
+
+
+def merged_choice(events: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    """A whole answer, or the events of a streamed one, as one flat choice with every field."""
+    merged: dict[str, Any] = {"text": "", "reasoning": "", "content": "", "finish_reason": None}
+    merged |= {"prompt_token_ids": [], "token_ids": [], "tool_calls": []}
+    for event in events:
+        for choice in event["choices"]:
+            part = event | choice | (choice.get("message") or choice.get("delta") or {})
+            part["reasoning"] = part.get("reasoning") or part.get("reasoning_content")
+            for name in filter(part.get, merged):
+                is_piece = name not in ("prompt_token_ids", "finish_reason")
+                merged[name] = merged[name] + part[name] if is_piece else part[name]
+    return merged
 
 
 def _root_cause(error: BaseException) -> BaseException:

@@ -9,22 +9,21 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 from urllib.parse import urlsplit
 
 from glmpatch.checkpoint.synth import is_synthetic
-from glmpatch.envs import REQUIRE, Env
+from glmpatch.envs import DISABLE, PATCHING, REQUIRE, Env
 from glmpatch.errors import GlmpatchError
-from glmpatch.evaluation import ASSUME_VARIABLE
-from glmpatch.evaluation.client import Client
+from glmpatch.evaluation.client import Client, is_same_server
 from glmpatch.host import secrets
 from glmpatch.host.exits import exit_code_of
-from glmpatch.host.files import make_writable, write_json
+from glmpatch.host.files import make_writable, write_atomically, write_json
+from glmpatch.patches import PATCHES
 from glmpatch.patching.receipt_files import Receipt
-from glmpatch.patching.settings import patching_is_on, switch
 from glmpatch.serving import flags
 from glmpatch.serving.arguments import ServeArgs, parse_port
 from glmpatch.serving.at_work import AtWork, at_work
@@ -32,10 +31,18 @@ from glmpatch.serving.config import resolve
 from glmpatch.serving.doctor import check_config
 from glmpatch.serving.doctor.machine import node_gpus
 from glmpatch.serving.process import ServerStartError, running_server
-from glmpatch.serving.registry import running_nodes
+from glmpatch.serving.registry import Node, running_nodes
+from glmpatch.serving.settings_file import SettingsFile
 from glmpatch.serving.supervisor import exit_on_signals
 
-STOCK = {"GLMPATCH": "off"}
+STOCK = {PATCHING: "off"}
+SCALES_PATCH = "gate_up_scales"
+STOCK_WITH_SCALES = {
+    PATCHING: "on",
+    DISABLE: ",".join(patch.name for patch in PATCHES if patch.name != SCALES_PATCH),
+    REQUIRE: "",
+}
+"""Stock vLLM, but for reading unequal scales of gate and up rightly."""
 RECEIPTS_SUFFIX = ".receipts.json"
 
 
@@ -44,11 +51,14 @@ class Server:
     client: Client
     label: str
 
-    def receipts(self) -> list[Receipt] | None:
-        """None if no launcher on this machine runs the server."""
+    def node(self) -> Node | None:
+        """The launcher on this machine that runs the server, if one does."""
         port = urlsplit(self.client.url).port
         nodes = running_nodes() if port and self.client.is_local else ()
-        return next((node.receipts() for node in nodes if node.port == port), None)
+        return next((node for node in nodes if node.port == port), None)
+
+    def receipts(self) -> list[Receipt] | None:
+        return node.receipts() if (node := self.node()) else None
 
     def at_work(self) -> AtWork | None:
         """Which patches change something, if there are receipts to ask."""
@@ -84,10 +94,16 @@ class Target:
 
     def label(self, env: Mapping[str, str] | None = None, args: Sequence[str] = ()) -> str:
         env = env or {}
-        if not {"on": True, "off": False}.get(env.get("GLMPATCH", ""), patching_is_on()):
-            return self.url or " ".join(["stock vLLM", *args])
-        ours = [f"{n}={value}" for n, value in env.items() if n.startswith("GLMPATCH_") and value]
-        return self.url or " ".join(["glmpatch", *ours, *args])
+        if env.get(DISABLE) == STOCK_WITH_SCALES[DISABLE]:
+            words = ["stock vLLM with", SCALES_PATCH]
+        elif Env.read().updated(env).patching:
+            ours = (
+                f"{n}={value}" for n, value in env.items() if n.startswith("GLMPATCH_") and value
+            )
+            words = ["glmpatch", *ours]
+        else:
+            words = ["stock vLLM"]
+        return self.url or " ".join(secrets.hide_in_words([*words, *args]))
 
     @contextmanager
     def serve(
@@ -95,7 +111,7 @@ class Target:
     ) -> Iterator[Server]:
         """Launch a server that logs to `name`.log, or hand over the one that already runs.
 
-        A launched server's receipts are kept beside its log.
+        A launched server's receipts are kept beside its log. It never falls back.
         """
         label, log = self.label(env, args), self.out / f"{name}.log"
         args = [*self.vllm_args, *args]
@@ -106,28 +122,32 @@ class Target:
             return
         assert self.model
         print(f"Starting {label}; its log is {log}", flush=True)
-        if (env or {}).get("GLMPATCH") == "off" and REQUIRE in os.environ:
-            env = {**(env or {}), REQUIRE: ""}  # It is meant for the patched server.
+        if env and self.args.settings:  # The user's file would win over variables.
+            SettingsFile(environment=dict(env)).save(last := self.out / f"{name}.variables.json")
+            args += ["--settings", str(last)]
+        known = [self.api_key, *secrets.known_secrets([*flags.words_of(self.given), *args])]
         launch = running_server(self.model, port=self.port, args=args, env=env, log_path=log)
         with ExitStack() as stack:
+            # vLLM logs its arguments, and may log prompts.
+            write_atomically(log, "", private=True)
+            stack.callback(_scrub, log, known)
             try:
                 url = stack.enter_context(launch).url
             except GlmpatchError as error:  # It quotes the log.
-                words = [word for each in self.given for word in each.words()]
-                known = [self.api_key, *secrets.known_secrets(words)]
                 raise ServerStartError(secrets.hide(str(error), known)) from None
             server = Server(Client(url, self.api_key), label)
             try:
                 yield server
             finally:
-                write_json(self.out / f"{name}{RECEIPTS_SUFFIX}", {"receipts": server.receipts()})
+                receipts = secrets.hide_in_json(server.receipts())
+                write_json(self.out / f"{name}{RECEIPTS_SUFFIX}", {"receipts": receipts})
 
     def _end_dry_run(self, args: Sequence[str]) -> NoReturn:
         """The script has checked all its input by now. This checks what the launcher would."""
         if self.model is None:
             print(f"This would use the server at {self.url}")
             sys.exit(0)
-        assume = os.environ.get(ASSUME_VARIABLE)
+        assume = Env.read().assume
         gpus = node_gpus(assume) if assume else []
         words = [f"--port={self.port or 8000}", *args]
         config = resolve(ServeArgs.parse(words, model=self.model), gpus)
@@ -137,12 +157,18 @@ class Target:
         sys.exit(0)
 
 
+def _scrub(log: Path, known: Sequence[str | None]) -> None:
+    with suppress(OSError, GlmpatchError):  # It is private, and a result matters more.
+        text = log.read_text(errors="replace")
+        write_atomically(log, secrets.hide(text, known), private=True)
+
+
 def add_arguments(parser: argparse.ArgumentParser, *, running: bool = True) -> None:
     """`running` offers the options for a server that already runs."""
     group = parser.add_argument_group("server", "Arguments after -- go to every launched server.")
     group.add_argument("--model", help="checkpoint folder or hub id to serve (default: MODEL_PATH)")
     group.add_argument("--port", help="default: PORT, or else a free port")
-    group.add_argument("--api-key", help="default: OPENAI_API_KEY, or VLLM_API_KEY")
+    group.add_argument("--api-key", help="default, on this machine: OPENAI_API_KEY or VLLM_API_KEY")
     group.add_argument("--out", type=Path, metavar="DIR", help="default: a new folder in runs/")
     parser.set_defaults(no_server=False, url=None, served_model_name=None)
     if running:
@@ -168,13 +194,23 @@ def from_arguments(args: argparse.Namespace, job: str) -> Target:
         url = Client(url or f"http://127.0.0.1:{port}").url
     elif not (model := args.model or os.environ.get("MODEL_PATH")):
         raise GlmpatchError("Name the checkpoint to serve, with --model or MODEL_PATH.")
-    variables = ("OPENAI_API_KEY", "VLLM_API_KEY") if url else ("VLLM_API_KEY", "OPENAI_API_KEY")
-    # A key after -- locks the servers that we launch, so it must be ours as well.
-    keys = [*_parsed(args.vllm_args).api_key, args.api_key, *map(os.environ.get, variables)]
-    key = next(filter(None, keys), None)
+    key = _key_for(url, args.api_key) if url else key_of_launches(args.vllm_args, args.api_key)
     return Target(
         _out(args.out, job), model, url, port, key, args.served_model_name, args.vllm_args
     )
+
+
+def key_of_launches(vllm_args: Sequence[str], given: str | None = None) -> str | None:
+    """A key after -- locks the servers that we launch, so it must be ours as well."""
+    return next(iter(_parsed(vllm_args).api_key), given or os.environ.get("VLLM_API_KEY"))
+
+
+def _key_for(url: str, given: str | None) -> str | None:
+    """A variable's key goes only to the server that it was set for."""
+    openai, vllm, named = map(os.environ.get, ("OPENAI_API_KEY", "VLLM_API_KEY", "OPENAI_BASE_URL"))
+    is_local = Client(url).is_local
+    takes_openai = is_same_server(named, url) if named else is_local
+    return given or (openai if takes_openai else None) or (vllm if is_local else None)
 
 
 def _parsed(vllm_args: Sequence[str]) -> ServeArgs:
@@ -182,7 +218,7 @@ def _parsed(vllm_args: Sequence[str]) -> ServeArgs:
 
 
 def is_dry_run() -> bool:
-    return switch("DRY_RUN", default=False)
+    return Env.read().dry_run
 
 
 def _out(asked: Path | None, job: str) -> Path:

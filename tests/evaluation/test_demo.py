@@ -1,49 +1,40 @@
+"""glmpatch demo, with a GPU's servers stood in for."""
+
+import json
 import re
-import sys
-from types import SimpleNamespace
 
-from glmpatch.checkpoint.synth import write_checkpoint
+from glmpatch import cli
 from glmpatch.evaluation import demo
-from glmpatch.evaluation.client import Client
-from support.launching import run
-from support.openai_server import serving
+from support import stand_in_launcher
+
+# The other kernels have tests of their own, and would take a minute here.
+ONE_KERNEL = """
+import sys
+from glmpatch_kernels import selfcheck
+
+selfcheck.find_spec = lambda cases: ".indexer." in cases
+sys.exit(selfcheck.main())
+"""
 
 
-def test_with_no_gpu_it_says_so_and_runs_what_it_can():
-    result = run(
-        [sys.executable, "-m", "glmpatch", "demo", "--", "--seed", "7"], CUDA_VISIBLE_DEVICES=""
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.startswith("No GPU was found")
-    assert re.search(r"^vllm serve \S+/tiny --port 8000 .* --seed 7$", result.stdout, re.MULTILINE)
-    assert result.stdout.partition("against their FP32 references")[2].strip()
+def test_with_no_gpu_it_says_so_and_runs_what_it_can(monkeypatch, capfd):
+    monkeypatch.setattr(demo, "gpu_count", lambda: 0)
+    monkeypatch.setattr(demo, "_SELF_CHECK", ("-c", ONE_KERNEL))
+    assert cli.main(["demo", "--", "--seed", "7"]) == 0
+    said = capfd.readouterr().out
+    assert said.startswith("No GPU was found")
+    assert re.search(r"^vllm serve \S+/tiny .*--port 8000 (.* )?--seed 7\b", said, re.MULTILINE)
+    assert "  ok" in said.partition("against their FP32 references")[2]
 
 
-def test_agreement_tells_equal_servers_from_unequal_ones():
-    with (
-        serving(context=4096) as stock,
-        serving(context=4096, error=lambda *_: 1.0) as noisy,
-    ):
-        same, other = (
-            demo.agreement(Client(stock.url), Client(s.url), 200) for s in (stock, noisy)
-        )
-    assert "4 of 4 answers are identical. Over the 64 tokens" in same
-    assert "0.0000 at most" in same
-    assert "0 of 4 answers" in other
-    assert "0.0000 at most" not in other
-
-
-def test_the_tour_sends_both_servers_the_same_requests(tmp_path, monkeypatch, capsys):
-    write_checkpoint(tmp_path, "rank")
-    monkeypatch.setattr(demo, "plan_for_command", lambda *_: None)
-    with serving(context=4096) as stock, serving(context=4096) as patched:
-        servers = {
-            side: SimpleNamespace(url=server.url, receipts=list)
-            for side, server in (("stock", stock), ("patched", patched))
-        }
-        monkeypatch.setattr(demo, "_start_both", lambda *_: servers)
-        assert demo._on_gpu(tmp_path, [], tmp_path) == 0
-    rows = re.findall(r"^ +(\d) +\S+ +\S+ +\S+x$", printed := capsys.readouterr().out, re.MULTILINE)
-    assert "stock vLLM with itself" in printed
-    assert rows == ["1", "4"]
-    assert stock.requests == patched.requests
+def test_with_a_gpu_it_gates_and_then_measures(tmp_path, monkeypatch, capsys, few_plots):
+    locked = {"context": 800, "api_key": "harbour-4f9a"}
+    launches = stand_in_launcher.install(monkeypatch, stock=locked, patched=locked, room=2)
+    monkeypatch.setattr(demo, "gpu_count", lambda: 1)
+    words = ["demo", "--model", str(tmp_path), "--out", str(tmp_path)]
+    assert cli.main([*words, "--", "--api-key", "harbour-4f9a"]) == 0
+    assert [side for side, _ in launches.started] == ["patched", "stock"]
+    assert "The gate passed." in capsys.readouterr().out
+    (results,) = tmp_path.glob("benchmark-*/results.json")
+    sides = json.loads(results.read_text())["sides"].values()
+    assert [list(side["runs"]) for side in sides] == [["single", "c4"]] * 2

@@ -227,6 +227,16 @@ def test_a_long_context_crosses_each_mark_and_reaches_the_limit():
     assert built.context_needed == 140_000
 
 
+@pytest.mark.parametrize(
+    ("context", "needed"), [(1_000_000, 132_104), (70_000, 70_000), (400, 400)]
+)
+def test_long_contexts_can_be_asked_for_as_far_as_they_fit(context, needed):
+    with serving(context=context) as server:
+        built = prompts.build(Client(server.url), long_context=prompts.LONG_IF_IT_FITS)
+    assert needed - 24 <= built.context_needed <= needed + 24
+    assert any("over 65,536" in note for note in built.notes) == (context == 400)
+
+
 def test_faults_at_a_long_context_do_not_drown():
     batches = [Batch("short", [("text", 9)]), Batch("long", [("text", 65_540)] * 8)]
     prompt_set = PromptSet({"text": [97, 98, 99] * 22_000}, batches)
@@ -265,7 +275,7 @@ def test_a_recording_survives_its_file_and_damage_is_named(reference, tmp_path):
     for damaged, message in [
         (text[:5000], "damaged"),
         ('{"passed": true}', "is no recording"),
-        (text.replace("recording/2", "recording/3"), "has format"),
+        (text.replace("recording/3", "recording/4"), "has format"),
         (text.replace("-0.", 'NaN,"x":-0.', 1), "finite"),
         (reference.model_copy(update={"answers": []}).model_dump_json(), "answers are missing"),
     ]:

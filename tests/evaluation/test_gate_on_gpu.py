@@ -16,6 +16,7 @@ from glmpatch.evaluation.client import Client, ServerError
 from glmpatch.evaluation.gate import acceptance, recorder, sanity
 from glmpatch.evaluation.gate.measures import summarise
 from glmpatch.evaluation.gate.recording import Recording
+from glmpatch.evaluation.gate.samples import with_samples
 from glmpatch.evaluation.gate.steps import second_configuration
 from glmpatch.evaluation.gate.verdict import judge
 from glmpatch.evaluation.target import STOCK, Server
@@ -70,7 +71,7 @@ def run_server(folder, out, name, env, args):
         say(f"{name} is up")
         write_json(out / f"{name}.receipts.json", server.receipts())
         client = Client(server.url, timeout_s=120)
-        recording = recorder.record(client, name)
+        recording = with_samples(client, recorder.record(client, name))
         recording.save(out / f"{name}.json")
         say(f"{name} is recorded; drafts: {recording.acceptance}")
         if name == "stock":
@@ -126,6 +127,7 @@ def test_the_patched_server_passes(servers, reference):
     assert len(verdict.rows) == 10
     assert min(row.positions for row in verdict.rows) >= 40
     assert len(verdict.acceptance) == 3
+    assert len(verdict.sampling) == 8
     assert not verdict.notes
 
 

@@ -14,6 +14,7 @@ import pytest
 
 from glmpatch.evaluation.client import Client
 from glmpatch.evaluation.gate import acceptance, recorder
+from glmpatch.evaluation.gate.samples import with_samples
 from glmpatch.evaluation.gate.verdict import judge
 from glmpatch.evaluation.target import STOCK
 from glmpatch.host.files import write_json
@@ -41,7 +42,7 @@ def serve_and_record(folder, out, name, env):
         (ready,) = (line for line in log if "glmpatch: ready" in line)
         say(f"{name}: {ready}")
         client = Client(server.url, timeout_s=240)
-        recording = recorder.record_prompts(client, name, prompt_set())
+        recording = with_samples(client, recorder.record_prompts(client, name, prompt_set()))
         recording.save(out / f"{name}.json")
         say(f"{name} is recorded; drafts: {recording.acceptance}")
         preempted = tokens = None
@@ -107,5 +108,6 @@ def test_the_gate_passes_against_stock_with_accepted_drafts(sides, kind):
     say(verdict)
     assert verdict.passed, str(verdict)
     assert len(verdict.rows) >= 4
+    assert len(verdict.sampling) == 8
     assert [row.limit > 0 for row in verdict.acceptance] == [True] * 3
     assert acceptance.overall(candidate.acceptance[:3]) > 0.5

@@ -1,5 +1,6 @@
 """verify_serving.py, as a user runs it."""
 
+import argparse
 import json
 import subprocess
 import sys
@@ -8,9 +9,18 @@ from pathlib import Path
 import pytest
 
 from glmpatch.checkpoint import configs
+from glmpatch.checkpoint.synth import write_checkpoint
+from glmpatch.envs import Env
+from glmpatch.evaluation import target as targets
+from glmpatch.evaluation.client import Client
+from glmpatch.evaluation.gate import sanity
 from glmpatch.evaluation.gate.command import main
+from glmpatch.evaluation.gate.steps import reference_env
 from glmpatch.serving import registry
-from support import stand_in_launcher
+from glmpatch.serving.arguments import ServeArgs
+from glmpatch.serving.config import resolve
+from glmpatch.serving.settings_file import SettingsFile
+from support import openai_server, stand_in_launcher
 from support.openai_server import serving
 
 ROOT = Path(__file__).parents[2]
@@ -21,7 +31,7 @@ WRONG = SMALL | {"error": lambda context, decode, batch: 0.3 if decode else 0.02
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("PORT", "MODEL_PATH", "OPENAI_API_KEY", "VLLM_API_KEY"):
+    for name in ("PORT", "MODEL_PATH", "OPENAI_API_KEY", "OPENAI_BASE_URL", "VLLM_API_KEY"):
         monkeypatch.delenv(name, raising=False)
 
 
@@ -201,10 +211,71 @@ def test_a_missing_receipt_fails(capsys):
     assert "rank 3 left no receipt" in capsys.readouterr().out
 
 
-def test_a_key_that_locks_the_launched_servers_is_sent_to_them(monkeypatch):
-    locked = SMALL | {"api_key": "k"}
+def test_launched_servers_get_their_key_and_no_file_keeps_a_secret(monkeypatch):
+    locked = SMALL | {"api_key": "harbour-4f9a"}
     stand_in_launcher.install(monkeypatch, stock=locked, patched=locked)
-    assert main(["--model", "m", "--", "--api_key", "k"]) == 0
+    store = '--kv-transfer-config={"extra": {"url": "redis://me:harbour-77c1@store"}}'
+    assert main(["--model", "m", "--out", "out", "--", "--api_key", "harbour-4f9a", store]) == 0
+    files = list(Path("out").iterdir())
+    assert not [path for path in files if "harbour-" in path.read_text()]
+    private = {path.name for path in files if not path.stat().st_mode & 0o077}
+    assert private >= {"reference.json", "candidate.json", "stock.log", "patched.log"}
+    assert "redis://" in Path("out/patched.log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("url", "named", "key"),
+    [
+        ("http://127.0.0.1:8000", "", "openai"),
+        ("http://127.0.0.1:8000", "https://ours.test/v1", "vllm"),
+        ("https://ours.test", "https://ours.test/v1", "openai"),
+        ("http://ours.test", "https://ours.test/v1", None),
+        ("https://theirs.test", "https://ours.test/v1", None),
+        ("https://theirs.test", "", None),
+    ],
+)
+def test_a_variables_key_is_only_for_its_own_server(monkeypatch, url, named, key):
+    monkeypatch.setenv("OPENAI_API_KEY", "openai")
+    monkeypatch.setenv("VLLM_API_KEY", "vllm")
+    monkeypatch.setenv("OPENAI_BASE_URL", named)
+    targets.add_arguments(parser := argparse.ArgumentParser())
+    args = parser.parse_args(["--url", url], argparse.Namespace(vllm_args=[]))
+    assert targets.from_arguments(args, "verify").api_key == key
+
+
+def test_a_key_does_not_follow_a_redirect_to_another_server(capsys):
+    with serving(api_key="k") as other, serving(moved_to=other.url) as server:
+        assert main(["--url", server.url, "--api-key", "k"]) == 1
+    assert "Unauthorized: None" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("thought", [6000, 50_000])
+def test_a_right_server_may_think_at_length(monkeypatch, thought):
+    reply = openai_server._reply
+
+    def after_thinking(behaviour, body):
+        thinks = body.get("chat_template_kwargs", {}).get("enable_thinking", True)
+        if thinks and thought > body["max_tokens"]:
+            return {"reasoning": "Hm", "content": None}
+        return {"reasoning": "Hm" * thinks} | reply(behaviour, body)
+
+    monkeypatch.setattr(openai_server, "_reply", after_thinking)
+    for understands in (True, False):
+        with serving(context=200_000, understands=understands) as server:
+            checks = list(sanity.run_checks(Client(server.url), synthetic=False))
+        assert all(check.outcome == "passed" for check in checks) == understands
+
+
+@pytest.mark.parametrize(("unequal", "patches"), [(False, ()), (True, ("gate_up_scales",))])
+def test_the_reference_reads_unequal_scales_rightly(monkeypatch, tmp_path, unequal, patches):
+    write_checkpoint(model := tmp_path / "model", "tiny", unequal_scales=unequal)
+    launches = stand_in_launcher.install(monkeypatch)
+    SettingsFile(environment={"GLMPATCH_DISABLE": "moe"}).save(Path("settings.json"))
+    target = targets.Target(tmp_path, str(model), vllm_args=["--settings", "settings.json"])
+    with target.serve("stock", reference_env(target)) as server:
+        assert server.label.startswith("stock vLLM")
+    ((_, words),), (env,) = launches.started, launches.environments
+    assert resolve(ServeArgs.parse(words, Env.read(env), model=model)).patches == patches
 
 
 def test_a_dry_run_sends_nothing_and_keeps_earlier_results(monkeypatch):

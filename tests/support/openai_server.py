@@ -30,9 +30,14 @@ class Behaviour:
     # The size of the error in the logits, given (context length, is decode, batch size).
     error: Callable[[int, bool, int], float] = lambda context, decode, batch: 0.0
     seed: int = 0
+    spread: float = 2.0  # Of the logits.
+    imposed: dict = field(default_factory=dict)  # Settings that override each request's.
+    template: str = "<{role}>{content}"
+    thinks_in: str = "reasoning"  # The field of a chat that is cut short while it thinks.
     context: int = 2600
     root: str = "somewhere/else"
     api_key: str | None = None
+    moved_to: str | None = None  # Every request is redirected to that server.
     # Without extensions: no /tokenize, /health or /metrics, and vLLM's own fields are refused.
     extensions: bool = True
     understands: bool = True
@@ -47,7 +52,7 @@ class Behaviour:
     rows_of_drafts: int = 0
     arguments: tuple[str, ...] = ('{"city": "Lis', 'bon"}')  # Of a streamed tool call.
     structured: str = '{"stops": ["a", "b", "c", "d"], "by": "ferry"}'
-    # Rewrites each non-streamed completion before it is sent.
+    # Rewrites each completion with log-probabilities before it is sent.
     tamper: Callable[[dict], None] = lambda choice: None
     requests: list = field(default_factory=list)
     url: str = ""
@@ -59,25 +64,35 @@ def _normal(*key):
     return [rng.gauss(0, 1) for _ in WORDS]
 
 
-def _top(behaviour, tokens, context, decode, batch):
+def _logprobs(behaviour, tokens, context, decode, batch):
+    """Of every word, the likeliest first."""
     key = (tokens[context - 1], tokens[max(0, context - 2)], context % 7)
     size = behaviour.error(context, decode, batch)
     noise = _normal(behaviour.seed, (context * 31 + key[0]) % 997)
-    logits = [2 * z + size * e for z, e in zip(_normal(*key), noise, strict=True)]
+    logits = [behaviour.spread * z + size * e for z, e in zip(_normal(*key), noise, strict=True)]
     total = math.log(sum(map(math.exp, logits)))
     ranked = sorted(zip(WORDS, logits, strict=True), key=lambda pair: -pair[1])
-    return {token: logit - total for token, logit in ranked[:5]}
+    return {token: logit - total for token, logit in ranked}
+
+
+def _draw(logprobs, body, rng):
+    if not (temperature := body.get("temperature", 1)):
+        return next(iter(logprobs))
+    weights = list(itertools.accumulate(math.exp(each / temperature) for each in logprobs.values()))
+    kept = 1 + sum(each < body.get("top_p", 1) * weights[-1] for each in weights)
+    return rng.choices(list(logprobs)[:kept], cum_weights=weights[:kept])[0]
 
 
 def _complete(behaviour, body, prompt, batch):
-    tokens = list(prompt)
+    tokens, rng = list(prompt), random.Random(f"{behaviour.seed} {list(prompt[:200])}")
     start = 1 if body.get("echo") else len(prompt)
     tops = []
     for context in range(start, len(prompt) + body["max_tokens"]):
-        top = _top(behaviour, tokens, context, context > len(prompt), batch)
+        every = _logprobs(behaviour, tokens, context, context > len(prompt), batch)
         if context >= len(prompt):
-            tokens.append(next(iter(top)))
-        tops.append({tokens[context]: -30.0} | top)
+            tokens.append(_draw(every, body | behaviour.imposed, rng))
+        own = {tokens[context]: every.get(tokens[context], -30.0)}
+        tops.append(own | dict(itertools.islice(every.items(), 5)))
     spell = "token_id:{}".format if body.get("return_tokens_as_token_ids") else chr
     first = [None] if body.get("echo") else []
     scored = list(zip(tokens[start:], tops, strict=True))
@@ -86,7 +101,26 @@ def _complete(behaviour, body, prompt, batch):
         "token_logprobs": first + [top[token] for token, top in scored],
         "top_logprobs": first + [{spell(t): value for t, value in top.items()} for top in tops],
     }
-    return {"text": bytes(tokens[len(prompt) :]).decode(), "logprobs": logprobs}
+    choice = {"text": bytes(tokens[len(prompt) :]).decode()}
+    if body.get("return_token_ids"):
+        choice |= {"prompt_token_ids": list(prompt), "token_ids": tokens[len(prompt) :]}
+    return choice | {"logprobs": None if body.get("logprobs") is None else logprobs}
+
+
+def _rendered(behaviour, body):
+    turns = (behaviour.template.format_map(each) for each in body["messages"])
+    return "".join(turns).encode()
+
+
+def _chat_ids(behaviour, body):
+    if not body.get("return_token_ids"):
+        return {}
+    choice = _complete(behaviour, body, _rendered(behaviour, body), 1)
+    return {name: choice[name] for name in ("prompt_token_ids", "token_ids")}
+
+
+def _finish_reason(message):
+    return "tool_calls" if "tool_calls" in message else "stop" if message["content"] else "length"
 
 
 def _draft_metrics(behaviour):
@@ -102,6 +136,9 @@ def _draft_metrics(behaviour):
 
 def _reply(behaviour, body):
     question = str(body["messages"][-1]["content"])
+    if ids := _chat_ids(behaviour, body):
+        name = "content" if "chat_template_kwargs" in body else behaviour.thinks_in
+        return {"content": None, name: bytes(ids["token_ids"]).decode()}
     if "structured_outputs" in body or ("response_format" in body and behaviour.understands):
         return {"content": behaviour.structured}
     if not behaviour.understands:
@@ -140,7 +177,11 @@ class _Handler(BaseHTTPRequestHandler):
         behaviour = self.server.behaviour
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
         behaviour.requests.append((self.path, body))
-        if behaviour.api_key and self.headers["Authorization"] != f"Bearer {behaviour.api_key}":
+        if behaviour.moved_to:
+            self.send_response(307)
+            self.send_header("Location", behaviour.moved_to + self.path)
+            self.end_headers()
+        elif behaviour.api_key and self.headers["Authorization"] != f"Bearer {behaviour.api_key}":
             self._send(401, {"error": f"Unauthorized: {self.headers['Authorization']}"})
         elif self.path == "/v1/models":
             card = {"id": "glm", "root": behaviour.root, "max_model_len": behaviour.context}
@@ -149,9 +190,11 @@ class _Handler(BaseHTTPRequestHandler):
             self._completions(behaviour, body)
         elif self.path == "/v1/chat/completions" and body.get("stream"):
             count = body["max_tokens"] if body.get("ignore_eos") else 2
-            deltas = [{"delta": _reply(behaviour, body)}]
-            deltas += [{"delta": {"content": "a"}}] * (count - 2)
-            deltas += [{"delta": {}, "finish_reason": behaviour.finish_reason}]
+            message, ids = _reply(behaviour, body), _chat_ids(behaviour, body)
+            deltas = [{"delta": message, **ids}]
+            deltas += [{"delta": {"content": "a"}}] * (0 if ids else count - 2)
+            ending = "length" if _finish_reason(message) == "length" else behaviour.finish_reason
+            deltas += [{"delta": {}, "finish_reason": ending}]
             if (calls := deltas[0]["delta"].get("tool_calls")) and not body.get("ignore_eos"):
                 calls[0]["function"]["arguments"] = ""
                 pieces = [{"index": 0, "function": {"arguments": a}} for a in behaviour.arguments]
@@ -160,7 +203,9 @@ class _Handler(BaseHTTPRequestHandler):
             usage = {"choices": [], "usage": {"prompt_tokens": 9, "completion_tokens": count}}
             self._stream([*({"choices": [delta]} for delta in deltas), usage])
         elif self.path == "/v1/chat/completions":
-            self._send(200, {"choices": [{"message": _reply(behaviour, body)}]})
+            message = _reply(behaviour, body)
+            choice = {"message": message, "finish_reason": _finish_reason(message)}
+            self._send(200, {"choices": [choice | _chat_ids(behaviour, body)]})
         elif behaviour.extensions and self.path == "/health":
             self._send(200, "")
         elif behaviour.extensions and self.path == "/metrics":
@@ -168,8 +213,10 @@ class _Handler(BaseHTTPRequestHandler):
             totals = _METRICS.format(behaviour.drafts, behaviour.drafts * 1.5)
             self._send(200, start + totals + _draft_metrics(behaviour))
         elif behaviour.extensions and self.path == "/tokenize":
-            turns = (f"<{each['role']}>{each['content']}" for each in body.get("messages", ()))
-            self._send(200, {"tokens": list(body.get("prompt", "".join(turns)).encode())})
+            text = body["prompt"].encode() if "prompt" in body else _rendered(behaviour, body)
+            self._send(200, {"tokens": list(text)})
+        elif behaviour.extensions and self.path == "/detokenize":
+            self._send(200, {"prompt": bytes(body["tokens"]).decode()})
         else:
             self._send(404, {"error": "Not found"})
 
@@ -192,8 +239,9 @@ class _Handler(BaseHTTPRequestHandler):
         usage = {"prompt_tokens": sum(map(len, prompts)), "completion_tokens": body["max_tokens"]}
         if body.get("stream"):
             pieces = [{"choices": [{"text": letter}]} for letter in choices[0]["text"]]
+            pieces[0]["choices"][0] = choices[0] | pieces[0]["choices"][0]
             return self._stream([*pieces, {"choices": [], "usage": usage}])
-        for choice in choices:
+        for choice in choices if body.get("logprobs") is not None else ():
             behaviour.tamper(choice)
         return self._send(200, {"choices": choices, "usage": usage})
 

@@ -7,7 +7,12 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 from glmpatch.errors import GlmpatchError
+from glmpatch.evaluation.target import STOCK_WITH_SCALES
 from support.openai_server import serving
+
+
+def is_stock(env):
+    return env.get("GLMPATCH") == "off" or STOCK_WITH_SCALES.items() <= env.items()
 
 
 @dataclass
@@ -20,6 +25,7 @@ class Launches:
     environments: list = field(default_factory=list)
     nodes: list = field(default_factory=list)
     running: int = 0
+    room: int = 1  # for so many servers at once
     kernels: bool = True  # Whether a patched server's receipts show `moe` at work.
     # More options for a server, given its arguments and its environment.
     options_for: Callable[[list, dict], dict] = lambda args, env: {}
@@ -27,22 +33,27 @@ class Launches:
 
     @contextmanager
     def running_server(self, model, *, port=None, args=(), env=None, log_path=None):
-        assert not self.running, "two servers cannot share the GPUs"
+        assert self.running < self.room, "two servers cannot share the GPUs"
         env = dict(env or {})
-        side = "stock" if (os.environ | env).get("GLMPATCH") == "off" else "patched"
+        side = "stock" if is_stock(os.environ | env) else "patched"
         self.environments.append(env)
         self.started.append((side, list(args)))
+        if log_path:
+            log_path.write_text(f"non-default args: {args}\n")
         if self.refused in args:
             raise GlmpatchError("out of memory")
         self.running += 1
+        others = self.nodes
         try:
             options = {"seed": len(self.started), "root": model} | getattr(self, side)
             with serving(port or 0, **options | self.options_for(list(args), env)) as server:
                 port = int(server.url.rpartition(":")[2])
-                self.nodes = [SimpleNamespace(port=port, receipts=lambda: [self._receipt(side)])]
+                node = SimpleNamespace(port=port, problems=list)
+                node.receipts = lambda: [self._receipt(side)]
+                self.nodes = [*others, node]
                 yield SimpleNamespace(url=server.url)
         finally:
-            self.nodes = []
+            self.nodes = others
             self.running -= 1
 
     def _receipt(self, side):

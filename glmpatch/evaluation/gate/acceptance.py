@@ -1,13 +1,10 @@
 """How many of MTP's drafts a server accepts. A fault in the draft path shows nowhere else."""
 
-import contextlib
 import math
 from collections import Counter
 from dataclasses import dataclass
 
-from prometheus_client.parser import text_string_to_metric_families
-
-from glmpatch.evaluation.client import Client, ServerError
+from glmpatch.evaluation.client import Client
 from glmpatch.evaluation.gate.prompts import LONG_BEYOND
 
 _VERIFIED = "vllm:spec_decode_num_verified_tokens_per_pos_total"
@@ -54,11 +51,9 @@ class AcceptanceRow:
 def read_counters(client: Client) -> Counters:
     """vLLM's counts of drafts, by name and position. Empty with no MTP or no /metrics."""
     found: Counters = Counter()
-    with contextlib.suppress(ServerError, ValueError, OverflowError):
-        for family in text_string_to_metric_families(client.request("/metrics").decode()):
-            for sample in family.samples:
-                if sample.name in (_VERIFIED, _ACCEPTED):
-                    found[sample.name, sample.labels.get("position", "")] += int(sample.value)
+    for sample in (each for family in client.metrics() for each in family.samples):
+        if sample.name in (_VERIFIED, _ACCEPTED) and math.isfinite(sample.value):
+            found[sample.name, sample.labels.get("position", "")] += int(sample.value)
     return found
 
 

@@ -11,9 +11,9 @@ from glmpatch.evaluation import target as targets
 from glmpatch.evaluation.client import Client
 from glmpatch.evaluation.gate.prompts import LONG_BEYOND, SHORTEST_LONG, Own
 from glmpatch.evaluation.gate.recording import FILE, Recording
-from glmpatch.evaluation.gate.steps import Verification, second_configuration
+from glmpatch.evaluation.gate.steps import Verification, calibrated, reference_env
 from glmpatch.evaluation.prompt_file import read_requests
-from glmpatch.evaluation.target import STOCK, Server, Target
+from glmpatch.evaluation.target import Server, Target
 from glmpatch.host.files import make_writable
 
 
@@ -110,7 +110,7 @@ def _make_reference(
     elif args.reference:
         reference = record(_remote(args.reference, args), repeat=needs_calibration)
     else:
-        with target.serve("stock", STOCK) as server:
+        with target.serve("stock", reference_env(target)) as server:
             steps.check(server)
             reference = record(server, repeat=needs_calibration and not can_restart)
     reference.bf16 |= args.bf16
@@ -118,12 +118,11 @@ def _make_reference(
 
     if args.calibration and not second:
         second = steps.record_like(_remote(args.calibration, args), reference)
-    elif needs_calibration and can_restart:
-        with target.serve("calibration", STOCK, second_configuration()) as server:
-            second = steps.record_like(server, reference)
     if second:
         reference = reference.calibrated_by(second)
-        reference.save(path)
+    elif needs_calibration and can_restart:
+        reference = calibrated(steps, target, reference)
+    reference.save(path)
     steps.check_reference(reference)
     return reference
 

@@ -14,7 +14,7 @@ from typing import Literal
 
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation import texts
-from glmpatch.evaluation.client import Client, ServerError
+from glmpatch.evaluation.client import Client
 from glmpatch.evaluation.prompt_layouts import Prompt
 
 SPARSE_BEYOND = 2048
@@ -59,6 +59,10 @@ _SCRIPTS = (
 )
 
 Own = Sequence[str | Prompt]
+LongContext = float | Literal["if it fits"] | None
+"""The longest cached context in tokens, where infinity means the server's limit."""
+LONG_IF_IT_FITS: LongContext = "if it fits"
+"""Contexts across the first two marks, as far as the server takes them."""
 
 
 @dataclass(frozen=True)
@@ -95,11 +99,8 @@ class PromptSet:
         return max(n + batch.new_tokens for batch in self.batches for _, n in batch.prompts)
 
 
-def build(client: Client, own: Own = (), long_context: float | None = None) -> PromptSet:
-    """Make the prompts that fit the server's context, followed by the user's `own`.
-
-    `long_context` adds cached contexts up to that many tokens; infinity means all that fit.
-    """
+def build(client: Client, own: Own = (), long_context: LongContext = None) -> PromptSet:
+    """Make the prompts that fit the server's context, followed by the user's `own`."""
     rng = random.Random(_SEED)
     # Without the server's tokenizer, lengths are estimates: leave room for that.
     exact = isinstance(texts.tokenize(client, "a b c")[0], int)
@@ -146,6 +147,11 @@ def build(client: Client, own: Own = (), long_context: float | None = None) -> P
     pool |= {name: prose(min(_CONVERSATION, room)) for name in conversations}
     batches += _step_batches({name: len(pool[name]) for name in conversations})
 
+    if isinstance(long_context, str):
+        fits = client.context is not None and room >= SHORTEST_LONG
+        long_context = min(room, _LONG_STRIDE + 1024) if fits else None
+        if not fits:
+            notes.append(f"Not covered, as they may not fit: contexts over {LONG_BEYOND:,} tokens.")
     if long_context:
         longest = _longest(client, long_context, room)
         pool["long"] = prose(_LENGTHS[-1])
@@ -207,11 +213,5 @@ def _long_batches(longest: int, rng: random.Random) -> Iterator[Batch]:
 
 def _tokenize(client: Client, prompt: Prompt) -> texts.Tokens:
     """A chat goes through the server's template, where the server will show the result."""
-    if prompt.messages:
-        try:
-            if ids := client.json("/tokenize", prompt.chat()).get("tokens"):
-                return list(ids)
-        except ServerError as error:
-            if error.status not in (404, 405, 501):
-                raise
-    return texts.tokenize(client, prompt.text)
+    ids = client.optional("/tokenize", prompt.chat()).get("tokens") if prompt.messages else None
+    return ids or texts.tokenize(client, prompt.text)

@@ -2,23 +2,24 @@
 
 import math
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 from glmpatch.errors import GlmpatchError, printable
 from glmpatch.evaluation.client import Client, ServerError
 from glmpatch.evaluation.gate import acceptance
-from glmpatch.evaluation.gate.prompts import Batch, Own, PromptSet, build
+from glmpatch.evaluation.gate.prompts import Batch, LongContext, Own, PromptSet, build
 from glmpatch.evaluation.gate.recording import Answer, Calibration, Distribution, Recording
 
-_TOP = 5  # The most that OpenAI's completions API allows.
+TOP = 5  # The most that OpenAI's completions API allows.
 _IMPOSSIBLE = -9999.0  # How that API spells minus infinity.
 _REPEAT_THREADS, _USERS = 6, 4
 
 
 def record(
-    client: Client, source: str, own: Own = (), long_context: float | None = None
+    client: Client, source: str, own: Own = (), long_context: LongContext = None
 ) -> Recording:
     """Record the server on the gate's prompts and the user's `own`."""
     return record_prompts(client, source, build(client, own, long_context))
@@ -108,28 +109,35 @@ class _Session:
             "prompt": prompts if len(prompts) > 1 else prompts[0],
             "max_tokens": batch.new_tokens,
             "temperature": 0,
-            "logprobs": _TOP,
+            "logprobs": TOP,
             "echo": batch.echo,
         }
         body |= self._options
         if batch.arrival == "alone" and "cache_salt" in body:
             body["cache_salt"] = secrets.token_hex(16)
-        try:
+        with asking(f'"{batch.name}"'):
             reply = self._client.json("/v1/completions", body)
             choices = sorted(reply["choices"], key=lambda choice: choice["index"])
             if len(choices) != len(prompts):
                 raise ServerError(f"{len(choices)} answers came for {len(prompts)} prompts.")
             # An echoed prompt is alone in its request, so the usage tells its length.
             echoed = reply["usage"]["prompt_tokens"] if batch.echo else 0
-            return [_answer(choice["logprobs"], echoed) for choice in choices]
-        except ServerError as error:
-            raise ServerError(f'Prompt "{batch.name}": {error}', error.status) from error
-        except (LookupError, TypeError, AttributeError, ValueError) as error:
-            problem = f"the answer is not in OpenAI's format ({printable(repr(error))})."
-            raise ServerError(f'Prompt "{batch.name}": {problem}') from error
+            return [answer_in(choice["logprobs"], echoed) for choice in choices]
 
 
-def _answer(logprobs: dict[str, Any] | None, echoed: int) -> Answer:
+@contextmanager
+def asking(name: str) -> Iterator[None]:
+    """Names the request in any error, and takes an answer of another shape for one."""
+    try:
+        yield
+    except ServerError as error:
+        raise ServerError(f"Prompt {name}: {error}", error.status) from error
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        problem = f"the answer is not in OpenAI's format ({printable(repr(error))})."
+        raise ServerError(f"Prompt {name}: {problem}") from error
+
+
+def answer_in(logprobs: dict[str, Any] | None, echoed: int) -> Answer:
     if logprobs is None:
         raise ServerError("the log-probabilities are null.")
     tokens, chosen, top = (logprobs[key] for key in ("tokens", "token_logprobs", "top_logprobs"))
@@ -152,4 +160,4 @@ def _answer(logprobs: dict[str, Any] | None, echoed: int) -> Answer:
 
 def _trim(listed: Distribution) -> Distribution:
     """Servers also list a prompt's own token, however unlikely it is."""
-    return dict(sorted(listed.items(), key=lambda item: -item[1])[:_TOP])
+    return dict(sorted(listed.items(), key=lambda item: -item[1])[:TOP])

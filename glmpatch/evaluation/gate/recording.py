@@ -1,6 +1,6 @@
 """What a server answered to the gate's prompts, and the file that stores it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -9,8 +9,7 @@ from pydantic import BaseModel, Field, FiniteFloat, model_validator
 from glmpatch.errors import GlmpatchError, printable
 from glmpatch.evaluation.gate.acceptance import Acceptance
 from glmpatch.evaluation.gate.prompts import PromptSet
-from glmpatch.host import stored
-from glmpatch.host.files import write_atomically
+from glmpatch.host.files import read_stored, write_atomically
 
 FILE = "reference.json"
 
@@ -39,6 +38,25 @@ class Calibration:
     answers: Answers
 
 
+@dataclass(frozen=True)
+class Sample:
+    """An answer to a request with no log-probabilities, which its server then scored as a prompt.
+
+    `logprobs[i]` is that of `tokens[i]`, and `top[i]` are the largest at its position. `fields`
+    holds the answer's texts by name, and `spelling` what its tokens spell, if the server says.
+    """
+
+    kind: str
+    temperature: Annotated[float, Field(ge=0, le=1)] = 0.0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    prompt: list[int] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    fields: dict[str, str] = field(default_factory=dict)
+    spelling: str | None = None
+    logprobs: list[FiniteFloat] = field(default_factory=list)
+    top: list[list[FiniteFloat]] = field(default_factory=list)
+
+
 class Recording(BaseModel):
     """With `token_ids`, tokens are spelt "token_id:17"; otherwise they are text.
 
@@ -46,8 +64,10 @@ class Recording(BaseModel):
     are those at work, or None where nobody could tell.
     """
 
-    # The first has no `arrival` in its batches.
-    format: Literal["glmpatch-recording/1", "glmpatch-recording/2"] = "glmpatch-recording/2"
+    # The first has no `arrival` in its batches, and only the third has `samples`.
+    format: Literal["glmpatch-recording/1", "glmpatch-recording/2", "glmpatch-recording/3"] = (
+        "glmpatch-recording/3"
+    )
     source: str
     token_ids: bool
     bf16: bool = False
@@ -57,6 +77,7 @@ class Recording(BaseModel):
     acceptance: Acceptance | None = None
     long_acceptance: Acceptance | None = None
     patches: list[str] | None = None
+    samples: list[Sample] = []
 
     @model_validator(mode="after")
     def _check_shapes(self) -> Self:
@@ -68,6 +89,8 @@ class Recording(BaseModel):
             whole = all(0 < len(a.tokens) == len(a.top) for batch in answers for a in batch)
             if not whole or [len(batch) for batch in answers] != sizes or 0 in sizes:
                 raise ValueError("answers are missing")
+        if not all(len(each.logprobs) == len(each.top) and all(each.top) for each in self.samples):
+            raise ValueError("scores are missing")
         drafts = [*(self.acceptance or ()), *(self.long_acceptance or ())]
         if not all(0 <= each.accepted <= each.verified and each.verified for each in drafts):
             raise ValueError("the counts of drafts are impossible")
@@ -86,8 +109,9 @@ class Recording(BaseModel):
             )
 
     def save(self, path: Path) -> None:
-        write_atomically(path, self.model_dump_json())
+        """Private, since it may hold the user's prompts."""
+        write_atomically(path, self.model_dump_json(), private=True)
 
     @classmethod
     def load(cls, path: Path) -> "Recording":
-        return stored.load(cls, path, "recording", FILE)
+        return read_stored(cls, path, "recording", FILE)

@@ -11,13 +11,18 @@ import jsonschema
 
 from glmpatch.errors import printable
 from glmpatch.evaluation import texts
-from glmpatch.evaluation.client import Client, ServerError
+from glmpatch.evaluation.client import Client, ServerError, merged_choice
 from glmpatch.evaluation.gate import acceptance
 from glmpatch.host.secrets import hide
 
 _NEEDLE_DISTANCE = 36_000  # Tokens after the needle; an estimate, so well beyond 32K.
 _NEEDLE = "731954"
-_ANSWER_TOKENS = 2048  # Room to reason first.
+_NEEDLE_PROMPT = int(1.05 * _NEEDLE_DISTANCE)
+# Room for an answer, and options. If thinking fills the first, the second asks for less of it.
+_ATTEMPTS: tuple[tuple[int, dict[str, Any]], ...] = (
+    (8192, {}),
+    (32_768, {"chat_template_kwargs": {"enable_thinking": False, "reasoning_effort": "low"}}),
+)
 _GREETING = [{"role": "user", "content": "Say hello."}]
 _QUESTIONS = {
     "What is the capital of France? Answer in one word.": "paris",
@@ -103,47 +108,40 @@ def _completions(client: Client) -> None:
     _expect(choice["text"], "empty output", choice)
 
 
-def _said(message: dict[str, Any]) -> str:
-    """A short answer may end before the model has finished reasoning."""
-    return "".join(message.get(key) or "" for key in ("reasoning", "reasoning_content", "content"))
-
-
-def _chat(client: Client) -> None:
-    body = {"messages": _GREETING, "max_tokens": 16, "temperature": 0}
-    message = client.json("/v1/chat/completions", body)["choices"][0]["message"]
-    _expect(_said(message), "empty output", message)
-
-
-def _streaming(client: Client) -> None:
-    body = {"messages": _GREETING, "max_tokens": 16, "temperature": 0}
-    choices = [c for event in client.events("/v1/chat/completions", body) for c in event["choices"]]
-    _expect("".join(_said(choice["delta"]) for choice in choices), "empty output", choices)
-    _expect(choices[-1].get("finish_reason"), "no finish reason", choices[-1])
+def _greeting(client: Client, *, streamed: bool) -> None:
+    answer = _send(client, {"messages": _GREETING, "max_tokens": 16}, streamed)
+    # A short answer may end before the model has finished reasoning.
+    _expect(answer["reasoning"] or answer["content"], "empty output", answer)
+    _expect(answer["finish_reason"], "no finish reason", answer)
 
 
 def _request(question: str, *later: dict[str, Any], **options: object) -> dict[str, Any]:
-    messages = [{"role": "user", "content": question}, *later]
-    return {"messages": messages, "max_tokens": _ANSWER_TOKENS, "temperature": 0, **options}
+    return {"messages": [{"role": "user", "content": question}, *later], **options}
 
 
-def _ask(client: Client, request: dict[str, Any]) -> dict[str, Any]:
-    return dict(client.json("/v1/chat/completions", request)["choices"][0]["message"])
+def _send(client: Client, request: dict[str, Any], streamed: bool) -> dict[str, Any]:
+    path, body = "/v1/chat/completions", request | {"temperature": 0}
+    return merged_choice(client.events(path, body) if streamed else [client.json(path, body)])
+
+
+def _ask(client: Client, request: dict[str, Any], *, streamed: bool = False) -> dict[str, Any]:
+    for room, options in _ATTEMPTS:
+        # With no limit, a server leaves all that its context has.
+        fits = client.context is None or client.context > _NEEDLE_PROMPT + room
+        answer = _send(client, options | request | ({"max_tokens": room} if fits else {}), streamed)
+        if not (answer["reasoning"] and answer["finish_reason"] == "length"):
+            break
+    return answer
 
 
 def _expect_answer(client: Client, request: dict[str, Any], expected: str) -> None:
-    content = _ask(client, request).get("content") or ""
+    content = _ask(client, request)["content"]
     _expect(expected in content.lower(), f'the answer lacks "{expected}"', content)
 
 
 def _coherence(client: Client) -> None:
     for question, expected in _QUESTIONS.items():
         _expect_answer(client, _request(question), expected)
-
-
-def _expect_weather_call(name: str, arguments: str) -> None:
-    call = f"{name}({arguments})"
-    city = _json_object(arguments, "the arguments are no JSON object").get("city")
-    _expect(name == _TOOL["name"] and "lisb" in str(city).lower(), "wrong call", call)
 
 
 def _json_object(text: str, problem: str) -> dict[str, Any]:
@@ -155,26 +153,22 @@ def _json_object(text: str, problem: str) -> dict[str, Any]:
     return dict(value)
 
 
-def _tool_call(client: Client) -> None:
-    message = _ask(client, _request(_WEATHER, tools=_TOOLS))
-    _expect(message.get("tool_calls"), "no tool was called", message)
-    call = message["tool_calls"][0]["function"]
-    _expect_weather_call(call["name"], call["arguments"])
-
-
-def _streamed_tool_call(client: Client) -> None:
+def _tool_call(client: Client, *, streamed: bool) -> None:
     """With MTP, several tokens arrive at once, and a parser may lose or repeat a piece."""
-    events = client.events("/v1/chat/completions", _request(_WEATHER, tools=_TOOLS))
-    choices = [choice for event in events for choice in event["choices"]]
-    calls = [call for choice in choices for call in choice["delta"].get("tool_calls") or ()]
-    text = "".join(choice["delta"].get("content") or "" for choice in choices)
+    answer = _ask(client, _request(_WEATHER, tools=_TOOLS), streamed=streamed)
+    calls, text = answer["tool_calls"], answer["content"]
     _expect(calls, "no tool was called", text)
     _expect("<tool_call>" not in text and "<arg_" not in text, "markup leaked as text", text)
     _expect(calls[0].get("id"), "the call has no id", calls[0])
-    pieces = [call.get("function") or {} for call in calls if call["index"] == calls[0]["index"]]
+    first = (
+        [call for call in calls if call["index"] == calls[0]["index"]] if streamed else calls[:1]
+    )
+    pieces = [call.get("function") or {} for call in first]
     name, arguments = ("".join(p.get(key) or "" for p in pieces) for key in ("name", "arguments"))
-    _expect_weather_call(name, arguments)
-    _expect(choices[-1].get("finish_reason") == "tool_calls", "wrong finish reason", choices[-1])
+    city = _json_object(arguments, "the arguments are no JSON object").get("city")
+    is_right = name == _TOOL["name"] and "lisb" in str(city).lower()
+    _expect(is_right, "wrong call", f"{name}({arguments})")
+    _expect(answer["finish_reason"] == "tool_calls", "wrong finish reason", answer["finish_reason"])
 
 
 def _tool_result(client: Client) -> None:
@@ -202,7 +196,7 @@ def _structured_output(client: Client, *, synthetic: bool) -> str:
     before = acceptance.read_counters(client)
     message = _ask(client, _request("Plan a trip of four stops from Lisbon, in JSON.", **options))
     drafts = acceptance.between(before, acceptance.read_counters(client))
-    text = message.get("content") or ""
+    text = message["content"]
     try:
         jsonschema.validate(_json_object(text, "the answer is no JSON object"), _TRIP)
     except jsonschema.ValidationError as error:
@@ -213,7 +207,7 @@ def _structured_output(client: Client, *, synthetic: bool) -> str:
 
 
 def _needle(client: Client) -> None:
-    if client.context is not None and client.context < 1.05 * _NEEDLE_DISTANCE + _ANSWER_TOKENS:
+    if client.context is not None and client.context < _NEEDLE_PROMPT + 2048:
         raise NotApplicableError(f"the context is only {client.context:,} tokens")
     rng = random.Random(0)
     width = texts.characters_per_token(client, texts.sentence)
@@ -230,13 +224,13 @@ _API_CHECKS: dict[str, Callable[[Client], object]] = {
     "health": _health,
     "models": lambda client: client.model,
     "completions": _completions,
-    "chat": _chat,
-    "streaming": _streaming,
+    "chat": partial(_greeting, streamed=False),
+    "streaming": partial(_greeting, streamed=True),
 }
 _MEANING_CHECKS: dict[str, Callable[[Client], object]] = {
     "coherent answers": _coherence,
-    "tool call": _tool_call,
-    "streamed tool call": _streamed_tool_call,
+    "tool call": partial(_tool_call, streamed=False),
+    "streamed tool call": partial(_tool_call, streamed=True),
     "tool result": _tool_result,
     "needle": _needle,
 }

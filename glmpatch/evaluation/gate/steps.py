@@ -1,20 +1,45 @@
 """The steps of a verification. Each prints its findings and adds them to verify.json."""
 
+import contextlib
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
+from glmpatch.checkpoint.audit import audit_checkpoint
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation.client import ServerError
 from glmpatch.evaluation.gate import recorder, sanity
-from glmpatch.evaluation.gate.prompts import Own
+from glmpatch.evaluation.gate.prompts import LongContext, Own
 from glmpatch.evaluation.gate.recording import Recording
+from glmpatch.evaluation.gate.samples import with_samples
 from glmpatch.evaluation.gate.verdict import Verdict, judge, reference_failures
-from glmpatch.evaluation.target import Server
+from glmpatch.evaluation.target import STOCK, STOCK_WITH_SCALES, Server, Target
+from glmpatch.host import secrets
 from glmpatch.host.files import write_json
 from glmpatch.host.gpus import is_blackwell
-from glmpatch.serving.registry import running_nodes
+from glmpatch.serving.model import find_model
+
+
+def reference_env(target: Target) -> dict[str, str]:
+    """The variables of stock vLLM, which needs one patch to read some checkpoints rightly."""
+    with contextlib.suppress(GlmpatchError):  # The start will say what is wrong with the model.
+        folder = find_model(target.model, target.args.revision).require_folder()
+        if any(
+            "unequal global scales" in each.message for each in audit_checkpoint(folder).findings
+        ):
+            return STOCK_WITH_SCALES
+    return STOCK
+
+
+def calibrated(
+    steps: "Verification", target: Target, reference: Recording, args: Sequence[str] = ()
+) -> Recording:
+    """Launch the second configuration, with `args` before its own, and record it."""
+    with target.serve(
+        "calibration", reference_env(target), [*args, *second_configuration()]
+    ) as server:
+        return reference.calibrated_by(steps.record_like(server, reference))
 
 
 def second_configuration() -> list[str]:
@@ -52,20 +77,19 @@ class Verification:
             raise GlmpatchError(f"{server.label} failed these checks: {', '.join(failed)}.")
 
     def record(
-        self, server: Server, own: Own, *, repeat: bool, long_context: float | None = None
+        self, server: Server, own: Own, *, repeat: bool, long_context: LongContext = None
     ) -> Recording:
         """With `repeat`, a second pass on the same server calibrates the recording."""
         print(f"Recording {server.label}", flush=True)
         recording = recorder.record(server.client, server.label, own, long_context)
-        recording = self._with_patches(server, recording)
+        recording = self._with_patches(server, with_samples(server.client, recording))
         for note in recording.prompt_set.notes:
             print(f"  {note}")
         return recorder.with_repeat(server.client, recording) if repeat else recording
 
     def record_like(self, server: Server, reference: Recording) -> Recording:
         print(f"Recording {server.label}", flush=True)
-        recording = recorder.record_like(server.client, server.label, reference)
-        return self._with_patches(server, recording)
+        return recorder.record_like(server.client, server.label, reference)
 
     def check_reference(self, reference: Recording) -> None:
         """The gate does this too, but only after another server has been started."""
@@ -77,7 +101,8 @@ class Verification:
             )
 
     def gate(self, server: Server, reference: Recording, *, exact: bool) -> Verdict:
-        candidate = self.record_like(server, reference)
+        candidate = with_samples(server.client, self.record_like(server, reference))
+        candidate = self._with_patches(server, candidate)
         candidate.save(self._out / "candidate.json")
         verdict = judge(reference, candidate, exact=exact)
         print(verdict, flush=True)
@@ -100,7 +125,7 @@ class Verification:
             return recording
         for line in dict.fromkeys([found.summary(), *found.lines()]):
             print(f"  {line}")
-        self._report["at_work"][server.label] = found.as_json()
+        self._report["at_work"][server.label] = secrets.hide_in_json(found.as_json())
         self._save()
         return recording.model_copy(update={"patches": found.patches})
 
@@ -109,10 +134,8 @@ class Verification:
 
 
 def _check_receipts(server: Server) -> str:
-    port = urlsplit(server.client.url).port
-    for node in running_nodes() if server.client.is_local else ():
-        if node.port is not None and node.port == port:
-            if problems := node.problems():
-                raise ServerError("; ".join(problems))
-            return f"{len(node.receipts())} processes have the patches that were asked for"
-    raise sanity.NotApplicableError("no launcher on this machine runs that server")
+    if (node := server.node()) is None:
+        raise sanity.NotApplicableError("no launcher on this machine runs that server")
+    if problems := node.problems():
+        raise ServerError(secrets.hide("; ".join(problems)))
+    return f"{len(node.receipts())} processes have the patches that were asked for"

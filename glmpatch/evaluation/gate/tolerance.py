@@ -30,24 +30,26 @@ _CEILING = Distance(
 
 @dataclass(frozen=True)
 class Tolerance:
-    """`expected` is each group's limit over very many positions."""
-
     source: str
     expected: dict[Group, Distance]
     exact: bool = False
     ceiling: Distance = _CEILING
 
+    def noise(self, group: Group) -> Distance:
+        """The limit over very many positions, under the ceiling."""
+        return Distance(*map(min, astuple(self.expected[group]), astuple(self.ceiling)))
+
     def limit(self, group: Group, positions: int) -> Distance:
         """Widen the limit by the chance variation of so many positions."""
-        limit = self.expected[group]
+        limit, noise = self.expected[group], self.noise(group)
         if self.exact:
             return limit
         few = max(1.0, _ENOUGH_POSITIONS / positions)
         return Distance(
             drift=min(limit.drift * few, self.ceiling.drift * math.sqrt(few)),
             kl=min(limit.kl * few, self.ceiling.kl * math.sqrt(few)),
-            flipped=_with_chance(min(limit.flipped, self.ceiling.flipped), positions),
-            lost=_with_chance(min(limit.lost, self.ceiling.lost), positions),
+            flipped=_with_chance(noise.flipped, positions),
+            lost=_with_chance(noise.lost, positions),
         )
 
 

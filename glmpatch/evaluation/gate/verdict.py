@@ -5,9 +5,10 @@ from dataclasses import dataclass, field, replace
 from itertools import compress
 
 from glmpatch.errors import printable
-from glmpatch.evaluation.gate import acceptance
+from glmpatch.evaluation.gate import acceptance, sample_checks
 from glmpatch.evaluation.gate.acceptance import AcceptanceRow
 from glmpatch.evaluation.gate.measures import (
+    BATCHED,
     PREFILL,
     Distance,
     Group,
@@ -15,8 +16,11 @@ from glmpatch.evaluation.gate.measures import (
     summarise,
 )
 from glmpatch.evaluation.gate.recording import Answers, Recording
+from glmpatch.evaluation.gate.sample_checks import SamplingRow
 from glmpatch.evaluation.gate.tolerance import EXACT, WIDEST, Tolerance, tolerance_for
+from glmpatch.evaluation.target import SCALES_PATCH
 
+_SAMPLED = Group.at(1, BATCHED)
 _MEASURES = {
     "drift": "median drift",
     "kl": "mean KL",
@@ -45,6 +49,7 @@ class Verdict:
     failures: list[str]
     notes: list[str]
     acceptance: list[AcceptanceRow] = field(default_factory=list)
+    sampling: list[SamplingRow] = field(default_factory=list)
     stock_against_stock: bool = False
 
     @property
@@ -79,6 +84,7 @@ class Verdict:
             f"({each.limit:.1%}); the reference accepted {each.reference:.1%}"
             for each in self.acceptance
         ]
+        lines += map(str, self.sampling)
         lines += [printable(note) for note in self.notes]
         lines += [f"FAILED: {failure}" for failure in self.failures] or ["The gate passed."]
         if self.stock_against_stock:
@@ -120,6 +126,12 @@ def judge(reference: Recording, candidate: Recording, *, exact: bool = False) ->
     ]
     if reference.acceptance and candidate.acceptance == []:
         failures.append("MTP: it is switched on, but the server drafted nothing.")
+    noise = tolerance_for(reference).noise(_SAMPLED)
+    sampling = sample_checks.compare(reference.samples, candidate.samples, noise)
+    failures += [f"{row}." for row in sampling if not row.passed]
+    failures += dict.fromkeys(sample_checks.text_failures(reference.samples, candidate.samples))
+    if reference.samples and not candidate.samples:
+        failures.append("The server did not say which tokens it wrote, as the reference did.")
     overall = summarise([d for found in groups.values() for d in found])
     return Verdict(
         candidate=candidate.source,
@@ -132,6 +144,7 @@ def judge(reference: Recording, candidate: Recording, *, exact: bool = False) ->
         failures=failures,
         notes=[*reference.prompt_set.notes, *_notes(reference, candidate, drafts)],
         acceptance=drafts,
+        sampling=sampling,
         stock_against_stock=candidate.patches == [] and not reference.patches,
     )
 
@@ -154,6 +167,8 @@ def reference_failures(reference: Recording) -> list[str]:
     failures = []
     if unlikely := _not_greedy(reference.answers):
         failures.append(f"{unlikely} greedy tokens of {name} are not its own likeliest token.")
+    rows = sample_checks.compare([], reference.samples, WIDEST.noise(_SAMPLED))
+    failures += [f"{name} samples wrongly. {row}." for row in rows if not row.passed]
     if (second := reference.calibration) and not reference.bf16:
         groups = distances_by_group(reference.prompt_set, reference.answers, second.answers)
         sides = f"{name} and {printable(second.source)} disagree too much for both to be right"
@@ -192,6 +207,12 @@ def _notes(
     """What a pass does not show."""
     if reference.patches:
         yield f"The reference is not stock vLLM: it ran {', '.join(reference.patches)}."
+    elif SCALES_PATCH in (candidate.patches or ()):
+        yield "Gate and up have unequal scales, which a stock reference may have read wrongly."
+    if not candidate.samples:
+        yield "Requests with no log-probabilities were not judged: that needs vLLM's token ids."
+    elif not reference.samples:
+        yield "The reference holds no chats, so prompts and fields of chats were not compared."
     if not drafts:
         side = "server" if reference.acceptance else "reference"
         yield f"MTP's acceptance was not compared: the {side} counted no drafts."
