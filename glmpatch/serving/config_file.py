@@ -99,6 +99,8 @@ def _json(node: Node) -> Any:
     if isinstance(node, SequenceNode):
         return list(map(_json, node.value))
     kind, text = _kind(node), node.value
+    if kind == "null" and not text:
+        raise GlmpatchError(f"line {node.start_mark.line + 1} has no value. Give one, or null.")
     if kind in ("null", "bool"):
         return _BOOLEANS.get(text.lower())
     is_bare = isinstance(node, ScalarNode) and not node.style

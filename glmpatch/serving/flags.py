@@ -4,6 +4,7 @@ import contextlib
 import difflib
 import json
 import math
+import os
 import re
 from collections.abc import Iterable, Sequence
 from functools import cache, reduce
@@ -24,7 +25,6 @@ _TRANSLATED = (
 )
 _COUNTS = {"0": "no value", "1": "one value", "+": "one value or more", "?": "one value at most"}
 _FLAG = re.compile(r"(--?[A-Za-z][\w-]*)(\.[^=\s]*)?(?:=(.*))?", re.DOTALL)
-_NO_ARGUMENT = re.compile("[\0\ud800-\udc7f\udd00-\udfff]").search
 _DOTTED = re.compile(r"-.*\.", re.DOTALL).match
 
 
@@ -156,13 +156,20 @@ def check_values(flags: Sequence[Flag]) -> None:
         if found > 1 and any(map(_FLAG.fullmatch, each.values)):
             raise GlmpatchError(f"vLLM would take a value of {each.name} for a flag, by its dash")
         for value in each.values:
-            if _NO_ARGUMENT(value):
-                raise GlmpatchError(f"{each.name} has a character that no argument can hold")
+            if not _fits_a_command(value):
+                raise GlmpatchError(f"{each.name} has a character that no argument can hold here")
             # These two stand for "not set" wherever vLLM allows that.
             if value not in ("", "None") and (wanted := _lacks(kind, value)):
                 # JSON may hold a key, as a connector's settings do.
                 found_text = "" if wanted == "JSON" else f", not {printable(secrets.hide(value))!r}"
                 raise GlmpatchError(f"{each.name} takes {wanted}{found_text}")
+
+
+def _fits_a_command(value: str) -> bool:
+    try:
+        return b"\0" not in os.fsencode(value)
+    except UnicodeError:
+        return False
 
 
 def _lacks(kind: Sequence[str], value: str) -> str | None:

@@ -117,6 +117,7 @@ def test_dotted_keys_keep_their_spelling_and_add_up(build):
         ("reasoning-parser: off", "Write false to leave it out, or quote off"),
         ("seed: 1\nmax model len: 8", "'max model len' is no flag's name"),
         ("seed: 2025-13-01", "--seed takes a number"),
+        ("speculative-config:\n  num_speculative_tokens:", "line 2 has no value"),
         ("- seed", "not of the form"),
         ("seed: 1\n---\nseed: 2", "not valid YAML at line 2"),
         ("settings: best", "--settings must be an argument"),

@@ -108,11 +108,14 @@ attention-config.flash_attn_max_num_splits_for_cuda_graph: 7
 served-model-name: [a, b]
 enable-prefix-caching: false
 gpu-memory-utilization: .5
+api-key: [first, '010']
+hf-token: third
 """
 DEFAULTS = {
     "features": [],
     "plain_head": True,
     "splits": 32,
+    "keys": [None],
     "address": ["0.0.0.0", 8123],
     "name": "glm-5.2-nvfp4",
     "tp": 8,
@@ -204,6 +207,7 @@ def test_the_dry_run_and_the_workers_see_the_same_features(vllm, model, line):
 
 def test_a_config_file_is_read_as_vllm_reads_it(vllm):
     expected = {"context": 65536, "splits": 7, "name": "a", "memory": 0.5}
+    expected["keys"] = ["first", "010", "third"]
     for name in ("config", "config, by vLLM"):
         assert {key: vllm["configs"][name].get(key) for key in expected} == expected
     # `vllm serve` drops a false, and with it what the user meant.

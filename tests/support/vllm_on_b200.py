@@ -120,6 +120,7 @@ def configure(parser, argv):
         "draft_moe": speculation and speculation.moe_backend,
         "moe": config.kernel_config.moe_backend,
         "graphs": (config.compilation_config.decode_cudagraph_capture_request_sizes or [])[:3],
+        "keys": [*(args.api_key or ()), args.hf_token],
         "parsers": args.enable_auto_tool_choice
         and args.reasoning_parser in ReasoningParserManager.list_registered()
         and args.tool_call_parser in ToolParserManager.list_registered(),
