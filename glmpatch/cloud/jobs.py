@@ -12,10 +12,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from glmpatch.cloud.settings import assumed_kind, dollars, positive
+from glmpatch.envs import ASSUME
 from glmpatch.errors import GlmpatchError
-from glmpatch.evaluation import ASSUME_VARIABLE
-from glmpatch.host.atomic import replace_file
-from glmpatch.host.files import make_writable
+from glmpatch.host.files import make_writable, replace_file
 from glmpatch.host.gpus import NODE_GPUS
 
 # Each takes a file, or an earlier run's folder that holds a file of this name.
@@ -133,7 +132,7 @@ def run(
     argv = [sys.executable, str(project / job.script), *job.words, *options]
     variables = {"DRY_RUN": "0"}
     if dry_for:
-        variables = {"DRY_RUN": "1", ASSUME_VARIABLE: assumed_kind(dry_for)}
+        variables = {"DRY_RUN": "1", ASSUME: assumed_kind(dry_for)}
     return run_child(argv, project, runs / job.name, limit_s, variables)
 
 

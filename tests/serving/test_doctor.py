@@ -19,7 +19,7 @@ from glmpatch.host.gpus import BLACKWELL, HOPPER, Gpu, visible_gpus
 from glmpatch.serving.arguments import ServeArgs
 from glmpatch.serving.doctor import check_config
 from glmpatch.serving.doctor.flashinfer import check_flashinfer
-from glmpatch.serving.doctor.libraries import check_libraries
+from glmpatch.serving.doctor.machine import check_libraries
 from glmpatch.serving.memory import check_fit, plan_memory
 from support.checkpoints import EXPERT, edit_tensor, set_config
 from support.configuring import resolved, value

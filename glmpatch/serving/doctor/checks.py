@@ -14,7 +14,6 @@ from glmpatch.serving.config import ServeConfig
 from glmpatch.serving.doctor import machine
 from glmpatch.serving.doctor.flashinfer import check_flashinfer
 from glmpatch.serving.doctor.hub import audit_outline
-from glmpatch.serving.doctor.libraries import check_libraries
 from glmpatch.serving.overrides import check_overrides, reshaping_keys
 
 # The load formats that read the folder's safetensors files.
@@ -44,7 +43,7 @@ def check_config(config: ServeConfig, *, assumed: bool = False, outline: bool = 
 
 def examine_machine(gpus: Sequence[Gpu], *, assumed: bool = False) -> Iterator[Finding]:
     """Assumed GPUs are another machine's, which may have the binaries that this one lacks."""
-    yield from check_libraries()
+    yield from machine.check_libraries()
     yield from machine.check_gpus(gpus)
     for finding in check_flashinfer(gpus[0].generation if gpus else None):
         yield replace(finding, is_error=False) if assumed else finding

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from glmpatch.checkpoint.findings import Finding
 from glmpatch.host.gpus import BLACKWELL, HOPPER
-from glmpatch.serving.doctor.libraries import installed_version
+from glmpatch.serving.doctor.machine import installed_version
 from glmpatch.serving.environment import offline_environment
 
 _CUBINS, _MODULES = "flashinfer-cubin", "flashinfer-jit-cache"

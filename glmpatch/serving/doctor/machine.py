@@ -1,16 +1,39 @@
-"""The GPUs and the driver, inspected without importing torch or vLLM."""
+"""The GPUs, the driver and the libraries, inspected without importing torch or vLLM."""
 
 import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
+
+from packaging.requirements import Requirement
 
 from glmpatch.checkpoint.findings import Finding
 from glmpatch.errors import printable
 from glmpatch.host.gpus import ASSUMABLE, BLACKWELL, HOPPER, NODE_GPUS, Gpu, visible_gpus
 from glmpatch.serving.arguments import ServeArgs
+
+_PINNED = ("torch", "transformers", "flashinfer-python", "nvidia-cutlass-dsl")
+
+
+def check_libraries() -> Iterator[Finding]:
+    """Warns of each library that is not the version that vLLM asks for."""
+    for line in (metadata.requires("vllm") if installed_version("vllm") else None) or ():
+        wanted = Requirement(line)
+        if wanted.name in _PINNED and not wanted.marker:
+            found = installed_version(wanted.name)
+            if found is None or not wanted.specifier.contains(found, prereleases=True):
+                pin = f"{wanted.name}{wanted.specifier}"
+                yield Finding(False, f"vLLM asks for {pin}, but found {found or 'none'}.")
+
+
+def installed_version(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution).partition("+")[0]
+    except metadata.PackageNotFoundError:
+        return None
 
 
 def node_gpus(assume: str | None) -> list[Gpu]:
