@@ -11,6 +11,7 @@ from bench.engines import Phases
 from bench.step import Case
 from bench.step_engine import Engine
 from glmpatch.patches.scheduler import lengths
+from glmpatch.patching.features import DRAFT_TABLE
 
 _MAX_NUM_SEQS, _SHARED_TOKENS = 64, 4032
 # A smaller batch needs more steps to show that acceptance has changed.
@@ -46,7 +47,7 @@ class Drafting(Engine):
         if self._policy is None:
             return {USUAL: self._samples()}
         found = {}
-        for length, most in lengths.most_requests(lengths.LONGEST, USUAL, _MAX_NUM_SEQS).items():
+        for length, most in lengths.max_requests(lengths.LONGEST, USUAL, _MAX_NUM_SEQS).items():
             if requests <= most:
                 with mock.patch.object(self._policy, "choose", lambda *_, length=length: length):
                     found[length] = self._samples()
@@ -90,7 +91,7 @@ def measure_lengths(model: str, variant: str, names: list[str]) -> Phases:
         [Case(_MAX_NUM_SEQS, drafts=lengths.LONGEST if varied else USUAL)],
         together=False,
         acceptance=CHANCES["published"],
-        speculative={lengths.TABLE: lengths.table_of(USUAL, []) if varied else None},
+        speculative={DRAFT_TABLE: lengths.table_of(USUAL, []) if varied else None},
         max_num_seqs=_MAX_NUM_SEQS,
         enable_prefix_caching=True,
         prefill_graphs=[512],

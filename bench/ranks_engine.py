@@ -14,7 +14,7 @@ from glmpatch.host.gpus import NODE_GPUS
 from glmpatch.ops.all_reduce import adapter
 from glmpatch.ops.all_reduce.state import STATE
 from glmpatch.ops.choices import Choices
-from glmpatch.ops.collectives.adopting import Exchange
+from glmpatch.ops.collectives.installing import Exchange
 from glmpatch.plan import Row
 from glmpatch_kernels.exchange.cases import mirror
 from glmpatch_kernels.exchange.config import MOST_TOKENS, AllReduceConfig
@@ -49,5 +49,5 @@ def _hook(is_ours: bool, original: Callable[..., None]) -> Callable[..., None]:
 
 
 def measure(model: str, names: list[str], together: bool, is_ours: bool) -> Phases:
-    with mock.patch.object(adapter, "adopt_norms", functools.partial(_hook, is_ours)):
+    with mock.patch.object(adapter, "install_norms", functools.partial(_hook, is_ours)):
         yield from step_engine.measure(model, names, together)

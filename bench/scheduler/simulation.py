@@ -28,6 +28,7 @@ import glmpatch
 from bench.scheduler import agents, step_costs, workloads
 from bench.scheduler.calls import Call, Outcome
 from bench.scheduler.workloads import Setting, Trace
+from glmpatch import envs
 from glmpatch.checkpoint.configs import model_config
 from glmpatch.patches.scheduler import SCHEDULER_PATCHES
 from glmpatch.patches.scheduler.lengths import table_of
@@ -38,7 +39,8 @@ BLOCK = 64
 
 @contextlib.contextmanager
 def only_patches(names: Sequence[str]) -> Iterator[None]:
-    switches = {"GLMPATCH": "on", **workloads.switches(names)}
+    off = [patch.name for patch in SCHEDULER_PATCHES if patch.name not in names]
+    switches = {envs.PATCHING: "on", envs.ENABLE: ",".join(names), envs.DISABLE: ",".join(off)}
     try:
         with mock.patch.dict(os.environ, switches):
             activation.activate(SCHEDULER_PATCHES)
@@ -58,15 +60,11 @@ def _model() -> tuple[Any, object]:
 
 def build_config(
     setting: Setting,
-    dense: bool = False,
     offload_gib: float | None = None,
     usual_drafts: int = 0,
     **scheduler_options: Any,
 ) -> Any:
-    """With `dense`, short prompts take vLLM's dense attention, as they do by default.
-
-    With `usual_drafts`, the setting's drafts are the launcher's longest, not a user's count.
-    """
+    """With `usual_drafts`, the setting's drafts are the launcher's longest, not a user's count."""
     model, parallel = _model()[0], configs.ParallelConfig()
     speculative = None
     if setting.drafts:
@@ -91,7 +89,7 @@ def build_config(
         model_config=model,
         parallel_config=parallel,
         speculative_config=speculative,
-        attention_config=configs.AttentionConfig(sparse_mla_force_mqa=not dense),
+        attention_config=configs.AttentionConfig(sparse_mla_force_mqa=True),
         device_config=configs.DeviceConfig("cpu"),
         cache_config=configs.CacheConfig(
             block_size=BLOCK, enable_prefix_caching=True, kv_offloading_size=offload_gib
@@ -122,7 +120,7 @@ class Engine:
     ) -> None:
         """`jitter` is the standard deviation of a step's time, as a share of it."""
         self.setting = setting
-        self.acceptance = workloads.ACCEPTANCE[setting.acceptance]
+        self.acceptance = workloads.ACCEPTANCE["published"]
         self.now = 0.0
         self.traces: dict[str, Trace] = {}
         self.prefilled: Counter[str] = Counter()  # tokens, by request
@@ -133,19 +131,16 @@ class Engine:
         self._prefilling: set[str] = set()
         self._ended: list[str] = []
         self._gpu_free_at = 0.0
-        self._steps = 0
         self._queue: deque[tuple[float, Any, Any]] = deque()
         self._rng = random.Random(0)
         config = build_config(setting, **scheduler_options)
         config.cache_config.num_gpu_blocks = blocks
-        self._dense = not config.attention_config.sparse_mla_force_mqa
         spec = MLAAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=576, dtype=torch.uint8)
         group = KVCacheGroup({"layer": spec}, FullAttentionManager.config(), BLOCK)
         cache = KVCacheConfig(
             blocks, [], [group], hash_block_size=BLOCK, cache_hit_alignment_tokens=BLOCK
         )
-        share = {"GLMPATCH_PASSING_SHARE": setting.passing_share} if setting.passing_share else {}
-        with mock.patch.dict(os.environ, share):
+        with mock.patch.dict(os.environ, {envs.PASSING_SHARE: setting.passing_share}):
             self.scheduler = config.scheduler_config.get_scheduler_cls()(
                 config, cache, StructuredOutputManager(config), BLOCK, collect_stats=True
             )
@@ -232,7 +227,7 @@ class Engine:
         """Schedules a step if it can, and completes one if it must. Returns what it scheduled."""
         scheduled = None
         if self.scheduler.should_schedule():
-            scheduled = self.scheduler.schedule(self._steps % self.setting.interval != 0)
+            scheduled = self.scheduler.schedule()
             self._queue.append(self._execute(scheduled))
         if len(self._queue) == 2 or (self._queue and not self.scheduler.should_schedule()):
             done_at, finished, output = self._queue.popleft()
@@ -251,14 +246,14 @@ class Engine:
 
     def _execute(self, scheduled: Any) -> tuple[float, Any, Any]:
         names, sampled, scored = list(scheduled.num_scheduled_tokens), [], 0
-        prefill_ends = []
+        has_prompt = False
         self.preemptions += len(scheduled.preempted_req_ids or ())
         self._prefilling.update(new.req_id for new in scheduled.scheduled_new_reqs)
         for name, tokens in scheduled.num_scheduled_tokens.items():
             request = self.scheduler.requests[name]
             if name in self._prefilling:
                 self.prefilled[name] += tokens
-                prefill_ends.append(request.num_computed_tokens)
+                has_prompt = True
                 if not request.is_prefill_chunk:
                     self._prefilling.remove(name)
             scored += tokens * (request.num_computed_tokens - tokens // 2)
@@ -268,12 +263,9 @@ class Engine:
             sampled.append([] if request.is_prefill_chunk else [7] * (1 + accepted))
         done_at = self.now
         if names:
-            self._steps += 1
             seconds = self.seconds(scheduled.total_num_scheduled_tokens, scored)
-            if prefill_ends:
+            if has_prompt:
                 seconds = max(seconds, step_costs.PREFILL_S)
-            if self._dense and 0 < len(prefill_ends) < len(names) and max(prefill_ends) <= 2048:
-                seconds = max(seconds, step_costs.DENSE_S)
             seconds *= self._rng.gauss(1, self._jitter)
             done_at = max(self.now, self._gpu_free_at) + seconds
             # The output leaves before the step drafts.
@@ -290,13 +282,3 @@ def _copied(copies: Any) -> KVConnectorOutput:
     done = OffloadingWorkerMetadata(dict.fromkeys([*copies.load_jobs, *copies.store_jobs], 1))
     loaded = {job.req_id for job in copies.load_jobs.values() if not job.sync}
     return KVConnectorOutput(finished_recving=loaded, kv_connector_worker_meta=done)
-
-
-def simulate(setting: Setting) -> dict[str, dict[str, float]]:
-    """The scores of each load."""
-    loads = workloads.loads(setting)
-    with only_patches(setting.patches):
-        engine = Engine(setting, workloads.CACHE_TOKENS // BLOCK)
-        for traces in loads.values():
-            engine.run(traces)
-    return {name: workloads.score(traces) for name, traces in loads.items() if name != "warm-up"}

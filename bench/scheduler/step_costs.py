@@ -9,7 +9,6 @@ import numpy as np
 
 DRAFT_S = 0.3e-3  # for each draft position: step/mtp5_b1 less step/b6, over five
 PREFILL_S = 0.043  # the host's time for a step with a prefill, whose attention has no graph
-DENSE_S = 0.15  # the host's time for decodes beside a prefill with dense attention
 LARGEST_DECODE = 192  # tokens: 32 requests with 5 drafts
 
 # Microseconds a layer, by tokens: from bench/results/layers-h200.json and the shipped H200 plan.

@@ -23,6 +23,10 @@ class Declined(Exception):
     """The patch leaves the work to stock vLLM, for the reason in the message."""
 
 
+class Failed(Declined):
+    """The patch gave a wrong result on this node."""
+
+
 def require(condition: object, otherwise: str) -> None:
     if not condition:
         raise Declined(otherwise)
@@ -34,7 +38,8 @@ def random_input(tokens: int, weight: torch.Tensor) -> torch.Tensor:
 
 
 def require_accuracy(error: float, what: str) -> None:
-    require(error <= TOLERANCE, f"{what} differs from FP32 by {error:.3g}, over {TOLERANCE}")
+    if not error <= TOLERANCE:
+        raise Failed(f"{what} differs from FP32 by {error:.3g}, over {TOLERANCE}")
 
 
 def require_supported(patch: Patch) -> None:
@@ -70,7 +75,10 @@ def on_every_rank(
     patch: str, attempt: Callable[[], object], doing: str = "setting up and checking itself"
 ) -> bool:
     """Run a check. If it declines or raises on any rank, all report that and return False."""
-    objection = None
+    activity = receipts.activity(patch)
+    if "failed" in activity:
+        return False
+    objection, has_failed = None, False
     try:
         # Checks draw random inputs, and must not move the sampler's generator.
         with (
@@ -81,17 +89,19 @@ def on_every_rank(
             torch.manual_seed(0)
             attempt()
     except Declined as reason:
-        objection = str(reason)
+        objection, has_failed = str(reason), isinstance(reason, Failed)
     except Exception as error:
         _logger.exception("glmpatch: the start-up check of %s failed", patch)
-        objection = f"its start-up check raised {type(error).__name__}: {error}"
-    objections = from_every_rank(objection)
-    for rank, found in enumerate(objections):
+        objection, has_failed = f"its start-up check raised {type(error).__name__}: {error}", True
+    verdicts = from_every_rank((objection, has_failed))
+    for rank, (found, failed) in enumerate(verdicts):
         if found:
-            text = found if len(set(objections)) == 1 else f"on rank {rank}, {found}"
-            receipts.declined(patch, text)
+            text = found if len(set(verdicts)) == 1 else f"on rank {rank}, {found}"
+            # One that serves the target model is not withdrawn by a failure in the draft model.
+            report = receipts.failed if failed and not activity["chosen"] else receipts.declined
+            report(patch, text)
             _logger.warning_once("glmpatch: %s stays stock: %s", patch, text)
-    return not any(objections)
+    return not any(found for found, _ in verdicts)
 
 
 def _devices() -> list[int]:

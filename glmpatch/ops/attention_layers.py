@@ -26,7 +26,7 @@ def row_bytes(layer: Any) -> int:
     return layout.SCALED_ROW if cache_format(layer) == "fp8_ds_mla" else layout.PLAIN_ROW
 
 
-def require_covered(layer: Any) -> None:
+def check_support(layer: Any) -> None:
     shape = (layer.num_local_heads, layer.kv_lora_rank, layer.qk_rope_head_dim)
     require(
         shape == (layout.HEADS, layout.LATENT, layout.ROPE) and layer.v_head_dim % 128 == 0,
@@ -41,14 +41,14 @@ def attention_layers(model: Any) -> list[Any]:
     return layers
 
 
-def adopting(
+def installing(
     patch: str,
     slot: Slot[State],
-    adopt: Callable[[list[Any]], tuple[Choices[Any], Mapping[Any, State]]],
+    prepare: Callable[[list[Any]], tuple[Choices[Any], Mapping[Any, State]]],
 ) -> Callable[[AfterLoading], AfterLoading]:
     """A replacement for vLLM's post-load step.
 
-    `adopt` checks the model's attention layers, and returns a state for each module that the
+    `prepare` checks the model's attention layers, and returns a state for each module that the
     adapter will meet. The states go into the slot if it succeeds on all ranks.
     """
 
@@ -61,7 +61,7 @@ def adopting(
 
             def attempt() -> None:
                 require_supported(OPS[patch].patch)
-                results.append(adopt(attention_layers(model)))
+                results.append(prepare(attention_layers(model)))
 
             if on_every_rank(patch, attempt):
                 choices, states = results[0]

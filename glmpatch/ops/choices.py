@@ -11,8 +11,7 @@ from vllm.config import get_current_vllm_config
 from glmpatch import plan
 from glmpatch.ops import OPS
 from glmpatch.ops.adoption import Declined, require
-from glmpatch.ops.entries import lookup
-from glmpatch.ops.setup import Setup
+from glmpatch.ops.setup import Setup, lookup
 from glmpatch.patching import receipts
 from glmpatch.plan.entry import row_for
 
@@ -21,17 +20,17 @@ _announced: weakref.WeakSet["Choices[Any]"] = weakref.WeakSet()
 
 
 class Choices(Generic[KernelConfig]):
-    """Kernel configs for 1 to `most_tokens` tokens. The last row serves all larger counts."""
+    """Kernel configs for 1 to `max_tokens` tokens. The last row serves all larger counts."""
 
     def __init__(
         self,
         op: str,
         config_type: Callable[..., KernelConfig],
         rows: Sequence[plan.Row],
-        most_tokens: float = math.inf,
+        max_tokens: float = math.inf,
     ) -> None:
         self._op, self._config_type = op, config_type
-        self._rows, self._most_tokens = rows, most_tokens
+        self._rows, self._max_tokens = rows, max_tokens
         self._found: dict[int, KernelConfig | None] = {}
         self._warmed_up: list[int] = []
         self.covers_everything = all(row.config for row in rows)
@@ -42,7 +41,7 @@ class Choices(Generic[KernelConfig]):
         op: str,
         config_type: Callable[..., KernelConfig],
         cache_format: str | None = None,
-        most_tokens: float = math.inf,
+        max_tokens: float = math.inf,
     ) -> Self:
         """For the model that is being loaded. Declines if the plan gives the op no size."""
         setup = _current_setup()
@@ -52,19 +51,19 @@ class Choices(Generic[KernelConfig]):
         except plan.NoEntry as error:
             raise Declined(str(error)) from error
         require(any(row.config for row in rows), f"the plan keeps stock: {rows[0].why_stock}")
-        return cls(op, config_type, rows, most_tokens)
+        return cls(op, config_type, rows, max_tokens)
 
     def __getitem__(self, tokens: int) -> KernelConfig | None:
         """None means stock."""
         if tokens not in self._found:
-            values = row_for(self._rows, tokens).config if 0 < tokens <= self._most_tokens else None
+            values = row_for(self._rows, tokens).config if 0 < tokens <= self._max_tokens else None
             self._found[tokens] = self._config_type(**values) if values else None
         return self._found[tokens]
 
     def to_compile(self) -> list[tuple[int, KernelConfig]]:
         """Cases that reach every kernel: kernels change only at rows, powers of two and 96."""
         budget = get_current_vllm_config().scheduler_config.max_num_batched_tokens
-        largest = int(min(budget, self._most_tokens))
+        largest = int(min(budget, self._max_tokens))
         counts = {row.tokens for row in self._rows} | {2**i for i in range(12)} | {96}
         reachable = sorted({min(tokens, largest) for tokens in counts})
         return [(tokens, config) for tokens in reachable if (config := self[tokens])]
@@ -99,7 +98,7 @@ class Choices(Generic[KernelConfig]):
         ends = {
             end
             for choices in (self, *self._superseding())
-            for end in (choices._most_tokens, *(row.tokens for row in choices._rows))
+            for end in (choices._max_tokens, *(row.tokens for row in choices._rows))
         }
         sizes: list[dict[str, Any]] = []
         firsts = [1, *(int(end) + 1 for end in sorted(ends - {math.inf}))]
@@ -111,8 +110,8 @@ class Choices(Generic[KernelConfig]):
         return sizes
 
     def _why_not(self, tokens: int) -> str | None:
-        if tokens > self._most_tokens:
-            return f"its kernels take at most {self._most_tokens} tokens"
+        if tokens > self._max_tokens:
+            return f"its kernels take at most {self._max_tokens} tokens"
         if better := next((each for each in self._superseding() if each[tokens]), None):
             return f"{better._op} does its work"
         return None if self[tokens] else row_for(self._rows, tokens).why_stock

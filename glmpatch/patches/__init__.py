@@ -46,7 +46,7 @@ DRAFT_ROWS = Patch(
             f"{_SPECULATION}.mtp.speculator",
             "MTPSpeculator.load_draft_model",
             ("target_model", "target_attn_layer_names"),
-            "glmpatch.patches.draft_rows:adopt_draft",
+            "glmpatch.patches.draft_rows:install_draft",
         ),
         Target(
             f"{_SPECULATION}.target_dependent_ar.speculator",

@@ -15,7 +15,7 @@ from vllm.model_executor.models.utils import extract_layer_index
 from glmpatch.checkpoint import nvfp4
 from glmpatch.ops.adoption import on_every_rank, require_supported
 from glmpatch.ops.choices import Choices
-from glmpatch.ops.moe.adapter import MOST_TOKENS_BESIDE_STOCK, STATE, BlockState, check_block
+from glmpatch.ops.moe.adapter import MAX_TOKENS_BESIDE_STOCK, STATE, BlockState, check_block
 from glmpatch.ops.moe.weights import Matrix, Surround
 from glmpatch.patches import DRAFT_NVFP4
 from glmpatch.patching import receipts
@@ -58,7 +58,7 @@ def quantise_draft(original: Callable[..., None]) -> Callable[..., None]:
 
         def attempt() -> None:
             require_supported(DRAFT_NVFP4)
-            choices = Choices.planned("moe", MoeConfig, most_tokens=MOST_TOKENS_BESIDE_STOCK)
+            choices = Choices.planned("moe", MoeConfig, max_tokens=MAX_TOKENS_BESIDE_STOCK)
             for block in blocks:
                 check_block(weights := _weights(block, config), choices.to_compile())
                 states.append(BlockState(choices, weights))

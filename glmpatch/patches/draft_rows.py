@@ -17,11 +17,11 @@ from glmpatch.patches import DRAFT_ROWS
 from glmpatch.patching import receipts
 
 _NAME = "draft_rows"
-_ADOPTED = Slot[bool](_NAME)
+_INSTALLED = Slot[bool](_NAME)
 _rows: ContextVar[torch.Tensor | None] = ContextVar("rows", default=None)
 
 
-def adopt_draft(original: Callable[..., Any]) -> Callable[..., Any]:
+def install_draft(original: Callable[..., Any]) -> Callable[..., Any]:
     def load_draft_model(speculator: Any, *args: Any, **kwargs: Any) -> Any:
         model = original(speculator, *args, **kwargs)
 
@@ -30,7 +30,7 @@ def adopt_draft(original: Callable[..., Any]) -> Callable[..., Any]:
             require(type(model) is DeepseekV32MTP, f"{type(model).__name__} is not supported")
 
         with set_current_vllm_config(speculator.vllm_config):
-            _ADOPTED.set(speculator, on_every_rank(_NAME, check))
+            _INSTALLED.set(speculator, on_every_rank(_NAME, check))
         return model
 
     return load_draft_model
@@ -39,7 +39,7 @@ def adopt_draft(original: Callable[..., Any]) -> Callable[..., Any]:
 def name_rows(original: Callable[..., None]) -> Callable[..., None]:
     def prefill(speculator: Any, requests: int, tokens: int, *args: Any, **kwargs: Any) -> None:
         rows = None
-        if _ADOPTED.get(speculator):
+        if _INSTALLED.get(speculator):
             mode = args[3] if len(args) > 3 else kwargs.get("cudagraph_runtime_mode")
             # A piecewise graph serves any number of requests. vLLM gives those it lacks row 0.
             most = tokens if mode == CUDAGraphMode.PIECEWISE else requests

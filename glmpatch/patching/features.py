@@ -68,6 +68,7 @@ class Feature(Enum):
     OTHER_MODEL = _When(
         "model_type", lambda name: name != "glm_moe_dsa", "a model of type {value} is not supported"
     )
+    POOLING = _When("runner", lambda name: name == "pooling")
     OTHER_DTYPE = _When("dtype", lambda name: name not in ("auto", "bfloat16"))
     LORA = _When("enable_lora")
     EXPERT_PARALLEL = _When("enable_expert_parallel")
@@ -155,6 +156,7 @@ class Features:
             "has_mtp": drafts is not None and drafts.method == "mtp",
             "has_count": drafts is not None,
             "dtype": model and str(model.dtype).removeprefix("torch."),
+            "runner": model and model.runner_type,
             "enable_lora": config.lora_config is not None,
             "kv_cache_dtype": cache.cache_dtype,
             "scheduling_policy": config.scheduler_config.policy,

@@ -6,6 +6,7 @@ from glmpatch.checkpoint.config_reader import read_config
 from glmpatch.errors import GlmpatchError
 from glmpatch.host.gpus import BLACKWELL, Gpu
 from glmpatch.patches.scheduler import lengths
+from glmpatch.patching.features import DRAFT_TABLE
 from glmpatch.serving import memory
 from glmpatch.serving.arguments import ServeArgs
 from glmpatch.serving.model import Model
@@ -28,7 +29,7 @@ def with_draft_lengths(
     if switched_off(args, model.config_under(args), [_NAME], [gpu]):
         return args, []
     settings, count = args.speculative_config, args.draft_tokens
-    wider = {COUNT: lengths.LONGEST, lengths.TABLE: lengths.table_of(count, [])}
+    wider = {COUNT: lengths.LONGEST, DRAFT_TABLE: lengths.table_of(count, [])}
     varied = args.changed(speculative_config=settings | wider)
     others = sorted(settings.keys() - _INDIFFERENT_KEYS)
     chunk = args.max_num_batched_tokens or 0

@@ -8,7 +8,7 @@ from glmpatch.checkpoint import schema
 from glmpatch.checkpoint.configs import Config
 from glmpatch.checkpoint.findings import Finding
 from glmpatch.host.gpus import BLACKWELL, Gpu
-from glmpatch.patches.scheduler.lengths import TABLE, usual_length
+from glmpatch.patching.features import DRAFT_TABLE, default_draft_length
 from glmpatch.serving.arguments import AUTO, ServeArgs
 from glmpatch.serving.overrides import reshaping_keys
 
@@ -111,7 +111,7 @@ def plan_memory(config: Config, gpu: Gpu, args: ServeArgs) -> Memory:
     fixed_cache, context = args.kv_cache_memory_bytes or None, args.max_model_len or _MAX_CONTEXT
     share = 1.0 if fixed_cache else args.gpu_memory_utilization or 1.0
     graphs = 0 if args.enforce_eager else _GRAPHS_PER_LAYER + _OUR_GRAPHS_PER_LAYER
-    if usual_length(args.speculative_config.get(TABLE)):
+    if default_draft_length(args.speculative_config.get(DRAFT_TABLE)):
         graphs += _DRAFT_LENGTHS_PER_LAYER
     activations = _ACTIVATIONS_PER_VALUE * batched * config["hidden_size"]
     return Memory(

@@ -8,6 +8,7 @@ from glmpatch.errors import GlmpatchError
 from glmpatch.host.gpus import NODE_GPUS, Gpu
 from glmpatch.ops.setup import obstacles
 from glmpatch.patches import PATCHES
+from glmpatch.patches.start_check import START_CHECK
 from glmpatch.patching.features import Features
 from glmpatch.plan.shape import GLM_5_2_RANK
 from glmpatch.serving.arguments import ServeArgs
@@ -35,7 +36,8 @@ def switched_off(
 
 
 def obstacle_lines(obstacles: Mapping[str, str]) -> list[str]:
-    by_cause: dict[str, list[str]] = {}
+    by_ending: dict[str, list[str]] = {}
     for name, cause in obstacles.items():
-        by_cause.setdefault(cause, []).append(name)
-    return [f"{', '.join(names)} will stay stock: {cause}" for cause, names in by_cause.items()]
+        outcome = "will not run" if name == START_CHECK.name else "will stay stock"
+        by_ending.setdefault(f"{outcome}: {cause}", []).append(name)
+    return [f"{', '.join(names)} {ending}" for ending, names in by_ending.items()]

@@ -12,7 +12,7 @@ from glmpatch.evaluation.gate.measures import distance
 from glmpatch.evaluation.gate.prompts import Batch, PromptSet
 from glmpatch.evaluation.gate.recording import Recording
 from glmpatch.evaluation.gate.verdict import judge
-from glmpatch.ops.prompt_graph import MOST_TOKENS
+from glmpatch.ops.prompt_graph import MAX_TOKENS
 from support.openai_server import serving
 
 NOISE = 0.02
@@ -106,7 +106,7 @@ def test_prompts_lie_on_each_side_of_vllms_graph_sizes():
     with serving(context=4096) as server:
         batches = prompts.build(Client(server.url)).batches
     alone = [batch for batch in batches if batch.arrival == "alone"]
-    sizes = prefill_cudagraph_capture_grid(MOST_TOKENS, False)
+    sizes = prefill_cudagraph_capture_grid(MAX_TOKENS, False)
     assert {batch.prompts[0][1] for batch in alone} == {*sizes, *(size + 1 for size in sizes)}
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from glmpatch.errors import GlmpatchError
 from glmpatch.ops import OPS
-from glmpatch.ops.entries import lookup
+from glmpatch.ops.setup import lookup
 from glmpatch.plan import Entry, NoEntry, Row, Shape, store
 from glmpatch.plan.entry import Key
 from glmpatch.plan.shape import GLM_5_2_RANK as RANK

@@ -6,7 +6,7 @@ import pytest
 
 from glmpatch.checkpoint import configs, generated
 from glmpatch.host.gpus import ASSUMABLE
-from glmpatch.patches.scheduler.lengths import TABLE, usual_length
+from glmpatch.patching.features import DRAFT_TABLE, default_draft_length
 from glmpatch.serving.speculation import SPECULATIVE
 from support.configuring import resolved
 from support.launching import launch, printed_json
@@ -29,7 +29,11 @@ def drafts_of(model, words, gpu=B200):
 def test_without_a_count_there_is_room_for_seven_and_vllm_alone_would_draft_three(model, words):
     settings, notes = drafts_of(model, words)
     assert (settings["num_speculative_tokens"], notes) == (7, ())
-    assert [length for *_, length in settings[TABLE]] == [usual_length(settings[TABLE])] == [3]
+    assert (
+        [length for *_, length in settings[DRAFT_TABLE]]
+        == [default_draft_length(settings[DRAFT_TABLE])]
+        == [3]
+    )
 
 
 @pytest.mark.parametrize(
@@ -45,7 +49,11 @@ def test_without_a_count_there_is_room_for_seven_and_vllm_alone_would_draft_thre
 )
 def test_a_users_count_stays_and_so_does_ours_where_the_patch_declines(model, words, count):
     settings, notes = drafts_of(model, words)
-    assert (settings.get("num_speculative_tokens"), TABLE in settings, notes) == (count, False, ())
+    assert (settings.get("num_speculative_tokens"), DRAFT_TABLE in settings, notes) == (
+        count,
+        False,
+        (),
+    )
 
 
 @pytest.mark.parametrize(
@@ -59,7 +67,7 @@ def test_a_users_count_stays_and_so_does_ours_where_the_patch_declines(model, wo
 )
 def test_three_stay_and_a_note_names_the_cause(model, words, gpu, cause):
     settings, (note,) = drafts_of(model, words.split(), gpu)
-    assert (settings["num_speculative_tokens"], TABLE in settings) == (3, False)
+    assert (settings["num_speculative_tokens"], DRAFT_TABLE in settings) == (3, False)
     assert note.startswith("MTP keeps to 3 drafts: ") and cause in note
 
 

@@ -20,6 +20,7 @@ from glmpatch.checkpoint import configs, generated
 from glmpatch.ops.testbed.one_rank import IN_PROCESS, engine_args
 from glmpatch.patches.scheduler import lengths
 from glmpatch.patches.scheduler.drafts import DraftPolicy
+from glmpatch.patching.features import DRAFT_TABLE
 
 # Each is a batch. Its requests end one by one, so that every smaller batch runs too.
 SETTINGS = {
@@ -66,7 +67,7 @@ def engine(folder, is_varied):
         enable_prefix_caching=False,
         cache_bytes=200_000_000,
         drafts=lengths.LONGEST if is_varied else 3,
-        speculative={lengths.TABLE: lengths.table_of(3, []) if is_varied else None},
+        speculative={DRAFT_TABLE: lengths.table_of(3, []) if is_varied else None},
         # Accepted drafts become the answer, so it shows them too.
         acceptance=[0.8, 0.6, 0.4, 0.35, 0.3, 0.25, 0.2],
         decode_graphs=[1, 4, 8],

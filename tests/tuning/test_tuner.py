@@ -8,7 +8,7 @@ import pytest
 from glmpatch.cli import main
 from glmpatch.errors import GlmpatchError
 from glmpatch.ops import OPS
-from glmpatch.ops.entries import lookup
+from glmpatch.ops.setup import lookup
 from glmpatch.plan import NoEntry
 from glmpatch.plan.shape import GLM_5_2_RANK
 from glmpatch.tuning import tuner

@@ -12,7 +12,7 @@ _PATCH = Patch(
     reason="Starts a small all-reduce in the GEMM before it, and the next GEMM during its wait.",
     remove_when="The node trial finds vLLM's fused all-reduce as fast at every token count.",
     targets=(
-        after_loading(f"{_ADAPTER}:adopt_norms"),
+        after_loading(f"{_ADAPTER}:install_norms"),
         Target(
             "vllm.models.common.ops.fused_allreduce_rms_norm",
             "fused_allreduce_rms_norm",

@@ -10,10 +10,10 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.models.deepseek_v32.nvidia.model import DeepseekV32DecoderLayer
 
-from glmpatch.ops.adoption import random_input, require, require_accuracy
+from glmpatch.ops.adoption import Failed, random_input, require, require_accuracy
 from glmpatch.ops.all_reduce.state import STATE
 from glmpatch.ops.choices import Choices
-from glmpatch.ops.collectives.adopting import Exchange, Proposal, adopting_together
+from glmpatch.ops.collectives.installing import Exchange, Proposal, installing_together
 from glmpatch.ops.collectives.peers import Room
 from glmpatch.ops.moe import adapter as moe
 from glmpatch.ops.o_proj import adapter as o_proj
@@ -71,7 +71,8 @@ def _check_pushes(norm: Any, producers: Sequence[Any], exchange: Exchange[AllRed
                     op.all_reduce_norm(sums, sums, gain, eps, mailbox, config) for _ in range(2)
                 ]
                 same.append(torch.cat(found[0]).equal(torch.cat(found[1])))
-    require(all(same), "sums that a GEMM pushed arrived changed")
+    if not all(same):
+        raise Failed("sums that a GEMM pushed arrived changed")
 
 
 def _check(norm: Any, producers: Sequence[Any], exchange: Exchange[AllReduceConfig]) -> None:
@@ -93,11 +94,11 @@ def _propose(model: Any) -> Proposal[AllReduceConfig]:
     hidden, producers = config.hidden_size, producers_of(model, config.num_hidden_layers)
     require(norms := norms_of(model, hidden), "the model has no norm of its hidden size")
     require(all(norm.weight.dtype == torch.bfloat16 for norm in norms), "a norm is not BF16")
-    choices = Choices.planned(_NAME, AllReduceConfig, most_tokens=MOST_TOKENS)
+    choices = Choices.planned(_NAME, AllReduceConfig, max_tokens=MOST_TOKENS)
     return Proposal(choices, norms + producers, rooms(hidden), partial(_check, norms[0], producers))
 
 
-adopt_norms = adopting_together(_NAME, STATE, _propose)
+install_norms = installing_together(_NAME, STATE, _propose)
 
 
 def run_all_reduce(original: Callable[..., Pair]) -> Callable[..., Pair]:

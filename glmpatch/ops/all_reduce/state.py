@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from glmpatch.ops.adoption import Slot
 
 if TYPE_CHECKING:  # The adapters of default ops import this module.
-    from glmpatch.ops.collectives.adopting import Exchange
+    from glmpatch.ops.collectives.installing import Exchange
     from glmpatch_kernels.exchange.config import AllReduceConfig
     from glmpatch_kernels.exchange.layout import Outbox
 

@@ -14,7 +14,7 @@ _PATCH = Patch(
     reason="Selects a decode step's keys exactly, whatever their scores, in two launches.",
     remove_when="Tuning finds vLLM's indexer as fast at every token count.",
     targets=(
-        after_loading(f"{_ADAPTER}:adopt_layers"),
+        after_loading(f"{_ADAPTER}:install_layers"),
         indexing(f"{_ADAPTER}:run_indexer"),
         WORKSPACE,
     ),

@@ -11,7 +11,7 @@ from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
 from vllm.v1.worker.workspace import current_workspace_manager
 
 from glmpatch.ops.adoption import Slot, State, require, require_accuracy
-from glmpatch.ops.attention_layers import adopting
+from glmpatch.ops.attention_layers import installing
 from glmpatch.ops.choices import Choices
 from glmpatch.ops.targets import INDEXER_PARAMETERS
 from glmpatch.patching import receipts
@@ -19,11 +19,11 @@ from glmpatch_kernels.indexer import cases, layout, op, reference
 from glmpatch_kernels.indexer.config import IndexerConfig
 
 _NAME = "indexer"
-MOST_TOKENS = 256
+MAX_TOKENS = 256
 STATE = Slot[Choices[IndexerConfig]](_NAME)
 
 
-def require_covered(indexer: Any) -> None:
+def check_support(indexer: Any) -> None:
     shape = (indexer.n_head, indexer.head_dim, indexer.topk_tokens)
     require(
         shape == (layout.HEADS, layout.DIM, 2048), f"(heads, dim, top) = {shape} is not supported"
@@ -66,9 +66,9 @@ def check(layer: Any, choices: Choices[IndexerConfig]) -> None:
         require_accuracy(reference.error(*query, keys, out), "the selection")
 
 
-def _adopt(layers: list[Any]) -> tuple[Choices[IndexerConfig], dict[Any, Choices[IndexerConfig]]]:
-    require_covered(layers[0].indexer)
-    choices = Choices.planned(_NAME, IndexerConfig, most_tokens=MOST_TOKENS)
+def _prepare(layers: list[Any]) -> tuple[Choices[IndexerConfig], dict[Any, Choices[IndexerConfig]]]:
+    check_support(layers[0].indexer)
+    choices = Choices.planned(_NAME, IndexerConfig, max_tokens=MAX_TOKENS)
     check(layers[0], choices)
     return choices, dict.fromkeys(key_caches(layers), choices)
 
@@ -78,7 +78,7 @@ def key_caches(layers: list[Any]) -> list[Any]:
     return [layer.indexer.k_cache for layer in layers if layer.indexer]
 
 
-adopt_layers = adopting(_NAME, STATE, _adopt)
+install_layers = installing(_NAME, STATE, _prepare)
 
 
 def borrowed_workspace(size: int, prefill_keys: int) -> torch.Tensor | None:

@@ -13,7 +13,7 @@ from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
 
 from glmpatch.ops.adoption import Slot
 from glmpatch.ops.choices import Choices
-from glmpatch.ops.indexer.adapter import MOST_TOKENS, STATE, index_keys, key_caches, require_covered
+from glmpatch.ops.indexer.adapter import MAX_TOKENS, STATE, check_support, index_keys, key_caches
 from glmpatch.ops.sparse_mla.adapter import select_keys
 from glmpatch.ops.testbed.compiling import Compiler, Rehearsal, arch
 from glmpatch.ops.testbed.engine import Layers, requests_of
@@ -36,14 +36,14 @@ class IndexerTrial(KernelTrial):
     def __init__(self, layers: Layers, compiler: Compiler) -> None:
         super().__init__(layers, compiler)
         self._layer = layers.attention[0]
-        require_covered(self._layer.indexer)
+        check_support(self._layer.indexer)
         torch.manual_seed(0)
         self._pool = cases.random_pages(2053, mqa_logits_use_mx_scales(), "cuda").repeat(64, 1, 1)
-        self._query = cases.random_query(MOST_TOKENS, "cuda")
+        self._query = cases.random_query(MAX_TOKENS, "cuda")
 
     @staticmethod
     def candidates(tokens: int) -> list[Config]:
-        return [asdict(config) for config in candidates() if tokens <= MOST_TOKENS]
+        return [asdict(config) for config in candidates() if tokens <= MAX_TOKENS]
 
     @staticmethod
     def rehearsal(shape: Shape, cache_format: str, tokens: int, config: Config) -> Rehearsal:

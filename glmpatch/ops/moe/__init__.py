@@ -19,7 +19,7 @@ _PATCH = Patch(
     reason="Runs the whole NVFP4 MoE block in three launches, with BF16 activations.",
     remove_when="Tuning finds vLLM's MoE block as fast at every token count.",
     targets=(
-        after_loading(f"{_ADAPTER}:adopt_blocks"),
+        after_loading(f"{_ADAPTER}:install_blocks"),
         expert_conversion(f"{_ADAPTER}:skip_conversion"),
         Target(
             MODELOPT,

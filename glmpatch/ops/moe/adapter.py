@@ -37,7 +37,7 @@ from glmpatch_kernels.nvfp4_moe.config import MoeConfig
 _NAME = "moe"
 _CHECKED_ROWS = 8
 # Larger batches belong on FP4 tensor cores, and vLLM must profile and autotune its kernel on them.
-MOST_TOKENS_BESIDE_STOCK = 256
+MAX_TOKENS_BESIDE_STOCK = 256
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ STATE = Slot[BlockState](_NAME)
 _OWN_ORDER = Slot[_OwnOrder]("own_order")
 
 
-class _Adoption:
+class _Installation:
     """One model's blocks on their way from the loader to our kernels."""
 
     def __init__(self, model: torch.nn.Module) -> None:
@@ -69,21 +69,21 @@ class _Adoption:
         require_supported(OP.patch)
         config = get_current_vllm_config()
         found = [module for module in self._model.modules() if isinstance(module, DeepseekV2MoE)]
-        covered = [block for block in found if has_nvfp4_experts(block)]
-        if len(covered) < len(found):
+        supported = [block for block in found if has_nvfp4_experts(block)]
+        if len(supported) < len(found):
             receipts.note(
-                _NAME, f"bf16_blocks_in_{type(self._model).__name__}", len(found) - len(covered)
+                _NAME, f"bf16_blocks_in_{type(self._model).__name__}", len(found) - len(supported)
             )
-        if covered:
-            self.blocks = [LoadedBlock(block, config.model_config.hf_config) for block in covered]
+        if supported:
+            self.blocks = [LoadedBlock(block, config.model_config.hf_config) for block in supported]
             shared = self.blocks[0].stock_shares_layout
-            most_tokens = MOST_TOKENS_BESIDE_STOCK if shared else math.inf
+            max_tokens = MAX_TOKENS_BESIDE_STOCK if shared else math.inf
             backend = self.blocks[0].experts.quant_method.nvfp4_backend.name.lower()
             require(
                 shared or not current_platform.is_device_capability_family(100),
                 f"vLLM's MoE backend {backend} stores the experts in an order of its own",
             )
-            self._choices = Choices.planned(_NAME, MoeConfig, most_tokens=most_tokens)
+            self._choices = Choices.planned(_NAME, MoeConfig, max_tokens=max_tokens)
             require(
                 shared or self._choices.covers_everything,
                 "the plan leaves some sizes to stock, whose kernel here needs another layout",
@@ -117,24 +117,24 @@ def check_block(weights: layout.MoeWeights, cases: Sequence[tuple[int, MoeConfig
             require_accuracy(error, f"the block at {tokens} tokens")
 
 
-def adopt_blocks(original: Callable[..., None]) -> Callable[..., None]:
+def install_blocks(original: Callable[..., None]) -> Callable[..., None]:
     def process_weights_after_loading(model: Any, model_config: Any, target_device: Any) -> None:
-        adoption = _Adoption(model)
-        if not (on_every_rank(_NAME, adoption.read) and adoption.blocks):
+        installation = _Installation(model)
+        if not (on_every_rank(_NAME, installation.read) and installation.blocks):
             return original(model, model_config, target_device)
-        if adoption.blocks[0].stock_shares_layout:
+        if installation.blocks[0].stock_shares_layout:
             original(model, model_config, target_device)
-            if on_every_rank(_NAME, adoption.check):
-                adoption.commit()
+            if on_every_rank(_NAME, installation.check):
+                installation.commit()
             return None
         # Checked before vLLM's conversion is given up, so that a failure can still go to stock.
-        adoption.reorder(layout.to_stored_order)
-        if on_every_rank(_NAME, adoption.check):
-            adoption.commit()
-            for block in adoption.blocks:
+        installation.reorder(layout.to_stored_order)
+        if on_every_rank(_NAME, installation.check):
+            installation.commit()
+            for block in installation.blocks:
                 _OWN_ORDER.set(block.experts, _OwnOrder())
         else:
-            adoption.reorder(layout.to_checkpoint_order)
+            installation.reorder(layout.to_checkpoint_order)
         return original(model, model_config, target_device)
 
     return process_weights_after_loading

@@ -12,7 +12,7 @@ from vllm.forward_context import set_forward_context
 
 from glmpatch.ops.adoption import require
 from glmpatch.ops.choices import Choices
-from glmpatch.ops.moe.adapter import MOST_TOKENS_BESIDE_STOCK, STATE, BlockState
+from glmpatch.ops.moe.adapter import MAX_TOKENS_BESIDE_STOCK, STATE, BlockState
 from glmpatch.ops.testbed.compiling import Compiler, Rehearsal, arch
 from glmpatch.ops.testbed.engine import Layers
 from glmpatch.ops.testbed.timing import graph_time_us
@@ -37,7 +37,7 @@ class MoeTrial(KernelTrial):
 
     @staticmethod
     def candidates(tokens: int) -> list[Config]:
-        if arch() >= 100 and tokens > MOST_TOKENS_BESIDE_STOCK:
+        if arch() >= 100 and tokens > MAX_TOKENS_BESIDE_STOCK:
             return []
         return [asdict(config) for config in candidates(tokens, arch())]
 

@@ -11,7 +11,7 @@ _PATCH = Patch(
     reason="Starts reading o_proj's weights while attention is still running.",
     remove_when="Tuning finds vLLM's GEMM as fast at every token count.",
     targets=(
-        after_loading(f"{_ADAPTER}:adopt_layers"),
+        after_loading(f"{_ADAPTER}:install_layers"),
         Target(
             "vllm.model_executor.layers.linear",
             "RowParallelLinear.forward",

@@ -8,7 +8,7 @@ import torch
 
 from glmpatch.ops.adoption import Slot, random_input, require, require_accuracy
 from glmpatch.ops.all_reduce.state import outbox_for
-from glmpatch.ops.attention_layers import adopting
+from glmpatch.ops.attention_layers import installing
 from glmpatch.ops.choices import Choices
 from glmpatch.patching import receipts
 from glmpatch_kernels.checking import worst_row_error
@@ -19,7 +19,7 @@ _NAME = "o_proj"
 STATE = Slot[Choices[GemmConfig]](_NAME)
 
 
-def require_covered(linear: Any) -> None:
+def check_support(linear: Any) -> None:
     require(linear.weight.dtype == torch.bfloat16, "o_proj is not BF16")
     require(linear.weight.shape[1] % 2048 == 0, "o_proj's input is not a multiple of 2,048 wide")
     require(linear.bias is None and not linear.reduce_results, "o_proj does more than multiply")
@@ -30,11 +30,11 @@ def error(weight: torch.Tensor, tokens: int, run: Callable[[torch.Tensor], torch
     return worst_row_error(run(x), x.float() @ weight.float().T)
 
 
-def _adopt(layers: list[Any]) -> tuple[Choices[GemmConfig], dict[Any, Choices[GemmConfig]]]:
-    choices = Choices.planned(_NAME, GemmConfig, most_tokens=MOST_TOKENS)
+def _prepare(layers: list[Any]) -> tuple[Choices[GemmConfig], dict[Any, Choices[GemmConfig]]]:
+    choices = Choices.planned(_NAME, GemmConfig, max_tokens=MOST_TOKENS)
     every = choices.to_compile()
     for layer in layers:
-        require_covered(layer.o_proj)
+        check_support(layer.o_proj)
         for tokens, config in every if layer is layers[0] else every[:1]:
             weight = layer.o_proj.weight.data
             found = error(weight, tokens, partial(op.linear, weight=weight, config=config))
@@ -42,7 +42,7 @@ def _adopt(layers: list[Any]) -> tuple[Choices[GemmConfig], dict[Any, Choices[Ge
     return choices, {layer.o_proj: choices for layer in layers}
 
 
-adopt_layers = adopting(_NAME, STATE, _adopt)
+install_layers = installing(_NAME, STATE, _prepare)
 
 
 def run_linear(original: Callable[..., Any]) -> Callable[..., Any]:

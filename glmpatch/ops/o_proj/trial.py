@@ -22,7 +22,7 @@ class OutputTrial(KernelTrial):
     def __init__(self, layers: Layers, compiler: Compiler) -> None:
         super().__init__(layers, compiler)
         self._linears = [layer.o_proj for layer in layers.attention]
-        adapter.require_covered(self._linears[0])
+        adapter.check_support(self._linears[0])
 
     @staticmethod
     def candidates(tokens: int) -> list[Config]:

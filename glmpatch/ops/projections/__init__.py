@@ -11,7 +11,7 @@ _PATCH = Patch(
     reason="Goes from the hidden state to the queries and cached keys in three launches.",
     remove_when="Tuning finds vLLM's projections as fast at every token count.",
     targets=(
-        after_loading(f"{_ADAPTER}:adopt_layers"),
+        after_loading(f"{_ADAPTER}:install_layers"),
         Target(
             ATTENTION,
             "DeepseekV32Attention.forward",

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
 
 from glmpatch.ops.adoption import Slot, random_input, require, require_accuracy
-from glmpatch.ops.attention_layers import adopting, cache_format, require_covered, row_bytes
+from glmpatch.ops.attention_layers import cache_format, check_support, installing, row_bytes
 from glmpatch.ops.choices import Choices
 from glmpatch.patching import receipts
 from glmpatch_kernels.projection import cases, layout, op, reference
@@ -38,7 +38,7 @@ STATE = Slot[LayerState](_NAME)
 
 def read_weights(layer: Any) -> layout.QueryWeights:
     """Views of a `DeepseekV32Attention`'s weights, once vLLM has finished with them."""
-    require_covered(layer)
+    check_support(layer)
     widths = (layer.q_lora_rank, layer.qk_nope_head_dim)
     require(widths == (layout.Q_LORA, layout.NOPE), f"(q_lora, nope) = {widths} is not supported")
     require(not layer.use_sp_shardq, "sequence-parallel attention is not supported")
@@ -103,7 +103,7 @@ def _check(layer: Any, weights: layout.QueryWeights, tokens: int, config: QueryC
     require_accuracy(error, f"the projection of {tokens} tokens")
 
 
-def _adopt(layers: list[Any]) -> tuple[Choices[QueryConfig], dict[Any, LayerState]]:
+def _prepare(layers: list[Any]) -> tuple[Choices[QueryConfig], dict[Any, LayerState]]:
     choices = Choices.planned(_NAME, QueryConfig, cache_format(layers[0]), MOST_TOKENS)
     every = choices.to_compile()
     states = {layer: LayerState(choices, read_weights(layer)) for layer in layers}
@@ -115,7 +115,7 @@ def _adopt(layers: list[Any]) -> tuple[Choices[QueryConfig], dict[Any, LayerStat
     return choices, states
 
 
-adopt_layers = adopting(_NAME, STATE, _adopt)
+install_layers = installing(_NAME, STATE, _prepare)
 
 
 def _can_fuse(layer: Any, tokens: int, positions: torch.Tensor) -> bool:

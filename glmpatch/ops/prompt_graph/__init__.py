@@ -7,7 +7,7 @@ from glmpatch.patching.record import Patch, Target
 
 _ADAPTER, _GRAPHS = f"{__name__}.adapter", f"{__name__}.graphs"
 
-MOST_TOKENS = 3072
+MAX_TOKENS = 3072
 """A larger step keeps the GPU busy for as long as stock's keeps the host."""
 
 _PATCH = Patch(
@@ -15,7 +15,7 @@ _PATCH = Patch(
     reason="Replays a step with prompt tokens as one CUDA graph, which stock leaves in each layer.",
     remove_when="vLLM captures the sparse attention of such steps.",
     targets=(
-        after_loading(f"{_ADAPTER}:adopt_layers"),
+        after_loading(f"{_ADAPTER}:install_layers"),
         sparse_attention(f"{_ADAPTER}:run_attention"),
         graph_capture(f"{_GRAPHS}:capture_beside_stock"),
         attention_metadata(f"{_GRAPHS}:choose_route"),
@@ -42,7 +42,7 @@ OP = Op(
     patch=_PATCH,
     packages=("glmpatch_kernels.prompt_attention", "glmpatch_kernels.indexer"),
     trial=f"{__name__}.trial:PromptGraphTrial",
-    tokens=(32, 128, 512, 1024, MOST_TOKENS),
+    tokens=(32, 128, 512, 1024, MAX_TOKENS),
     shape_fields=("heads", "kv_lora", "rope", "nope", "v_head", "index_heads", "index_topk"),
     widths={
         "heads": 8,

@@ -16,7 +16,7 @@ from glmpatch.ops import attention_layers
 from glmpatch.ops.adoption import Slot, require, require_accuracy
 from glmpatch.ops.choices import Choices
 from glmpatch.ops.indexer import adapter as indexer_adapter
-from glmpatch.ops.prompt_graph import MOST_TOKENS
+from glmpatch.ops.prompt_graph import MAX_TOKENS
 from glmpatch.patching import receipts
 from glmpatch_kernels.indexer import cases as index_cases
 from glmpatch_kernels.indexer import layout as index_layout
@@ -29,7 +29,7 @@ from glmpatch_kernels.sparse_mla.layout import SelectedKeys
 NAME = "prompt_graph"
 STATE = Slot[Choices[PromptConfig]](NAME)
 # Where vLLM's own buffer is smaller. A graph's MoE takes about as much, and at other times.
-_MOST_ALLOCATED = 2**28
+_MAX_ALLOCATED = 2**28
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def by_token(step: Step) -> Iterator[None]:
 
 def longest_context(indexer: Any, tokens: int, config: PromptConfig) -> int:
     """For which a graph of this size has room: the indexer keeps a score for each pair."""
-    room = max(indexer.max_total_seq_len * index_layout.ROW, _MOST_ALLOCATED)
+    room = max(indexer.max_total_seq_len * index_layout.ROW, _MAX_ALLOCATED)
 
     def size(longest: int) -> int:
         return index_op.workspace_bytes(
@@ -72,9 +72,9 @@ def longest_context(indexer: Any, tokens: int, config: PromptConfig) -> int:
     return bisect.bisect(range(1, indexer.max_model_len + 1), room, key=size)
 
 
-def require_covered(layer: Any) -> None:
-    attention_layers.require_covered(layer)
-    indexer_adapter.require_covered(layer.indexer)
+def check_support(layer: Any) -> None:
+    attention_layers.check_support(layer)
+    indexer_adapter.check_support(layer.indexer)
     widths = (layer.qk_nope_head_dim, layer.v_head_dim)
     require(widths == (layout.NOPE, layout.VALUE), f"(nope, value) = {widths} is not supported")
     require(not layer.use_sp_shardq, "sequence-parallel attention is not supported")
@@ -96,14 +96,14 @@ def _check(layer: Any, config: PromptConfig) -> None:
     require_accuracy(index_reference.error(*query, keys, out), "the selection")
 
 
-def _adopt(layers: list[Any]) -> tuple[Choices[PromptConfig], dict[Any, Choices[PromptConfig]]]:
+def _prepare(layers: list[Any]) -> tuple[Choices[PromptConfig], dict[Any, Choices[PromptConfig]]]:
     graphs = get_current_vllm_config().compilation_config
-    sizes = [n for n in graphs.prefill_cudagraph_capture_token_sizes or () if n <= MOST_TOKENS]
+    sizes = [n for n in graphs.prefill_cudagraph_capture_token_sizes or () if n <= MAX_TOKENS]
     require(
         sizes and graphs.cudagraph_mode.has_piecewise_cudagraphs(),
-        f"vLLM captures no graph for a step of up to {MOST_TOKENS} tokens with a prompt",
+        f"vLLM captures no graph for a step of up to {MAX_TOKENS} tokens with a prompt",
     )
-    require_covered(layers[0])
+    check_support(layers[0])
     choices = Choices.planned(
         NAME, PromptConfig, attention_layers.cache_format(layers[0]), max(sizes)
     )
@@ -112,7 +112,7 @@ def _adopt(layers: list[Any]) -> tuple[Choices[PromptConfig], dict[Any, Choices[
     return choices, dict.fromkeys(layers, choices)
 
 
-adopt_layers = attention_layers.adopting(NAME, STATE, _adopt)
+install_layers = attention_layers.installing(NAME, STATE, _prepare)
 
 
 def _page_table(name: str) -> torch.Tensor:

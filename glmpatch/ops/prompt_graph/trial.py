@@ -62,7 +62,7 @@ class PromptGraphTrial(KernelTrial):
         super().__init__(layers, compiler)
         self._group = layers.attention[2:6]  # One indexer's layers.
         first = self._group[0]
-        adapter.require_covered(first)
+        adapter.check_support(first)
         self._row = row_bytes(first)
         rows = mla_cases.random_rows(_PAGES * mla.PAGE, self._row, "cuda")
         self._caches = dict.fromkeys(self._group, rows.view(_PAGES, mla.PAGE, self._row))

@@ -11,7 +11,7 @@ _PATCH = Patch(
     reason="Attends with 8 heads unpadded, and folds the merge into the value projection.",
     remove_when="Tuning finds vLLM's sparse attention as fast at every token count.",
     targets=(
-        after_loading(f"{_ADAPTER}:adopt_layers"),
+        after_loading(f"{_ADAPTER}:install_layers"),
         sparse_attention(f"{_ADAPTER}:run_attention"),
         Target(
             "vllm.model_executor.layers.attention.attention",

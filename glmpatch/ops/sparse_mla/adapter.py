@@ -9,7 +9,7 @@ from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.models.deepseek_v32 import attention
 
 from glmpatch.ops.adoption import Slot, require_accuracy
-from glmpatch.ops.attention_layers import adopting, cache_format, require_covered, row_bytes
+from glmpatch.ops.attention_layers import cache_format, check_support, installing, row_bytes
 from glmpatch.ops.choices import Choices
 from glmpatch.patching import receipts
 from glmpatch_kernels.checking import worst_row_error
@@ -18,7 +18,7 @@ from glmpatch_kernels.sparse_mla.config import SparseMlaConfig
 
 _NAME = "sparse_mla"
 # Beyond this vLLM splits attention by token at TP=8, and its kernels get 64 heads.
-MOST_TOKENS = 1023
+MAX_TOKENS = 1023
 _CHECKED_ROWS = 4
 STATE = Slot[Choices[SparseMlaConfig]](_NAME)
 
@@ -55,11 +55,11 @@ def _check(layer: Any, tokens: int, config: SparseMlaConfig) -> None:
     require_accuracy(error, f"attention with the config for {tokens} tokens")
 
 
-def _adopt(
+def _prepare(
     layers: list[Any],
 ) -> tuple[Choices[SparseMlaConfig], dict[Any, Choices[SparseMlaConfig]]]:
-    require_covered(layers[0])
-    choices = Choices.planned(_NAME, SparseMlaConfig, cache_format(layers[0]), MOST_TOKENS)
+    check_support(layers[0])
+    choices = Choices.planned(_NAME, SparseMlaConfig, cache_format(layers[0]), MAX_TOKENS)
     every = choices.to_compile()
     for layer in layers:
         for tokens, config in every if layer is layers[0] else every[:1]:
@@ -67,7 +67,7 @@ def _adopt(
     return choices, dict.fromkeys(layers, choices)
 
 
-adopt_layers = adopting(_NAME, STATE, _adopt)
+install_layers = installing(_NAME, STATE, _prepare)
 
 
 def _config_for_step(layer: Any, metadata: Any) -> SparseMlaConfig | None:

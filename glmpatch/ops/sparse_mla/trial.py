@@ -9,9 +9,9 @@ import torch
 from vllm.forward_context import set_forward_context
 
 from glmpatch.ops.adoption import Slot
-from glmpatch.ops.attention_layers import require_covered, row_bytes
+from glmpatch.ops.attention_layers import check_support, row_bytes
 from glmpatch.ops.choices import Choices
-from glmpatch.ops.sparse_mla.adapter import MOST_TOKENS, STATE, kernel_arguments
+from glmpatch.ops.sparse_mla.adapter import MAX_TOKENS, STATE, kernel_arguments
 from glmpatch.ops.testbed.compiling import Compiler, Rehearsal, arch
 from glmpatch.ops.testbed.engine import MOST_REQUESTS, Layers
 from glmpatch.ops.testbed.timing import cold_bytes, graph_time_us
@@ -43,7 +43,7 @@ class SparseMlaTrial(KernelTrial):
         super().__init__(layers, compiler)
         # One indexer's group of layers: stock maps positions to rows in the first, for all.
         self._group = layers.attention[2:6]
-        require_covered(self._group[0])
+        check_support(self._group[0])
         self._row = row_bytes(self._group[0])
         rows = cases.random_rows(_CONTEXT * 4 + layout.PAGE, self._row, "cuda")
         self._pool = rows.view(-1, layout.PAGE, self._row).repeat(MOST_REQUESTS // 2, 1, 1)
@@ -52,7 +52,7 @@ class SparseMlaTrial(KernelTrial):
 
     @staticmethod
     def candidates(tokens: int) -> list[Config]:
-        return [asdict(config) for config in candidates(tokens) if tokens <= MOST_TOKENS]
+        return [asdict(config) for config in candidates(tokens) if tokens <= MAX_TOKENS]
 
     @staticmethod
     def rehearsal(shape: Shape, cache_format: str, tokens: int, config: Config) -> Rehearsal:

@@ -16,7 +16,7 @@ _PATCH = Patch(
     reason="Attends to each token's keys on one rank, with the heads of all ranks.",
     remove_when="vLLM splits the attention of decode steps by token, as it does a long prefill's.",
     targets=(
-        after_loading(f"{_ADAPTER}:adopt_layers"),
+        after_loading(f"{_ADAPTER}:install_layers"),
         sparse_attention(f"{_ADAPTER}:run_attention"),
         Target(
             "vllm.model_executor.layers.attention.sparse_mla_attention",

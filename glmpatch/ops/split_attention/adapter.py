@@ -10,9 +10,9 @@ from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.attention.attention import get_attention_context
 
 from glmpatch.ops.adoption import Slot, require
-from glmpatch.ops.attention_layers import attention_layers, cache_format, require_covered
+from glmpatch.ops.attention_layers import attention_layers, cache_format, check_support
 from glmpatch.ops.choices import Choices
-from glmpatch.ops.collectives.adopting import Exchange, Proposal, adopting_together, check_rows
+from glmpatch.ops.collectives.installing import Exchange, Proposal, check_rows, installing_together
 from glmpatch.ops.collectives.peers import Room
 from glmpatch.ops.sparse_mla.adapter import select_keys
 from glmpatch.patching import receipts
@@ -21,7 +21,7 @@ from glmpatch_kernels.exchange.config import RowsConfig
 from glmpatch_kernels.sparse_mla.layout import HEADS, LATENT, ROPE
 
 _NAME = "split_attention"
-MOST_TOKENS = 256
+MAX_TOKENS = 256
 STATE = Slot[Exchange[RowsConfig]](_NAME)
 # Others plan on the host for the step's own tokens.
 _BACKENDS = ("FLASHMLA_SPARSE", "FLASHINFER_MLA_SPARSE")
@@ -29,12 +29,12 @@ _BACKENDS = ("FLASHMLA_SPARSE", "FLASHINFER_MLA_SPARSE")
 
 def rooms(ranks: int, fp8_query: bool) -> tuple[Room, ...]:
     """For the queries, and for the attended latents."""
-    rows, value_bytes = -(-MOST_TOKENS // ranks), 1 if fp8_query else 2
+    rows, value_bytes = -(-MAX_TOKENS // ranks), 1 if fp8_query else 2
     return Room(rows, HEADS * (LATENT + ROPE) * value_bytes), Room(rows, HEADS * LATENT * 2)
 
 
 def require_all_heads(layer: Any) -> None:
-    require_covered(layer)
+    check_support(layer)
     backend = layer.attn_backend.get_name()
     require(backend in _BACKENDS, f"the attention backend {backend} is not supported")
     # vLLM then sets its kernel up for all heads.
@@ -49,11 +49,11 @@ def _propose(model: Any) -> Proposal[RowsConfig]:
     layers = attention_layers(model)
     for layer in layers:
         require_all_heads(layer)
-    choices = Choices.planned(_NAME, RowsConfig, cache_format(layers[0]), MOST_TOKENS)
+    choices = Choices.planned(_NAME, RowsConfig, cache_format(layers[0]), MAX_TOKENS)
     return Proposal(choices, layers, rooms(get_tp_group().world_size, layers[0]._fp8_query), _check)
 
 
-adopt_layers = adopting_together(_NAME, STATE, _propose)
+install_layers = installing_together(_NAME, STATE, _propose)
 
 
 def _narrowed(metadata: Any, own: slice) -> Any:

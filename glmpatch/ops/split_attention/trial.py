@@ -21,7 +21,7 @@ from glmpatch_kernels.exchange.config import RowsConfig
 from glmpatch_kernels.sparse_mla import reference
 
 # Fewer leave each rank one or two tokens, whose keys take less time than two exchanges.
-_LEAST_TOKENS = 17
+_MIN_TOKENS = 17
 
 
 class SplitAttentionTrial(SparseMlaTrial):
@@ -36,7 +36,7 @@ class SplitAttentionTrial(SparseMlaTrial):
 
     @staticmethod
     def candidates(tokens: int) -> list[Config]:
-        fits = _LEAST_TOKENS <= tokens <= adapter.MOST_TOKENS
+        fits = _MIN_TOKENS <= tokens <= adapter.MAX_TOKENS
         return [asdict(RowsConfig(warps)) for warps in (4, 8) if fits]
 
     @staticmethod

@@ -15,7 +15,7 @@ _PATCH = Patch(
     reason="Selects each request's keys on one rank, which sends the positions to the others.",
     remove_when="vLLM splits the indexer of decode steps among the ranks.",
     targets=(
-        after_loading(f"{_ADAPTER}:adopt_layers"),
+        after_loading(f"{_ADAPTER}:install_layers"),
         indexing(f"{_ADAPTER}:run_indexer"),
         indexer.WORKSPACE,
         SERVING_STARTS,

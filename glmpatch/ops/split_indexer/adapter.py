@@ -11,7 +11,7 @@ from vllm.distributed import get_tp_group
 from glmpatch.ops.adoption import Slot
 from glmpatch.ops.attention_layers import attention_layers
 from glmpatch.ops.choices import Choices
-from glmpatch.ops.collectives.adopting import Exchange, Proposal, adopting_together, check_rows
+from glmpatch.ops.collectives.installing import Exchange, Proposal, check_rows, installing_together
 from glmpatch.ops.collectives.peers import Room
 from glmpatch.ops.indexer import adapter as indexer
 from glmpatch.patching import receipts
@@ -26,13 +26,13 @@ _SPARE_ROWS = 8
 
 
 def rooms(ranks: int, selected: int) -> tuple[Room, ...]:
-    return (Room(indexer.MOST_TOKENS // ranks + _SPARE_ROWS, 4 * selected),)
+    return (Room(indexer.MAX_TOKENS // ranks + _SPARE_ROWS, 4 * selected),)
 
 
 def _propose(model: Any) -> Proposal[IndexerConfig]:
     layers = attention_layers(model)
-    indexer.require_covered(layers[0].indexer)
-    choices = Choices.planned(_NAME, IndexerConfig, most_tokens=indexer.MOST_TOKENS)
+    indexer.check_support(layers[0].indexer)
+    choices = Choices.planned(_NAME, IndexerConfig, max_tokens=indexer.MAX_TOKENS)
     indexer.check(layers[0], choices)
     return Proposal(
         choices,
@@ -42,7 +42,7 @@ def _propose(model: Any) -> Proposal[IndexerConfig]:
     )
 
 
-adopt_layers = adopting_together(_NAME, STATE, _propose)
+install_layers = installing_together(_NAME, STATE, _propose)
 
 
 def _serve(exchange: Exchange[IndexerConfig], call: indexer.Call) -> bool:

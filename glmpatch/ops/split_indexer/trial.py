@@ -20,7 +20,7 @@ from glmpatch_kernels.indexer import reference
 from glmpatch_kernels.indexer.config import IndexerConfig
 
 # Fewer are one or two requests, which leave little to share out.
-_LEAST_TOKENS = 9
+_MIN_TOKENS = 9
 _CANDIDATES = 3
 
 
@@ -35,7 +35,7 @@ class SplitIndexerTrial(IndexerTrial):
 
     @staticmethod
     def candidates(tokens: int) -> list[Config]:
-        return IndexerTrial.candidates(tokens)[:_CANDIDATES] if tokens >= _LEAST_TOKENS else []
+        return IndexerTrial.candidates(tokens)[:_CANDIDATES] if tokens >= _MIN_TOKENS else []
 
     @staticmethod
     def rehearsal(shape: Shape, cache_format: str, tokens: int, config: Config) -> Rehearsal:

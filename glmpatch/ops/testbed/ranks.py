@@ -8,7 +8,7 @@ import torch
 
 from glmpatch.ops.adoption import from_every_rank
 from glmpatch.ops.choices import Choices
-from glmpatch.ops.collectives.adopting import Exchange
+from glmpatch.ops.collectives.installing import Exchange
 from glmpatch.ops.collectives.peers import Room, team_of
 from glmpatch.ops.testbed import timing
 from glmpatch.ops.testbed.engine import Layers

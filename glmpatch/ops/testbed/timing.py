@@ -11,13 +11,13 @@ import torch
 _SAMPLES = 7
 _SAMPLE_US = 1000.0
 _HOLD_CYCLES = 40_000_000  # about 20 ms
-_LEAST_L2_BYTES = 2**26
+_MIN_L2_BYTES = 2**26
 
 
 def cold_bytes() -> int:
     """What must be read between two reads of a byte, so that the second finds it gone from L2."""
     properties = torch.cuda.get_device_properties(torch.cuda.current_device())
-    return 3 * max(properties.L2_cache_size, _LEAST_L2_BYTES)
+    return 3 * max(properties.L2_cache_size, _MIN_L2_BYTES)
 
 
 @functools.cache

@@ -59,7 +59,7 @@ class KernelTrial(ABC):
         raise ValueError(f"{self.op} has no variant {name!r}")
 
     @contextmanager
-    def adopted(self, config: Config) -> Iterator[None]:
+    def installed(self, config: Config) -> Iterator[None]:
         """Has the adapter serve every size with this config."""
         states = self.states(Choices(self.op, self.config_type, [Row(1, config)]))
         for module, state in states.items():
@@ -77,7 +77,7 @@ class KernelTrial(ABC):
             yield
             return
         before = receipts.activity(self.op)["launches"]
-        with self.adopted(config):
+        with self.installed(config):
             yield
         if receipts.activity(self.op)["launches"] == before:
             raise RuntimeError(f"the adapter of {self.op} left the step to stock")

@@ -32,7 +32,7 @@ class WholeLayers:
         x = torch.randn(tokens, self._layers.shape.hidden, device="cuda").bfloat16()
         with ExitStack() as stack:
             for op, chosen in config.items():
-                stack.enter_context(self._trial_of(op).adopted(chosen))
+                stack.enter_context(self._trial_of(op).installed(chosen))
             positions = stack.enter_context(self._layers.step(tokens, table, _CONTEXT))
 
             def step() -> None:

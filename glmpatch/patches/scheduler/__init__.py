@@ -3,8 +3,6 @@
 from glmpatch.patching.features import Feature
 from glmpatch.patching.record import Patch, Target
 
-FIXED_COUNT = "the number of drafts is fixed, and GLMPATCH_ENABLE does not name the patch"
-
 _INDEXER = "vllm.v1.attention.backends.mla.indexer"
 _SCHEDULER = "vllm.v1.core.sched.scheduler"
 _POOL = "vllm.v1.core.block_pool"
@@ -85,7 +83,7 @@ DRAFT_LENGTH = Patch(
             _INDEXER,
             "_use_flattening",
             ("vllm_config",),
-            "glmpatch.patches.scheduler.graphs:score_as_usual",
+            "glmpatch.patches.scheduler.graphs:score_as_default",
         ),
         Target(_INDEXER, "_supports_native_decode", ("next_n",)),
         Target(

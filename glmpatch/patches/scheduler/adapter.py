@@ -21,8 +21,8 @@ from glmpatch.patches.scheduler.drafts import DraftPolicy
 from glmpatch.patches.scheduler.graphs import (
     default_length,
     draft_lengths,
-    draft_obstacle,
     largest_graph_batches,
+    unsupported_reason,
 )
 from glmpatch.patches.scheduler.metrics import attach_decisions
 from glmpatch.patches.scheduler.short_first import ShortFirst
@@ -50,10 +50,11 @@ def _can_steer(features: Features) -> bool:
     return not reason
 
 
-def _acts(patch: Patch, unsupported_reason: str | None) -> bool:
-    if is_applied(patch.name) and unsupported_reason:
-        receipts.declined(patch.name, unsupported_reason)
-    return is_applied(patch.name) and not unsupported_reason
+def _acts(patch: Patch, reason: str | None) -> bool:
+    """Whether the patch is applied, with no `reason` to stay stock."""
+    if is_applied(patch.name) and reason:
+        receipts.declined(patch.name, reason)
+    return is_applied(patch.name) and not reason
 
 
 class SteeredScheduler(AsyncScheduler):
@@ -84,7 +85,7 @@ class SteeredScheduler(AsyncScheduler):
         if _acts(SHORT_FIRST, Features.from_vllm_config(config).refusal(SHORT_FIRST.unsupported)):
             self._order = ShortFirst(self)
         default = default_length(config)
-        if _acts(DRAFT_LENGTH, draft_obstacle(config)):
+        if _acts(DRAFT_LENGTH, unsupported_reason(config)):
             self._drafts = DraftPolicy(largest_graph_batches(config), default)
         elif is_applied(DRAFT_LENGTH.name) and draft_lengths(config):
             # Our table only names the graphs to capture.

@@ -17,13 +17,6 @@ _MOSTLY_MIXED = 0.9  # from this share of steps with a prompt, the others are to
 _NOISE = 0.1  # of a step's cost: timings that are this unsure count half
 
 
-def candidate_lengths(longest: int, max_requests: int, usual: int | None = None) -> list[int]:
-    """Ascending. Each costs a set of CUDA graphs, and vLLM's table has a row per batch size."""
-    lengths = (usual or longest, longest, 1, 3, 0, 2, 5)
-    by_worth = dict.fromkeys(length for length in lengths if length <= longest)
-    return sorted(list(by_worth)[:max_requests])
-
-
 class _Acceptance:
     """By draft position: how often all earlier drafts were accepted, and then this one too."""
 

@@ -7,26 +7,17 @@ it. So we give it a table that names every candidate. The scheduler never follow
 from collections.abc import Callable
 from typing import Any
 
-from glmpatch.patches.scheduler import FIXED_COUNT, lengths
-from glmpatch.patches.scheduler.obstacles import first_obstacle, steering_obstacle
-from glmpatch.patching import blame, receipts, settings
+from glmpatch.patches.scheduler import DRAFT_LENGTH, lengths
+from glmpatch.patching import blame, receipts
+from glmpatch.patching.features import DRAFT_TABLE, Features, default_draft_length
 
 # What the workers found after their capture, by the engine's `instance_id`.
 _missing_graphs: dict[str, str] = {}
 
 
-def draft_obstacle(config: Any) -> str | None:
+def unsupported_reason(config: Any) -> str | None:
     """Why the draft length must stay as it is under this `VllmConfig`, if it must."""
-    if (spec := config.speculative_config) is None or spec.method != "mtp":
-        return "MTP is off"
-    has_table, is_ours = spec.uses_dynamic_speculative_decoding(), _usual(config) is not None
-    obstacles = {
-        "num_speculative_tokens_per_batch_size sets the draft length": has_table and not is_ours,
-        "adaptive verification sets the draft length": spec.enable_adaptive_verification,
-        "--max-num-seqs 1 leaves room for one draft length only": len(_limits(config)) == 1,
-        FIXED_COUNT: not (is_ours or settings.is_asked_for("draft_length")),
-    }
-    found = steering_obstacle(config) or first_obstacle(obstacles)
+    found = Features.from_vllm_config(config).refusal(DRAFT_LENGTH.unsupported)
     return found or _missing_graphs.get(config.instance_id)
 
 
@@ -35,23 +26,23 @@ def draft_lengths(config: Any) -> list[int]:
 
     Only the table is asked, so that the copy of the config made for the draft model agrees.
     """
-    if _usual(config) is None or len(getattr(config.speculative_config, lengths.TABLE)) == 1:
+    if _table_default(config) is None or len(getattr(config.speculative_config, DRAFT_TABLE)) == 1:
         return []
     return list(_limits(config))
 
 
 def default_length(config: Any) -> int | None:
-    """The launcher's usual length, if it has raised the number of drafts beyond that."""
-    usual = _usual(config)
-    return None if usual == config.num_speculative_tokens else usual
+    """The launcher's default length, if it has raised the number of drafts beyond that."""
+    default = _table_default(config)
+    return None if default == config.num_speculative_tokens else default
 
 
 def declare_lengths(original: Callable[[Any], None]) -> Callable[[Any], None]:
     def set_cudagraph_sizes(config: Any) -> None:
-        if not draft_obstacle(config):
-            usual = _usual(config) or config.num_speculative_tokens
-            table = lengths.table_of(usual, list(_limits(config)))
-            setattr(config.speculative_config, lengths.TABLE, table)
+        if not unsupported_reason(config):
+            default = _table_default(config) or config.num_speculative_tokens
+            table = lengths.table_of(default, list(_limits(config)))
+            setattr(config.speculative_config, DRAFT_TABLE, table)
         original(config)
 
     return set_cudagraph_sizes
@@ -80,14 +71,14 @@ def skip_unused_drafts(original: Callable[..., None]) -> Callable[..., None]:
             return original(manager, create_forward, *args, **kwargs)
         # The manager of the later drafts has one token a request, whatever the length.
         unused = _pad_further(manager) if manager.decode_query_len > 1 else set()
-        limits = _limits(config)
+        limits, default = _limits(config), _table_default(config)
         for shapes in manager._capture_descs.values():
             sizes = [shape.num_tokens for shape in shapes]
             shapes[:] = [s for s in shapes if s not in unused and _is_reached(s, sizes, limits)]
 
         def create_blamed(shape: Any) -> Callable[[Any], None]:
             forward, tokens = create_forward(shape), shape.uniform_token_count
-            if tokens and getattr(shape, "num_speculative_tokens", tokens - 1) != _usual(config):
+            if tokens and getattr(shape, "num_speculative_tokens", tokens - 1) != default:
                 return blame.on("draft_length", "capturing its graphs")(forward)
             return forward
 
@@ -114,16 +105,16 @@ def _is_reached(shape: Any, sizes: list[int], limits: dict[int, int]) -> bool:
     return most is None or not any(most <= size < shape.num_tokens for size in sizes)
 
 
-def score_as_usual(original: Callable[[Any], bool]) -> Callable[[Any], bool]:
+def score_as_default(original: Callable[[Any], bool]) -> Callable[[Any], bool]:
     """On Hopper, vLLM scores a request's rows in one pass only if the longest draft allows that.
 
-    It asks again at every step, so the usual length may decide.
+    It asks again at every step, so the default length may decide.
     """
     from vllm.v1.attention.backends.mla.indexer import _supports_native_decode
 
     def use_flattening(config: Any) -> bool:
-        usual = default_length(config)
-        return original(config) and not (usual and _supports_native_decode(1 + usual))
+        default = default_length(config)
+        return original(config) and not (default and _supports_native_decode(1 + default))
 
     return use_flattening
 
@@ -197,10 +188,10 @@ def _without_full_graph(runner: Any, requests: int, length: int) -> list[str]:
     return [name for name, graph in graphs.items() if graph.cg_mode.name != "FULL"]
 
 
-def _usual(config: Any) -> int | None:
-    return lengths.usual_length(getattr(config.speculative_config, lengths.TABLE, None))
+def _table_default(config: Any) -> int | None:
+    return default_draft_length(getattr(config.speculative_config, DRAFT_TABLE, None))
 
 
 def _limits(config: Any) -> dict[int, int]:
-    longest, seats = config.num_speculative_tokens, config.scheduler_config.max_num_seqs
-    return lengths.most_requests(longest, _usual(config) or longest, seats)
+    longest, max_num_seqs = config.num_speculative_tokens, config.scheduler_config.max_num_seqs
+    return lengths.max_requests(longest, _table_default(config) or longest, max_num_seqs)

@@ -1,18 +1,14 @@
 """The draft lengths on offer, and how they are written in vLLM's table of lengths by batch size.
 
-Our tables end in a row for every larger batch, with the *usual* length. The launcher writes that
-row alone, so wherever the patch is not at work, vLLM drafts the usual length by itself.
+Our tables end in a row for every larger batch, with the *default* length. The launcher writes that
+row alone, so wherever the patch is not at work, vLLM drafts the default length by itself.
 """
 
-from typing import Any
+from glmpatch.patching.features import EVERY_BATCH
 
-from glmpatch.patches.scheduler.drafts import candidate_lengths
-
-TABLE = "num_speculative_tokens_per_batch_size"
 LONGEST = 7
 """Of the launcher's default."""
 
-_EVERY_BATCH = 2**30
 GRAPH_REQUESTS = {
     0: (1, 2, 4, 8, 16),
     1: (1, 2, 4, 8, 16, 32, 64),
@@ -25,24 +21,19 @@ Each graph costs start-up time and cache. In larger batches the default length d
 """
 
 
-def table_of(usual: int, lengths: list[int]) -> list[tuple[int, int, int]]:
-    others = [length for length in lengths if length != usual]
+def table_of(default: int, lengths: list[int]) -> list[tuple[int, int, int]]:
+    others = [length for length in lengths if length != default]
     rows = [(row, row, length) for row, length in enumerate(others, start=1)]
-    return [*rows, (len(rows) + 1, _EVERY_BATCH, usual)]
+    return [*rows, (len(rows) + 1, EVERY_BATCH, default)]
 
 
-def usual_length(table: Any) -> int | None:
-    """None if the table is not ours."""
-    match table:
-        case [*_, [_, end, int(usual)]] if end == _EVERY_BATCH:
-            return usual
-    return None
-
-
-def most_requests(longest: int, usual: int, seats: int) -> dict[int, int]:
+def max_requests(longest: int, default: int, max_num_seqs: int) -> dict[int, int]:
     """For each length, the largest batch that gets graphs. A user's own count is not limited."""
-    if usual == longest:
-        return dict.fromkeys(candidate_lengths(longest, seats), seats)
-    limits = {length: sizes[-1] for length, sizes in GRAPH_REQUESTS.items()} | {usual: seats}
-    lengths = candidate_lengths(longest, seats, usual)
-    return {length: min(limits[length], seats) for length in lengths if length in limits}
+    by_worth = dict.fromkeys(n for n in (default, longest, 1, 3, 0, 2, 5) if n <= longest)
+    lengths = sorted(list(by_worth)[:max_num_seqs])  # vLLM's table has a row for each batch size
+    if default == longest:
+        return dict.fromkeys(lengths, max_num_seqs)
+    limits = {length: sizes[-1] for length, sizes in GRAPH_REQUESTS.items()} | {
+        default: max_num_seqs
+    }
+    return {length: min(limits[length], max_num_seqs) for length in lengths if length in limits}

@@ -2,48 +2,53 @@
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Generic, TypeVar
-
-from glmpatch.patches.scheduler.admission import AdmissionPolicy, Prompt
+from typing import Generic, NamedTuple, TypeVar
 
 _Request = TypeVar("_Request", bound=Hashable)
 # A prompt passes only if it saves this many times the wait that it causes. An early first token
 # does not always bring the last one forward, so a bare gain would not be enough.
-_LEAST_GAIN = 8
+_MIN_GAIN = 8
 # Any change moves the edges of later steps, which can cost as much as a small saving brings.
-_LEAST_CHUNKS = 3
-_LEAST_TOKENS = 8192
-_OTHERS = "the prompts that keep their order"
+_MIN_CHUNKS = 3
+_MIN_TOKENS = 8192
+_PATIENCE = 8192  # tokens by which those that pass may lead before the others take their share
 
 
-class PassingPolicy(Generic[_Request]):
+class Prompt(NamedTuple, Generic[_Request]):
+    request: _Request
+    priority: int  # lowest first
+    work: int  # tokens that are neither computed nor cached
+    ready: bool = True  # it could take tokens in this step
+
+
+class PassingPolicy:
     """Those that pass go shortest first. The others age as one, and then get half of each chunk."""
 
     def __init__(self) -> None:
-        self._shares: AdmissionPolicy[Hashable] = AdmissionPolicy()
+        self._lead = 0
 
     def reserve(
-        self, chunk: int, prompts: Sequence[Prompt[_Request]], most: int | None = None
+        self, chunk: int, prompts: Sequence[Prompt[_Request]], limit: int | None = None
     ) -> dict[_Request, int]:
-        """Tokens for those of `prompts`, in vLLM's order, that pass. None gets over `most`."""
-        passing = list(_passing(prompts, max(_LEAST_CHUNKS * chunk, _LEAST_TOKENS)))
-        if not passing:
-            self._shares.give_all(_OTHERS, chunk)
-            return {}
-        claims = [
-            Prompt[Hashable](0, min(each.work, most or each.work), 0, each.serial, each.request)
-            for each in passing
-        ]
-        # They have less work than all others together, and so sort ahead of them.
-        others = Prompt[Hashable](0, sum(each.work for each in prompts), -1, -1, _OTHERS)
-        grants = self._shares.share(chunk, [others, *claims])
-        return {each.request: grants[each.request] for each in passing if grants[each.request]}
+        """Tokens for those of `prompts`, in vLLM's order, that pass. None gets over `limit`."""
+        passing = _passing(prompts, max(_MIN_CHUNKS * chunk, _MIN_TOKENS))
+        claims = {each.request: min(each.work, limit or each.work) for each in passing}
+        left = chunk - chunk // 2 if self._lead >= _PATIENCE else chunk
+        grants = {}
+        for request in sorted(claims, key=claims.__getitem__):
+            if tokens := min(claims[request], left):
+                grants[request] = tokens
+                left -= tokens
+        # What the others get counts too, or one burst would slow every later short prompt.
+        given = sum(grants.values())
+        self._lead = max(self._lead + given - (chunk - given), 0)
+        return grants
 
 
-def _passing(prompts: Sequence[Prompt[_Request]], least: int) -> Iterator[Prompt[_Request]]:
+def _passing(prompts: Sequence[Prompt[_Request]], min_saving: int) -> Iterator[Prompt[_Request]]:
     passed, saved, best = 0, 0, math.inf
     for prompt in prompts:
-        is_worth_it = saved >= max(_LEAST_GAIN * passed * prompt.work, least)
+        is_worth_it = saved >= max(_MIN_GAIN * passed * prompt.work, min_saving)
         if is_worth_it and prompt.ready and prompt.priority <= best:
             yield prompt
         else:

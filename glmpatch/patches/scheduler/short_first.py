@@ -1,11 +1,12 @@
 """`short_first`: who gets a step's prefill tokens, among the prompts that there is room for.
 
-vLLM's queues keep their order. A prompt passes another only if both can have a seat and their
-blocks at once, so it takes nothing from the other but time. Without that room, nothing is changed.
+vLLM's queues keep their order. A prompt passes another only if both fit `max_num_seqs` and the
+cache at once, so it takes nothing from the other but time. Without that room, nothing is changed.
 """
 
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+import math
+from collections.abc import Container, Hashable, Iterator, Sequence
 from weakref import WeakKeyDictionary, WeakSet
 
 from vllm.v1.core.sched.interface import PauseState
@@ -13,9 +14,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
 from glmpatch.envs import Env
-from glmpatch.patches.scheduler.admission import Prompt
-from glmpatch.patches.scheduler.eviction import EarlyEnds
-from glmpatch.patches.scheduler.passing import PassingPolicy
+from glmpatch.patches.scheduler.passing import PassingPolicy, Prompt
 from glmpatch.patches.scheduler.prefixes import Prefixes
 
 _LOOK_AHEAD = 32  # waiting requests; it bounds the time that a step spends here
@@ -24,20 +23,49 @@ _WORTH_A_WAIT = 1024  # shared tokens, for which a request begins to wait
 _WORTH_A_DELAY = 8192
 
 
+class EarlyEnds:
+    """Blocks are evicted in the order in which their requests ended.
+
+    One that ends early would go before the prompts that it passed, and its next turn would compute
+    it again. So its blocks count as freed in the step in which it would have ended without passing.
+    """
+
+    def __init__(self, prefixes: Prefixes) -> None:
+        self._prefixes = prefixes
+        self._leads: dict[Request, int] = {}  # in steps
+
+    def note(
+        self, prompts: Sequence[Prompt[Request]], passing: Container[Request], chunk: int
+    ) -> None:
+        ahead = 0
+        for prompt in prompts:
+            if prompt.request in passing:
+                self._leads.setdefault(prompt.request, math.ceil(ahead / chunk))
+            else:
+                ahead += prompt.work
+
+    def step(self) -> None:
+        for request in [each for each in self._leads if each.is_finished()]:
+            self._leads[request] -= 1
+            if self._leads[request] < 0:
+                del self._leads[request]
+                self._prefixes.refresh(request)
+
+
 class ShortFirst:
     """`plan` comes before vLLM schedules a step, `admits` while it does, and `settle` after."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._prefixes = Prefixes(scheduler.kv_cache_manager)
-        self._policy: PassingPolicy[Request] = PassingPolicy()
+        self._policy = PassingPolicy()
         self.early_ends = EarlyEnds(self._prefixes)
         # With a threshold vLLM prefills several prompts at once, and admits more than will fit.
         overbooks = scheduler.scheduler_config.long_prefill_token_threshold > 0
         # In a fuller cache any change of order also changes what is evicted, for better or worse.
         self._share = Env.read().passing_share / (2 if overbooks else 1)
         self._worth_a_wait = _WORTH_A_DELAY if overbooks else _WORTH_A_WAIT
-        self._crowded = False  # one that could have a seat has no room
+        self._crowded = False  # one that `max_num_seqs` allows finds no blocks
         self._by_priority = scheduler.scheduler_config.policy == "priority"
         self._with_room: set[Request] = set()  # of those that wait
         self._held: list[Request] = []  # in this step
@@ -90,7 +118,7 @@ class ShortFirst:
         spare = max(spare, scheduler.kv_cache_manager.watermark_blocks)
         room = (pool.get_num_free_blocks() - spare) * block
         leaders: dict[Hashable, Request] = {}
-        for serial, request in enumerate((*prefills, *self._seated())):
+        for serial, request in enumerate((*prefills, *self._admissible())):
             is_waiting = serial >= len(prefills)
             done = request.num_computed_tokens or prefixes.cached(request)
             leader = leaders.setdefault(prefixes.next_block(request, done), request)
@@ -108,16 +136,16 @@ class ShortFirst:
             priority = request.priority if self._by_priority else 0
             ready = leader is request and self._is_ready(request)
             work = request.num_tokens - done
-            yield Prompt(priority, work, request.arrival_time, serial, request, ready)
+            yield Prompt(request, priority, work, ready)
 
-    def _seated(self) -> Iterator[Request]:
+    def _admissible(self) -> Iterator[Request]:
         scheduler = self._scheduler
         taken = len(scheduler.running) + scheduler.num_waiting_for_streaming_input
-        seats = scheduler.max_num_active_reqs - taken
+        free = scheduler.max_num_active_reqs - taken
         if scheduler.pause_state != PauseState.UNPAUSED:
-            seats = 0
+            free = 0
         queue = itertools.chain(scheduler.kv_holding_waiting, scheduler.waiting)
-        return itertools.islice(queue, max(min(seats, _LOOK_AHEAD), 0))
+        return itertools.islice(queue, max(min(free, _LOOK_AHEAD), 0))
 
     def _is_being_computed(self, request: Request) -> bool:
         """vLLM looks a prefix up only at admission, so starting now would compute it again."""

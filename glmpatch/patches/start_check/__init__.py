@@ -3,6 +3,7 @@
 A patch joins with one entry in `checks.CHECKS`.
 """
 
+from glmpatch.patching.features import Feature
 from glmpatch.patching.record import Patch, Target
 
 START_CHECK = Patch(
@@ -22,4 +23,12 @@ START_CHECK = Patch(
         ),
     ),
     remove_when="No patch replays or reshapes a step.",
+    unsupported=frozenset(
+        {
+            *(Feature.OTHER_MODEL, Feature.POOLING, Feature.COMPILE, Feature.HISPARSE),
+            *(Feature.DATA_PARALLEL, Feature.PIPELINE_PARALLEL, Feature.CONTEXT_PARALLEL),
+            *(Feature.MICRO_BATCHING, Feature.WEIGHT_OFFLOADING, Feature.WEIGHT_CACHE),
+            *(Feature.OTHER_DRAFTS, Feature.ADAPTIVE_VERIFICATION),
+        }
+    ),
 )

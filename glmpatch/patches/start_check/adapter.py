@@ -15,6 +15,7 @@ from glmpatch.patches.start_check.checks import CHECKS, Check
 from glmpatch.patches.start_check.distances import FLOOR, distances, objection
 from glmpatch.patches.start_check.runs import Runs
 from glmpatch.patching import blame, bypass, bypassed, is_applied, receipts
+from glmpatch.patching.features import Features
 
 _logger = init_logger("vllm.glmpatch")
 
@@ -29,6 +30,8 @@ def check_before_serving(original: Callable[[Any], None]) -> Callable[[Any], Non
 
 @torch.inference_mode()
 def _check_all(runner: Any) -> None:
+    if refusal := Features.from_vllm_config(runner.vllm_config).refusal(START_CHECK.unsupported):
+        return receipts.declined(START_CHECK.name, refusal)
     checks = [check for check in CHECKS if all(from_every_rank(_is_active(check)))]
     if not checks:
         return

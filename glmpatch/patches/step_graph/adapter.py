@@ -20,19 +20,19 @@ _STEPS = Slot[Steps](_NAME)
 _BACKENDS = {"FLASHMLA_SPARSE", "FLASHINFER_MLA_SPARSE", "DEEPSEEK_V32_INDEXER"}
 
 
-def _require_covered(runner: Any) -> None:
+def _check_support(runner: Any) -> None:
     sampler, draft = runner.sampler, runner.speculator
     require_supported(STEP_GRAPH)
     require(type(draft) is MTPSpeculator, "MTP is off")
     require(runner.cudagraph_manager.graphs, "vLLM captures no full graph of a decode step")
     require(type(sampler) is Sampler, "a watermark is not supported")
-    for uncovered, feature in (
+    for unsupported, feature in (
         (draft.draft_logits, "sampling the drafts"),
         (sampler.logits_processors[3:], "a custom logits processor"),
         (sampler.trace_replay_state, "replaying a trace"),
         (sampler.return_sampling_mask, "returning the sampling mask"),
     ):
-        require(not uncovered, f"{feature} is not supported")
+        require(not unsupported, f"{feature} is not supported")
     backends = {group.backend.get_name() for groups in runner.attn_groups for group in groups}
     require(backends <= _BACKENDS, f"{', '.join(sorted(backends - _BACKENDS))} is not supported")
 
@@ -46,7 +46,7 @@ def capture_after_stock(original: Callable[..., int]) -> Callable[..., int]:
         size, made = original(runner, profile_only=profile_only), []
         free = torch.accelerator.get_memory_info()[0]
         with set_current_vllm_config(runner.vllm_config):
-            if not on_every_rank(_NAME, lambda: _require_covered(runner)):
+            if not on_every_rank(_NAME, lambda: _check_support(runner)):
                 return size
             if not on_every_rank(_NAME, lambda: made.append(Steps(runner)), "capturing its graphs"):
                 return size

@@ -16,12 +16,12 @@ from vllm.renderers.params import TokenizeParams
 
 from glmpatch.patches.token_cache import TOKEN_CACHE
 from glmpatch.patches.token_cache.cache import Salts, TokenCache
-from glmpatch.patches.token_cache.splitting import LEAST_PIECE, InexactSplitError
+from glmpatch.patches.token_cache.splitting import MIN_PIECE, InexactSplitError
 from glmpatch.patching import receipts
 from glmpatch.patching.features import Features
 from glmpatch.patching.receipt_files import publish_api_server
 
-_LEAST_TEXT = 4 * LEAST_PIECE
+_MIN_TEXT = 4 * MIN_PIECE
 _PLAIN_OPTIONS = {"add_special_tokens", "truncation", "max_length"}
 
 _caches: WeakKeyDictionary[Any, TokenCache | None] = WeakKeyDictionary()
@@ -109,7 +109,7 @@ def _encode(tokenizer: Any, cache: TokenCache, salts: Salts, text: str, **option
     """What `tokenizer(text, **options)` gives, as far as vLLM reads it."""
     limit = options["max_length"] if options["truncation"] else None
     if (
-        len(text) < _LEAST_TEXT
+        len(text) < _MIN_TEXT
         or not options.keys() <= _PLAIN_OPTIONS
         or (options["add_special_tokens"] and tokenizer.num_special_tokens_to_add())
     ):

@@ -10,7 +10,7 @@ from cachetools import LRUCache
 
 from glmpatch.patches.token_cache.splitting import Splitter
 
-MOST_BYTES = 128 * 2**20
+MAX_BYTES = 128 * 2**20
 _ENTRY_BYTES = 512  # its two tuples, and its places in the cache's tables
 
 Salts = tuple[str | None, ...]
@@ -27,9 +27,9 @@ class TokenCache:
     The key is a piece's whole text, so no two pieces can collide. Raises `InexactSplitError`.
     """
 
-    def __init__(self, tokenizer: Any, most_bytes: int = MOST_BYTES) -> None:
+    def __init__(self, tokenizer: Any, max_bytes: int = MAX_BYTES) -> None:
         self._tokenizer, self._splitter = tokenizer, Splitter(tokenizer)
-        self._entries: LRUCache[Hashable, _Entry] = LRUCache(most_bytes, lambda entry: entry.size)
+        self._entries: LRUCache[Hashable, _Entry] = LRUCache(max_bytes, lambda entry: entry.size)
         self._lock = threading.Lock()
         self.counts = {"reused_tokens": 0, "new_tokens": 0, "bytes": 0}
 

@@ -12,7 +12,7 @@ from typing import Any
 from tokenizers import Tokenizer
 from transformers import TokenizersBackend
 
-LEAST_PIECE = 1024
+MIN_PIECE = 1024
 """Characters. Shorter pieces would cost more to keep apart than they save."""
 _ENCODING_METHODS = ("__call__", "_encode_plus", "_switch_to_input_mode")
 
@@ -31,7 +31,7 @@ class Splitter:
     def pieces(self, text: str) -> Iterator[str]:
         """They join to `text`. What follows a cut has no bearing on the cuts before it."""
         start = 0
-        while found := self._separator.search(text, start + LEAST_PIECE):
+        while found := self._separator.search(text, start + MIN_PIECE):
             yield text[start : found.start()]
             start = found.start()
         yield text[start:]

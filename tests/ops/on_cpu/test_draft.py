@@ -91,7 +91,7 @@ def test_two_ranks_draft_as_stock_does_with_less_work(tmp_path, expert_rows):
             expert_rows.clear()
             stock_tokens, stock_hidden = first_draft(speculator)
 
-            apply(draft_rows.adopt_draft, speculator)
+            apply(draft_rows.install_draft, speculator)
             speculator.prefill_cudagraph_manager = SimpleNamespace(
                 run_pw_graph=lambda model, inputs: model(**inputs)
             )

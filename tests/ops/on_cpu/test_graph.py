@@ -12,6 +12,7 @@ from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from glmpatch.patches.scheduler import lengths
 from glmpatch.patches.scheduler.graphs import skip_unused_drafts
 from glmpatch.patches.step_graph.steps import shapes_of
+from glmpatch.patching.features import DRAFT_TABLE
 
 BUDGET = {"max_num_seqs": 4, "max_num_batched_tokens": 8192, "max_model_len": 8192}
 LONG = {"max_position_embeddings": 8192}
@@ -29,7 +30,7 @@ def test_only_hoppers_default_sizes_grow(tmp_path, major, named, largest):
 
 
 def with_default_lengths(folder, max_num_seqs):
-    drafts = {"method": "mtp", "num_speculative_tokens": 7, lengths.TABLE: lengths.table_of(3, [])}
+    drafts = {"method": "mtp", "num_speculative_tokens": 7, DRAFT_TABLE: lengths.table_of(3, [])}
     options = BUDGET | {"max_num_seqs": max_num_seqs, "speculative_config": drafts}
     return rank(folder, major=10, model=LONG, async_scheduling=True, **options)
 

@@ -7,13 +7,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from glmpatch.patches.scheduler.admission import AdmissionPolicy, Prompt
 from glmpatch.patches.scheduler.cost import CostModel, Step, StepTimer
-from glmpatch.patches.scheduler.drafts import DraftPolicy, candidate_lengths
+from glmpatch.patches.scheduler.drafts import DraftPolicy
+from glmpatch.patches.scheduler.lengths import max_requests
+from glmpatch.patches.scheduler.passing import PassingPolicy, Prompt
 
 
 def test_the_policies_import_no_vllm():
-    modules = ", ".join(f"glmpatch.patches.scheduler.{name}" for name in ("admission", "drafts"))
+    modules = ", ".join(f"glmpatch.patches.scheduler.{name}" for name in ("passing", "drafts"))
     script = f"import sys, {modules}; assert not {{'vllm', 'torch'}} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
 
@@ -37,12 +38,16 @@ def test_only_a_step_that_was_queued_behind_another_is_timed():
 
 
 def test_an_aged_prompt_gives_way_again_once_it_has_caught_up():
-    policy, long = AdmissionPolicy(), Prompt(0, 60_000, 0, 0, "long")
-    both = [long, Prompt(0, 1024, 1, 1, "short")]
-    assert [policy.share(1024, both)["long"] for _ in range(10)] == [0] * 8 + [512] * 2
-    policy.share(1024, [long])
-    policy.give_all("long", 1024)
-    assert [policy.share(1024, both)["long"] for _ in range(3)] == [0, 0, 512]
+    policy, long = PassingPolicy(), Prompt("long", 0, 60_000)
+
+    def granted(count):
+        return [
+            policy.reserve(1024, [long, Prompt("short", 0, 1024)])["short"] for _ in range(count)
+        ]
+
+    assert granted(10) == [1024] * 8 + [512] * 2
+    assert [policy.reserve(1024, [long]) for _ in range(2)] == [{}, {}]
+    assert granted(3) == [1024, 1024, 512]
 
 
 @pytest.mark.parametrize(
@@ -50,20 +55,21 @@ def test_an_aged_prompt_gives_way_again_once_it_has_caught_up():
     [(5, 64, [0, 1, 2, 3, 5]), (1, 64, [0, 1]), (7, 3, [1, 3, 7]), (3, 1, [3])],
 )
 def test_candidate_lengths(longest, requests, lengths):
-    assert candidate_lengths(longest, requests) == lengths
+    assert max_requests(longest, longest, requests) == dict.fromkeys(lengths, requests)
 
 
 @settings(derandomize=True, deadline=None, database=None)
 @given(
     st.integers(0, 9000), st.lists(st.tuples(st.integers(0, 1), st.integers(1, 9000)), min_size=1)
 )
-def test_a_chunk_is_shared_out_whole(chunk, facts):
-    prompts = [Prompt(*fact, index, index, index) for index, fact in enumerate(facts)]
-    policy = AdmissionPolicy()
+def test_those_that_pass_get_no_more_than_the_chunk_or_their_work(chunk, facts):
+    prompts = [Prompt(index, *fact) for index, fact in enumerate([(1, 10**6), *facts])]
+    policy = PassingPolicy()
+    assert sum(policy.reserve(chunk, prompts).values()) == min(chunk, sum(w for _, w in facts))
     for _ in range(5):
-        grants = policy.share(chunk, prompts)
-        assert sum(grants.values()) == min(chunk, sum(prompt.work for prompt in prompts))
-        assert all(0 <= grants[prompt.request] <= prompt.work for prompt in prompts)
+        grants = policy.reserve(chunk, prompts)
+        assert sum(grants.values()) <= chunk and 0 not in grants
+        assert all(0 < tokens <= prompts[index].work for index, tokens in grants.items())
 
 
 # Milliseconds a step on an H200, by requests and draft length. The host bounds one request's.

@@ -52,14 +52,14 @@ def test_the_pieces_ids_join_to_those_of_the_whole(added, pipeline, data):
     words = st.sampled_from([*LETTERS, *(token.content for token in added)])
     text = "".join(data.draw(st.lists(words, min_size=10, max_size=40)))
     with pytest.MonkeyPatch.context() as short:
-        short.setattr(splitting, "LEAST_PIECE", data.draw(st.integers(1, 4)))
+        short.setattr(splitting, "MIN_PIECE", data.draw(st.integers(1, 4)))
         pieces = list(splitter.pieces(text))
     assert "".join(pieces) == text
     assert [i for piece in pieces for i in tokenizer.encode(piece)] == tokenizer.encode(text)
 
 
 def test_a_cut_falls_before_an_added_token_once_the_piece_is_long_enough():
-    short, long = "<a>b", "<a>" + "b" * splitting.LEAST_PIECE
+    short, long = "<a>b", "<a>" + "b" * splitting.MIN_PIECE
     pieces = Splitter(tokenizer_with(["<a>"])).pieces(short + long + long + short + short)
     assert list(pieces) == [short + long, long, short + short]
 

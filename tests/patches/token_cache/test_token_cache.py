@@ -154,7 +154,7 @@ def test_the_ids_are_exactly_stocks(model, model_folder, monkeypatch):
     text = texts(server.renderer.tokenizer)
     message = messages_of(text)
     # Short pieces bring many cuts into a short conversation.
-    monkeypatch.setattr(splitting, "LEAST_PIECE", 5)
+    monkeypatch.setattr(splitting, "MIN_PIECE", 5)
     monkeypatch.setattr(adapter, "_LEAST_TEXT", 1)
 
     @settings(max_examples=12, deadline=None, suppress_health_check=list(HealthCheck))

@@ -1,4 +1,4 @@
-"""Adopts a model for an op that exchanges data. The ranks vote before each step that needs all."""
+"""Installs a collective op in a model. The ranks vote before each step that needs all."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ from typing import Any, Generic
 import torch
 
 from glmpatch.ops import OPS
-from glmpatch.ops.adoption import Slot, on_every_rank, require, require_supported
+from glmpatch.ops.adoption import Failed, Slot, on_every_rank, require, require_supported
 from glmpatch.ops.attention_layers import AfterLoading
 from glmpatch.ops.choices import Choices, KernelConfig
 from glmpatch.ops.collectives.peers import Room, Team, team_of
@@ -37,14 +37,14 @@ class Proposal(Generic[KernelConfig]):
     check: Callable[[Exchange[KernelConfig]], None]
 
 
-def adopting_together(
+def installing_together(
     patch: str,
     slot: Slot[Exchange[KernelConfig]],
     propose: Callable[[Any], Proposal[KernelConfig]],
 ) -> Callable[[AfterLoading], AfterLoading]:
     """A replacement for vLLM's post-load step. `propose` gets the model, and needs no peer."""
 
-    def adopt(model: Any) -> None:
+    def install(model: Any) -> None:
         made: list[tuple[Proposal[KernelConfig], Team]] = []
 
         def alone() -> None:
@@ -71,7 +71,7 @@ def adopting_together(
             original(model, model_config, target_device)
             # After a failure with the target, the ranks' mailboxes may be out of step.
             if not receipts.activity(patch)["declined"]:
-                adopt(model)
+                install(model)
 
         return process_weights_after_loading
 
@@ -88,4 +88,5 @@ def check_rows(mailboxes: Sequence[Mailbox], configs: Sequence[RowsConfig]) -> N
             found = op.to_owners(rows[mailbox.rank], mailbox.rows, mailbox, config)
             own = op.owned(shape[1], mailbox.rows, mailbox.rank)
             arrived.append(found.equal(rows[:, own].transpose(0, 1)))
-    require(all(arrived), "rows from other ranks arrived changed")
+    if not all(arrived):
+        raise Failed("rows from other ranks arrived changed")
