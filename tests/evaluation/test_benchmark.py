@@ -15,7 +15,7 @@ from glmpatch.evaluation.benchmark import command, load, report, streams, sweep,
 from glmpatch.evaluation.benchmark.results import Results, Run, Side
 from glmpatch.evaluation.benchmark.streams import Request, Stream
 from glmpatch.evaluation.benchmark.workloads import Workload
-from glmpatch.evaluation.client import Client
+from glmpatch.evaluation.client import Client, ServerError
 from glmpatch.evaluation.gate import recorder, sanity
 from support import modelled_load, stand_in_launcher
 from support.launching import write_model
@@ -412,6 +412,20 @@ def test_a_key_that_a_server_repeats_is_hidden(capsys):
     assert "SECRET" not in "".join(capsys.readouterr())
 
 
+def test_an_error_is_stored_without_secrets_and_privately_if_it_may_quote_a_prompt(monkeypatch):
+    def refuse(client):
+        raise ServerError("it repeats hush-hush-1 and my own words")
+
+    stand_in_launcher.install(monkeypatch)
+    modelled_load.install(monkeypatch, refuse)
+    Path("mine.txt").write_text("my own words")
+    words = ["--model", "m", "--prompts", "mine.txt", *SINGLE, "--", "--hf-token=hush-hush-1"]
+    assert command.main(words) == 1
+    for path in (Path("out/results.json"), Path("out/report.html")):
+        assert "it repeats *** and my own words" in path.read_text()
+        assert path.stat().st_mode & 0o077 == 0
+
+
 def test_a_sweep_takes_patches_and_our_variables(monkeypatch):
     launches = stand_in_launcher.install(monkeypatch)
     monkeypatch.setenv("GLMPATCH_DISABLE", "moe,indexer")
@@ -437,6 +451,9 @@ def test_sweeps_combine_and_take_json_and_switches():
         "moe=maybe",
         "GLMPATCH_ENABLE=mo",
         "api-key=a,b",
+        "GLMPATCH_FALLBACK=1",
+        "GLMPATCH_NO_SUCH=1",
+        "GLMPATCH_PASSING_SHARE=2",
         "max-num-batched-tokens=2,048",
     ):
         with pytest.raises(GlmpatchError):

@@ -7,15 +7,23 @@ from pathlib import Path
 import pytest
 
 from glmpatch.evaluation.benchmark.results import Results
+from glmpatch.evaluation.gate.prompts import LONG_BEYOND
 from glmpatch.evaluation.optimize import budget, search
 from glmpatch.evaluation.optimize import command as optimize
-from glmpatch.evaluation.target import Target
+from glmpatch.evaluation.target import STOCK_WITH_SCALES, Target
 from glmpatch.serving.settings_file import SettingsFile
 from support import modelled_load, stand_in_launcher
 from support.launching import write_model
 
 WORDS = ["--model", "m", "--out", "out", "--quick", "--workloads", "single"]
 CORRECT = {"context": 700, "error": lambda context, decode, batch: 0.002}
+# With these, stock has no published settings to try.
+PINNED = [
+    "--max-num-batched-tokens=512",
+    "--max-num-seqs=8",
+    "--spec-tokens=3",
+    "--kernel-config={}",
+]
 DRAFTS = ["--search", "spec-tokens=2"]
 
 
@@ -39,6 +47,8 @@ def test_from_search_to_settings_with_real_requests(launches, capsys):
     assert printed.startswith("Budget: 30.0 minutes ($25.00)")
     assert "moe: runs at 1 to 64 tokens a step; stock at 65 or more (stock is faster)" in printed
     assert "give --hf-token again" in printed
+    assert "Hand it in with: glmpatch bundle --settings out/settings.json" in printed
+    assert "It had no long contexts" in printed
     sides = ["patched", "patched", "stock", "stock", "stock", "patched", "stock"]
     assert [side for side, _ in launches.started] == sides
     assert SettingsFile.load(Path("out")).arguments[:2] == ["--max-num-seqs", "8"]
@@ -63,11 +73,14 @@ def test_it_climbs_to_the_best_settings_and_confirms_them_on_other_prompts(launc
         return drafts * chunk * idle * (1.5 if is_stock(env) else 1)
 
     sent = modelled_load.by_settings(monkeypatch, launches, latency_ms)
+    monkeypatch.setenv("GLMPATCH_MIRROR", "https://me:hush-hush@127.0.0.1/")
     Path("mine.txt").write_text("one\ntwo\nthree\nfour\n")
     assert optimize.main(["--model", "m", "--out", "out", "--prompts", "mine.txt"]) == 0
     written = SettingsFile.load(Path("out"))
     assert written.arguments == ["--spec-tokens=2", "--max-num-batched-tokens=32768"]
     assert written.environment == {"GLMPATCH_ENABLE": "", "GLMPATCH_DISABLE": ""}
+    assert not [path for path in Path("out").iterdir() if "hush" in path.read_text()]
+    assert Path("out/search.json").stat().st_mode & 0o077 == 0
     assert written.about["outcome"].startswith("The gain is confirmed")
     assert {"GLMPATCH_ENABLE": "", "GLMPATCH_DISABLE": "moe"} in launches.environments
     assert not any("--spec-tokens=0" in args for _, args in launches.started)
@@ -126,6 +139,35 @@ def test_without_a_gain_it_says_so_and_writes_the_better_stock(
     written = SettingsFile.load(Path("out"))
     assert written.environment["GLMPATCH"] == "off"
     assert "--max-num-seqs=256" in written.arguments
+
+
+def test_long_contexts_are_gated_and_nothing_to_search_costs_no_start(
+    launches, monkeypatch, capsys
+):
+    def wrong_when_long(context, decode, batch):
+        return 2.0 if context > LONG_BEYOND else 0.002
+
+    modelled_load.install(monkeypatch, lambda client: 100)
+    launches.stock = CORRECT | {"context": 70_000}
+    launches.patched = launches.stock | {"error": wrong_when_long}
+    assert optimize.main([*WORDS, "--search", "moe=on", "--", *PINNED]) == 1
+    assert "failed the gate" in capsys.readouterr().err
+    assert [side for side, _ in launches.started] == ["stock", "stock", "patched"]
+
+    launches.patched = launches.stock
+    assert optimize.main([*WORDS, "--search", "moe=on", "--", *PINNED]) == 0
+    assert "It had no long contexts" not in Results.load(Path("out")).gate
+    assert [side for side, _ in launches.started[3:]] == ["patched", "stock"]
+
+
+def test_stock_that_would_misread_the_scales_is_neither_reference_nor_result(launches, monkeypatch):
+    for module in ("gate.steps", "benchmark.stock"):
+        name = f"glmpatch.evaluation.{module}.reference_env"
+        monkeypatch.setattr(name, lambda target: STOCK_WITH_SCALES)
+    modelled_load.install(monkeypatch, lambda client: 100)
+    assert optimize.main([*WORDS, "--search", "moe=on"]) == 0
+    assert all(env in ({}, STOCK_WITH_SCALES) for env in launches.environments)
+    assert SettingsFile.load(Path("out")).environment == STOCK_WITH_SCALES
 
 
 def test_no_settings_and_no_figures_are_written_when_the_gate_fails(launches, capsys):

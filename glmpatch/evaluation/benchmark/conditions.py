@@ -1,4 +1,4 @@
-"""All that a benchmark's figures depend on, so that runs under other conditions are never mixed."""
+"""All that a benchmark's metrics depend on, so that runs under other conditions are never mixed."""
 
 import contextlib
 import hashlib

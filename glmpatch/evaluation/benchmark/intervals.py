@@ -1,4 +1,4 @@
-"""The ratio of two servers' figures, with an interval that allows for a drifting host."""
+"""The ratio of two servers' metrics, with an interval that allows for a drifting host."""
 
 import itertools
 import math
@@ -11,9 +11,9 @@ from pydantic import BaseModel, PositiveFloat
 from scipy import stats
 
 Samples = Mapping[int | None, Sequence[float]]
-"""The logarithms of one figure, in the order of the runs, by visit. None is another day's."""
+"""The logarithms of one metric, in the order of the runs, by server run. None is another day's."""
 
-# Two visits give only one sample of the drift, and the true one may well be larger.
+# Two server runs give only one sample of the drift, and the true one may well be larger.
 _DRIFT_FACTOR = 2.0
 # Two starts may agree by luck, so this much drift is always assumed.
 _MIN_DRIFT = 0.01
@@ -23,7 +23,7 @@ _WIDEST = math.log(1000)
 class Ratio(BaseModel):
     """Above 1 is better than the baseline. `median` is the estimate.
 
-    alternated: the servers took turns, and `low` to `high` is a paired confidence interval.
+    alternated: the servers alternated, and `low` to `high` is a paired confidence interval.
     bracketed: the baseline ran before and after, and the interval is widened by its `drift`.
     range: drift is unknown, and `low` and `high` only pair the most extreme runs.
     """
@@ -66,7 +66,7 @@ def interval(ours: Samples, baseline: Samples, risk: float) -> Ratio | None:
 
 
 def spread(above: Sequence[float], below: Sequence[float]) -> Ratio:
-    """The ratio of the medians of plain figures, for when there can be no interval."""
+    """The ratio of the medians of plain metrics, for when there can be no interval."""
     return Ratio(
         median=statistics.median(above) / statistics.median(below),
         low=min(above) / max(below),

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, FiniteFloat
 
 from glmpatch.evaluation.benchmark.intervals import Ratio, Samples, interval, spread
+from glmpatch.evaluation.target import SCALES_PATCH
 from glmpatch.host.files import read_stored
 
 FILE = "results.json"
@@ -39,7 +40,7 @@ class Run(BaseModel):
 
 
 class Patches(BaseModel):
-    """What a server's receipts showed after its runs. With no name `at_work`, it is stock."""
+    """What a server's receipts showed after its runs."""
 
     at_work: list[str]
     summary: str
@@ -63,7 +64,7 @@ class Side(BaseModel):
 
     @property
     def is_stock(self) -> bool:
-        return self.patches is not None and not self.patches.at_work
+        return self.patches is not None and set(self.patches.at_work) <= {SCALES_PATCH}
 
     @property
     def last_visit(self) -> int:

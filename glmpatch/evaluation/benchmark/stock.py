@@ -7,6 +7,7 @@ from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation.benchmark import sweep
 from glmpatch.evaluation.benchmark.sweep import CHUNK_FLAG, DRAFTS_FLAG
 from glmpatch.evaluation.benchmark.variants import Variant
+from glmpatch.evaluation.gate.steps import reference_env
 from glmpatch.evaluation.target import Target
 from glmpatch.host.gpus import visible_gpus
 from glmpatch.serving.arguments import ServeArgs
@@ -25,7 +26,8 @@ PUBLISHED = {
 
 def baselines(target: Target, point: sweep.Point) -> list[Variant]:
     """Stock with the flags of `point`, and with the published ones if that is another server."""
-    same = sweep.stock(point)
+    variables = reference_env(target)  # A server that misreads the weights is no baseline.
+    same = variables | sweep.flags(point)
     name = target.label(sweep.environment(same), sweep.arguments(same))
     found = [Variant(f"{name} (baseline)", target, same, is_baseline=True)]
     served = served_values(target)
@@ -34,9 +36,9 @@ def baselines(target: Target, point: sweep.Point) -> list[Variant]:
         for flag, value in PUBLISHED.items()
         if not is_pinned(target, flag) and (flag != DRAFTS_FLAG or flag in served)
     }
-    if served | sweep.stock(published) != served | same:
+    if served | published != served | sweep.flags(point):
         name = "stock vLLM with published settings (baseline)"
-        found.append(Variant(name, target, sweep.stock(published), is_baseline=True))
+        found.append(Variant(name, target, variables | published, is_baseline=True))
     return found
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import aiohttp
 
-from glmpatch.evaluation.client import Client, ServerError
+from glmpatch.evaluation.client import Client, ServerError, event_in
 
 _RUN_TIMEOUT_S = 1800
 _BROKEN_ENDS = ("abort", "error")
@@ -128,16 +128,14 @@ async def _read(
             if not response.ok:
                 return f"HTTP {response.status}: {await response.text(errors='replace')}"
             async for line in response.content:
-                data = line.removeprefix(b"data:").strip()
-                if line.startswith(b"data:") and data != b"[DONE]":
-                    event = json.loads(data)
-                    if event.get("error"):
-                        return f"the stream ended with an error: {event['error']}"
+                if event := event_in(line):
                     _note(event, stream, time.perf_counter() - start)
+    except ServerError as error:
+        return f"its stream broke off with {error}"
     except (aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
         return f"the connection failed or broke off: {error}"
     except (ValueError, TypeError, AttributeError, LookupError):
-        return "its stream broke off within an event, or is not in OpenAI's format"
+        return "its stream is not in OpenAI's format"
     return None
 
 

@@ -2,13 +2,14 @@
 
 import itertools
 import json
-import os
 import re
 from collections.abc import Mapping, Sequence
 
+from glmpatch import envs
 from glmpatch.errors import GlmpatchError
 from glmpatch.host import secrets
 from glmpatch.patches import PATCHES
+from glmpatch.patching.settings import selected
 from glmpatch.serving.flags import check_values, parse_flags
 
 Point = Mapping[str, str]
@@ -17,8 +18,7 @@ Point = Mapping[str, str]
 CHUNK_FLAG = "max-num-batched-tokens"
 DRAFTS_FLAG = "spec-tokens"
 CHUNK_SWEEP = f"{CHUNK_FLAG}=2048,4096,8192,16384,32768"
-_ALL = "GLMPATCH"
-PATCH_LISTS = {"on": "GLMPATCH_ENABLE", "off": "GLMPATCH_DISABLE"}
+PATCH_LISTS = {"on": envs.ENABLE, "off": envs.DISABLE}
 PATCH_NAMES = [patch.name for patch in PATCHES]
 _STATES = {"on": "on", "true": "on", "1": "on", "off": "off", "false": "off", "0": "off"}
 
@@ -44,29 +44,28 @@ def arguments(point: Point) -> list[str]:
     switches = {"true": "--{}", "false": "--no-{}"}
     return [
         switches[value].format(flag) if value in switches else f"--{flag}={value}"
-        for flag, value in point.items()
-        if _is_flag(flag)
+        for flag, value in flags(point).items()
     ]
 
 
 def environment(point: Point) -> dict[str, str]:
     """The variables to set. A patch is added to the lists that are set already."""
-    variables = {name: value for name, value in point.items() if name.startswith(_ALL)}
+    variables = {name: value for name, value in point.items() if name.startswith(envs.PATCHING)}
     if switched := {name: state for name, state in point.items() if name in PATCH_NAMES}:
-        for state, variable in PATCH_LISTS.items():
-            listed = (os.environ | variables).get(variable, "").replace(",", " ").split()
+        env = envs.Env.read().updated(variables)
+        for state, listed in (("on", env.enable), ("off", env.disable)):
             names = [name for name in listed if name not in switched]
-            variables[variable] = ",".join(names + [n for n in switched if switched[n] == state])
+            names += [name for name in switched if switched[name] == state]
+            variables[PATCH_LISTS[state]] = ",".join(names)
     return variables
 
 
-def stock(point: Point) -> dict[str, str]:
-    """Stock vLLM with the same flags."""
-    return {_ALL: "off"} | {name: value for name, value in point.items() if _is_flag(name)}
+def flags(point: Point) -> dict[str, str]:
+    return {name: value for name, value in point.items() if _is_flag(name)}
 
 
 def _is_flag(name: str) -> bool:
-    return not (name in PATCH_NAMES or name.startswith(_ALL))
+    return not (name in PATCH_NAMES or name.startswith(envs.PATCHING))
 
 
 def _axis(sweep: str) -> tuple[str, list[str]]:
@@ -97,12 +96,13 @@ def _axis(sweep: str) -> tuple[str, list[str]]:
 
 
 def _our_value(name: str, value: str) -> str:
-    if name in (_ALL, *PATCH_NAMES):
+    if name in (envs.PATCHING, *PATCH_NAMES):
         if value.lower() not in _STATES:
             raise GlmpatchError(f"{name} is on or off, not {value!r}.")
         return _STATES[value.lower()]
-    if name in PATCH_LISTS.values() and not set(value.replace(",", " ").split()) <= set(
-        PATCH_NAMES
-    ):
-        raise GlmpatchError(f"{value!r} is no list of patches. They are: {', '.join(PATCH_NAMES)}.")
+    if name == envs.FALLBACK:
+        raise GlmpatchError(f"{name} cannot be swept: a server that is measured never falls back.")
+    if name not in vars(envs).values():
+        raise GlmpatchError(f"{name} is not one of glmpatch's variables.")
+    selected(PATCHES, envs.Env.read({name: value}))  # Both refuse a bad value.
     return value

@@ -69,15 +69,15 @@ def ratio_tables(results: Results) -> Iterator[Table]:
     for name, comparison in results.comparisons().items():
         ratios = comparison.workloads | {MEAN: comparison.geometric_mean}
         bounds = "range over the runs" if _overall(comparison).method == "range" else "interval"
-        for title, figures in (
+        for title, metrics in (
             (f"{name} against {results.sides[name].baseline}: times better ({bounds})", WHOLE),
             ("The same, within a request", _PARTS),
         ):
             rows = [
-                [Cell(label), *(_ratio(row.get(metric)) for metric in figures)]
+                [Cell(label), *(_ratio(row.get(metric)) for metric in metrics)]
                 for label, row in ratios.items()
             ]
-            yield Table(title, ["Workload", *figures.values()], rows)
+            yield Table(title, ["Workload", *metrics.values()], rows)
 
 
 def side_tables(results: Results) -> Iterator[Table]:
@@ -143,7 +143,7 @@ def patches(results: Results) -> dict[str, list[str]]:
 
 
 def conditions(results: Results) -> dict[str, str]:
-    """What the figures hold for. Those that are not known or not set are left out."""
+    """What the metrics hold for. Those that are not known or not set are left out."""
     settings = results.settings
     price = settings.get("price_per_hour")
     variables = (settings.get("patches") or {}) | (settings.get("variables") or {})

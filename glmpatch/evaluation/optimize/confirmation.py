@@ -6,10 +6,12 @@ from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation.benchmark import stock, sweep, variants
 from glmpatch.evaluation.benchmark.session import Session
 from glmpatch.evaluation.benchmark.variants import Variant
-from glmpatch.evaluation.gate.prompts import Own
+from glmpatch.evaluation.gate.prompts import LONG_IF_IT_FITS, Own
 from glmpatch.evaluation.gate.recording import FILE, Recording
-from glmpatch.evaluation.gate.steps import Verification, second_configuration
-from glmpatch.evaluation.target import STOCK, Server
+from glmpatch.evaluation.gate.steps import Verification, calibrated
+from glmpatch.evaluation.target import Server
+
+_NOT_LONG = " It had no long contexts: the server takes none, or the --reference holds none."
 
 
 def confirm(session: Session, winner: Variant, reference: Recording | None, own: Own) -> None:
@@ -27,6 +29,8 @@ def confirm(session: Session, winner: Variant, reference: Recording | None, own:
             verdict = steps.gate(server, reference, exact=False)
             steps.finish()
             session.results.gate = f"The gate passed. {verdict.summary}."
+            if not any(batch.is_long for batch in reference.prompt_set.batches):
+                session.results.gate += _NOT_LONG
 
         winner = replace(winner, on_start=gate)
         baselines = [replace(each, on_start=steps.check) for each in baselines]
@@ -43,17 +47,13 @@ def _record(session: Session, steps: Verification, same: Variant, own: Own) -> R
 
     def record(server: Server) -> None:
         steps.check(server)
-        steps.record(server, own, repeat=False).save(path)
+        steps.record(server, own, repeat=False, long_context=LONG_IF_IT_FITS).save(path)
 
-    if not variants.measure(
-        session, replace(same, on_start=record), variants.opening_repeats(session)
-    ):
+    recorded = replace(same, on_start=record)
+    if not variants.measure(session, recorded, variants.opening_repeats(session)):
         raise GlmpatchError(
             "Stock vLLM could not be measured, so there is nothing to compare with."
         )
-    reference = Recording.load(path)
-    if reference.calibration:
+    if (reference := Recording.load(path)).calibration:
         return reference
-    arguments = [*sweep.arguments(same.point), *second_configuration()]
-    with same.target.serve("calibration", STOCK, arguments) as server:
-        return reference.calibrated_by(steps.record_like(server, reference))
+    return calibrated(steps, same.target, reference, sweep.arguments(same.point))

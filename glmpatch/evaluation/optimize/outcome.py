@@ -1,17 +1,18 @@
 """Turns the confirmation's results into a choice, and the choice into a settings file."""
 
+import os
 import shlex
 from pathlib import Path
 
-from glmpatch.envs import FALLBACK, REQUIRE
+from glmpatch import envs
 from glmpatch.evaluation.benchmark import conditions, sweep
 from glmpatch.evaluation.benchmark.results import HEADLINE, Results
-from glmpatch.evaluation.target import STOCK, Target
+from glmpatch.evaluation.target import Target
 from glmpatch.host import secrets
 from glmpatch.serving.settings_file import FILE, SettingsFile
 
 _NOT_SETTINGS = ("--config", "--model", "--host", "--port")
-_OF_THIS_MACHINE = ("GLMPATCH_PLAN", "GLMPATCH_DOCTOR", FALLBACK)
+_OF_THIS_MACHINE = (envs.PLAN, envs.DOCTOR, envs.FALLBACK)
 _UNDECIDED = (
     "Nor was a loss. For a narrower interval, run again with a new --out and more --repeats, "
     "while nothing else runs on the node."
@@ -33,24 +34,33 @@ def write(results: Results, winner: str, target: Target) -> list[str]:
         chosen, why = baseline, "No gain was shown"
         advice = [_UNDECIDED]
     point = results.sides[chosen].point
-    ours = conditions.our_variables()
-    variables = {name: ours[name] for name in ours if name not in _OF_THIS_MACHINE}
-    variables |= sweep.environment(point)
-    # The two lists are always written, so that a shell's own do not change the server.
-    lists = dict.fromkeys(sweep.PATCH_LISTS.values(), "")
+    variables = sweep.environment(point)
+    if chosen == winner:
+        # The two lists are always written, so that a shell's own do not change the server.
+        variables = dict.fromkeys(sweep.PATCH_LISTS.values(), "") | _from_the_shell() | variables
     given = [each for each in target.given if each.option not in _NOT_SETTINGS]
     secret = [each for each in given if secrets.holds_secret(each.words())]
     kept = [word for each in given if each not in secret for word in each.words()]
     lines = [f"{why}. The settings are those of {chosen.removesuffix(' (baseline)')}.", *advice]
     SettingsFile(
         arguments=[*kept, *sweep.arguments(point)],
-        environment=lists | variables if chosen == winner else STOCK | {REQUIRE: ""},
+        environment=variables,
         about={"outcome": lines[0], "workloads": ", ".join(results.sides[chosen].runs)}
         | results.environment,
     ).save(path := Path(target.out, FILE))
-    command = ["glmpatch", "serve", target.model or "", "--port", "8000", "--settings", str(path)]
-    lines.append(f"Serve it with: {shlex.join(command)}")
+    serve = ["serve", secrets.hide(target.model or ""), "--port", "8000"]
+    for what, words in (("Serve it", serve), ("Hand it in", ["bundle"])):
+        lines.append(f"{what} with: {shlex.join(['glmpatch', *words, '--settings', str(path)])}")
     if secret:
         names = ", ".join(each.name for each in secret)
         lines.append(f"The file holds no key, so give {names} again.")
     return lines
+
+
+def _from_the_shell() -> dict[str, str]:
+    """Our variables that hold elsewhere too. One in which a secret was hidden is left out."""
+    return {
+        name: value
+        for name, value in conditions.our_variables().items()
+        if name not in _OF_THIS_MACHINE and value == os.environ[name]
+    }

@@ -97,6 +97,6 @@ def _is_at_work(side: Side, patch: str) -> bool:
 
 
 def _gains(side: Side, best: Side) -> bool:
-    """A server that cannot run all of the best one's workloads has no figure, and does not."""
+    """A server that cannot run all of the best one's workloads has no result, and does not."""
     ours, theirs = side.overall(list(best.runs)), best.overall(list(best.runs))
     return bool(ours and theirs and theirs / ours > _MIN_GAIN)
