@@ -23,7 +23,7 @@ pytestmark = pytest.mark.gpu
 
 GRAPHS = {
     "decode_cudagraph_capture_request_sizes": [1, 4, 8],
-    "prefill_cudagraph_capture_token_sizes": [160],
+    "prefill_cudagraph_capture_token_sizes": [160, 640],
 }
 ARGS = [
     "--tensor-parallel-size=1",
@@ -52,7 +52,7 @@ def test_from_the_search_to_a_served_winner(tmp_path_factory):
         return subprocess.run([*program, *map(str, words)], cwd=out, env=env, **options)
 
     search = ["--search", "draft_graph=on,off", "--minutes", 30, "--out", "best"]
-    load = ["--quick", "--repeats", 4, "--workloads", "single", "c4"]
+    load = ["--quick", "--repeats", 12, "--workloads", "single", "c4"]
     glmpatch("optimize", "--model", model, *search, *load, "--", *ARGS, check=True)
     results = Results.load(out / "best")
     (winner,) = results.comparisons()
