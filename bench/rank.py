@@ -15,10 +15,14 @@ from glmpatch.checkpoint import configs, generated
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation.benchmark import sweep
 from glmpatch.host.gpus import is_blackwell
+from glmpatch.ops import OPS
 from glmpatch.ops.setup import Setup
 from glmpatch.ops.testbed import one_rank
+from glmpatch.patches import PATCHES
+from glmpatch.patching.settings import selected
+from glmpatch.plan.store import cache_folder, write_plan
 from glmpatch.serving.memory import token_bytes
-from glmpatch.tuning.startup import plan_for
+from glmpatch.tuning.startup import entries_for
 
 OURS = "glmpatch"
 STOCK = {envs.PATCHING: "off"}
@@ -49,8 +53,10 @@ def model_folder(config: configs.Config) -> Iterator[Path]:
 
 def tuned_plan(config: configs.Config) -> Path:
     """Call it before any engine starts: kernels that are timed beside one give a false plan."""
-    if (plan := plan_for(Setup(config, 1))) is None:
+    ops = [patch.name for patch in selected(PATCHES) if patch.name in OPS]
+    if not (entries := entries_for(Setup(config, 1), ops, os.environ)):
         raise GlmpatchError("There is no plan for this GPU, so the patched side would be stock.")
+    write_plan(plan := cache_folder() / "bench-plan.json", entries.values())
     return plan
 
 

@@ -7,6 +7,10 @@ groups:
         for: 5m
         annotations:
           summary: No kernel of glmpatch is at work on {{ $labels.instance }}. Run glmpatch status.
+      - alert: GlmpatchDroppedAPatch
+        expr: glmpatch:dropped == 1
+        annotations:
+          summary: "{{ $labels.instance }} runs without {{ $labels.patch }} ({{ $labels.cause }})."
       - alert: GlmpatchOpServesFewSteps
         expr: |
           rate(glmpatch:op_steps_total{op=~"moe|sparse_mla", kind="decode"}[15m])

@@ -19,6 +19,7 @@ PLAN = "GLMPATCH_PLAN"
 PASSING_SHARE = "GLMPATCH_PASSING_SHARE"
 MODAL_ARGS = "GLMPATCH_MODAL_ARGS"
 MODAL_SETTINGS = "GLMPATCH_MODAL_SETTINGS"
+START_S = "GLMPATCH_START_S"
 # These pass from one of our processes to another.
 RECEIPTS = "_GLMPATCH_RECEIPTS"
 ASSUME = "_GLMPATCH_ASSUME"
@@ -40,7 +41,8 @@ class Env:
     metrics: bool
     plan: str | None
     passing_share: float  # of the KV cache, below which `short_first` may reorder requests
-    receipts: str | None  # their folder, which the launcher names
+    start_s: float  # for tuning, the checks and every try together
+    receipts: str | None  # the channel on which the launcher takes them
     assume: str | None  # the kind of GPU for which a script's dry run calls the doctor
     commit: str | None  # for benchmarks of a copy that has no git history
     secrets: tuple[str, ...] = field(repr=False)  # those to hide in vLLM's log
@@ -65,6 +67,7 @@ class Env:
             metrics=_switch(variables, METRICS) is not False,
             plan=variables.get(PLAN) or None,
             passing_share=_share(variables, PASSING_SHARE) or 1 / 3,
+            start_s=_seconds(variables, START_S) or 45 * 60,
             receipts=variables.get(RECEIPTS) or None,
             assume=variables.get(ASSUME) or None,
             commit=variables.get("GLMPATCH_COMMIT") or None,
@@ -103,6 +106,14 @@ def _switch(variables: Mapping[str, str], name: str) -> bool | None:
 
 def names_in(variables: Mapping[str, str], name: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(variables.get(name, "").replace(",", " ").split()))
+
+
+def _seconds(variables: Mapping[str, str], name: str) -> int | None:
+    if not (text := variables.get(name, "").strip()):
+        return None
+    if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text)):
+        raise GlmpatchError(f"{name} must be a whole number of seconds, not {text!r}")
+    return int(text)
 
 
 def _share(variables: Mapping[str, str], name: str) -> float | None:

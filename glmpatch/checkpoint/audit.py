@@ -55,6 +55,12 @@ def audit_checkpoint(folder: Path | str) -> Audit:
     return audit
 
 
+def has_unequal_scales(folder: Path) -> bool:
+    """Whether gate and up have global scales of their own, which stock vLLM may misread."""
+    findings = audit_checkpoint(folder).findings
+    return any("unequal global scales" in finding.message for finding in findings)
+
+
 def _check_tokenizer(folder: Path) -> Iterator[Finding]:
     only_with = frozenset({Use.TOKENIZER})
     has_template = (folder / "chat_template.jinja").is_file()

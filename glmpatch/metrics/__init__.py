@@ -1,14 +1,11 @@
 """Adds to a launched server's /metrics which ops are at work, and the steps that they served.
 
-Workers count into their receipts, and the HTTP server reads those when it is scraped.
+Workers count into their receipts, and at a scrape the HTTP server asks the launcher for those.
 Importing this imports nothing heavy.
 """
 
-import os
-
-from glmpatch.patching.builtin import RECEIPTS_VARIABLE
+from glmpatch.envs import Env
 from glmpatch.patching.record import Patch, Target
-from glmpatch.patching.settings import patching_is_on, switch
 
 STEPS_NOTE = "steps"
 """In an op's receipt: {"all": counts, "served": counts}, each by the kind of step."""
@@ -63,6 +60,7 @@ COUNT = Patch(
 
 def hooks() -> tuple[Patch, ...]:
     """None changes what vLLM computes. Without the launcher there are no receipts to use."""
-    if not (switch("GLMPATCH_METRICS", default=True) and os.environ.get(RECEIPTS_VARIABLE)):
+    env = Env.read()
+    if not (env.metrics and env.receipts):
         return ()
-    return (EXPORT, COUNT) if patching_is_on() else (EXPORT,)
+    return (EXPORT, COUNT) if env.patching else (EXPORT,)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from fastapi import FastAPI, Response
 from prometheus_client import Metric, generate_latest
@@ -12,10 +11,11 @@ from vllm.entrypoints.serve.instrumentator.metrics import PrometheusResponse
 from vllm.logger import init_logger
 from vllm.v1.metrics.prometheus import get_prometheus_registry
 
+from glmpatch import envs
 from glmpatch.metrics import STEPS_NOTE
-from glmpatch.patching.builtin import RECEIPTS_VARIABLE
-from glmpatch.patching.receipt_files import Receipt, read_receipts
+from glmpatch.patching.receipt_files import Receipt
 from glmpatch.serving.at_work import at_work
+from glmpatch.serving.registry import Dropped, node_named
 
 _logger = init_logger("vllm.glmpatch")
 
@@ -46,10 +46,23 @@ def metrics_of(receipts: Sequence[Receipt]) -> list[Metric]:
     return [working, steps, served]
 
 
+def _dropped(dropped: Sequence[Dropped]) -> Metric:
+    """/metrics needs no key, so it names the kind of cause and quotes no error."""
+    gauge = GaugeMetricFamily(
+        "glmpatch:dropped",
+        'A patch that failed on this node, and that the server runs without; "all" means stock.',
+        labels=["patch", "cause", "remembered"],
+    )
+    for each in dropped:
+        gauge.add_metric([each.patch or "all", each.kind, str(each.remembered).lower()], 1)
+    return gauge
+
+
 class _Receipts(Collector):
     def collect(self) -> list[Metric]:
         try:
-            return metrics_of(read_receipts([Path(os.environ[RECEIPTS_VARIABLE])]))
+            node = node_named(os.environ[envs.RECEIPTS])
+            return [*metrics_of(node.receipts()), _dropped(node.dropped())] if node else []
         except Exception as error:  # vLLM's own metrics must still be served.
             _logger.warning("glmpatch: /metrics lacks the ops: %r", error)
             return []

@@ -1,33 +1,145 @@
-"""Tells the launcher on which patch's behalf this process is working, in case the start fails."""
+"""Tells the launcher what this process is doing, so that a start that fails has a known cause."""
 
 import contextlib
-import json
 import os
+import sys
+import threading
 import time
+import traceback
 from collections.abc import Iterator
-from pathlib import Path
+from typing import Any, NamedTuple
 
-from glmpatch.patching.builtin import RECEIPTS_VARIABLE
+from glmpatch import envs
+from glmpatch.host import channel
+from glmpatch.patching.activation import is_applied
 
-_open: list[dict[str, object]] = []
+IMPORTS, ENGINE, API_SERVER = "imports", "starting the engine", "API server"
+SETTING_UP, LOADING, PROFILING = "setting up", "loading weights", "profiling"
+WARM_UP, CAPTURING = "warm-up", "capturing"
+_SAMPLE_S = 1.0
+
+
+class Scope(NamedTuple):
+    """Work on a patch's behalf, or with no patch a phase of vLLM's start."""
+
+    patch: str | None
+    doing: str
+    limit_s: float | None
+    since: float  # time.monotonic(), which all processes share
+
+
+class Raised(NamedTuple):
+    """An exception, and what its traceback shows."""
+
+    text: str
+    patch: str | None
+    doing: str
+    is_out_of_memory: bool
+    in_checkpoint: bool  # It came from reading the weights.
+    after_a_patch: bool  # Our code, or vLLM's that takes what ours has changed, was running.
+
+
+_open: list[Scope] = []
+
+
+def on(
+    patch: str, doing: str, limit_s: float | None = None
+) -> contextlib.AbstractContextManager[None]:
+    """The patch is at fault if the process raises out of this, dies in it, or hangs in it.
+
+    `doing` reads as in "while capturing its graphs". Of nested ones, the innermost counts.
+    `limit_s` holds even while there is progress, so it must allow for cold compiles.
+    """
+    return _scope(patch, doing, limit_s)
 
 
 @contextlib.contextmanager
-def on(patch: str, doing: str, limit_s: float | None = None) -> Iterator[None]:
-    """The patch is at fault if the process raises out of this, dies in it, or outstays `limit_s`.
-
-    `doing` reads as in "while capturing its graphs". Of nested ones, the innermost counts.
-    """
-    _open.append({"patch": patch, "doing": doing, "limit_s": limit_s, "since": time.monotonic()})
-    _report()
+def _scope(patch: str | None, doing: str, limit_s: float | None = None) -> Iterator[None]:
+    if not os.environ.get(envs.RECEIPTS):
+        yield
+        return
+    _open.append(scope := Scope(patch, doing, limit_s, time.monotonic()))
+    left = threading.Event()
+    if len(_open) == 1:
+        threading.Thread(target=_sample, args=(threading.get_ident(), left), daemon=True).start()
+    tell({"open": _open})
     try:
         yield
+    except Exception as error:
+        # A patch may catch what leaves its own scope. Nothing catches what leaves vLLM's phase.
+        fatal = len(_open) == 1 and patch is None
+        tell({"open": _open[:-1], "raised": _raised(error, scope), "fatal": fatal})
+        raise
+    else:
+        tell({"open": _open[:-1]})
     finally:
         _open.pop()
-    _report()
+        left.set()
 
 
-def _report() -> None:
-    if folder := os.environ.get(RECEIPTS_VARIABLE):
-        with contextlib.suppress(OSError):
-            Path(folder, f"{os.getpid()}.blame").write_text(json.dumps(_open))
+# Each is a context manager's decorator, and so the replacement of a target.
+configuring = _scope(None, IMPORTS)
+starting_the_engine = _scope(None, ENGINE)
+starting_the_api = _scope(None, API_SERVER)
+setting_up = _scope(None, SETTING_UP)
+loading = _scope(None, LOADING)
+profiling = _scope(None, PROFILING)
+warming_up = _scope(None, WARM_UP)
+capturing = _scope(None, CAPTURING)
+
+
+def tell(report: dict[str, Any]) -> bool:
+    """Whether a launcher has taken the report."""
+    with contextlib.suppress(OSError, KeyError):
+        channel.ask(os.environ[envs.RECEIPTS], {"pid": os.getpid(), **report})
+        return True
+    return False
+
+
+def _sample(thread: int, left: threading.Event) -> None:
+    """A hang may spin, so using the CPU is no sign of progress. Reaching new code is."""
+    seen = set()
+    while not left.wait(_SAMPLE_S):
+        if (stack := _stack_of(thread)) not in seen:
+            seen.add(stack)
+            tell({})
+
+
+def _stack_of(thread: int) -> tuple[object, ...]:
+    """It keeps no frame, which would keep tensors alive."""
+    top = sys._current_frames().get(thread)
+    return tuple(frame.f_code for frame, _ in traceback.walk_stack(top)) if top else ()
+
+
+def _raised(error: BaseException, scope: Scope) -> Raised:
+    """The same for each scope that the error leaves, also as the cause of another."""
+    known = vars(error).get("_glmpatch") or getattr(error.__cause__, "_glmpatch", None)
+    if known and (known.patch or not scope.patch):
+        return known
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
+    modules = [str(frame.f_globals.get("__name__")).split(".") for frame in frames]
+    functions = {frame.f_code.co_name for frame in frames}
+    text = f"{type(error).__name__}: {error}"[:1000]
+    raised = vars(error)["_glmpatch"] = Raised(
+        text,
+        scope.patch or _raising_patch(modules),
+        scope.doing,
+        is_out_of_memory=isinstance(error, MemoryError) or "out of memory" in text.lower(),
+        in_checkpoint="load_weights" in functions,
+        after_a_patch=any(map(_is_ours, modules)) or "process_weights_after_loading" in functions,
+    )
+    return raised
+
+
+def _raising_patch(modules: list[list[str]]) -> str | None:
+    """A patch's frame above one of vLLM's has only passed the call on."""
+    for module in reversed(modules):
+        if module[0] == "vllm":
+            break
+        if _is_ours(module) and is_applied(module[2]):
+            return module[2]
+    return None
+
+
+def _is_ours(module: list[str]) -> bool:
+    return len(module) > 2 and module[0] == "glmpatch" and module[1] in ("ops", "patches")

@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 
+from glmpatch import envs
 from glmpatch.patching.record import Patch, Target
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-# The launcher names the folder for receipts here.
-RECEIPTS_VARIABLE = "_GLMPATCH_RECEIPTS"
+_WORKER, _PHASES = "vllm.v1.worker.gpu_worker", "glmpatch.patching.blame"
 
 LOADER = Patch(
     name="loader",
@@ -30,10 +30,28 @@ LOADER = Patch(
 
 RECEIPTS = Patch(
     name="receipts",
-    reason="Has the engine and each worker write down what the patches did.",
+    reason="Has the engine and each worker report its phases, and what the patches did.",
     targets=(
         Target(
-            "vllm.v1.worker.gpu_worker",
+            "vllm.engine.arg_utils",
+            "EngineArgs.create_engine_config",
+            ("usage_context", "headless"),
+            f"{_PHASES}:configuring",
+        ),
+        Target(_WORKER, "Worker.init_device", (), f"{_PHASES}:setting_up"),
+        Target(_WORKER, "Worker.load_model", ("load_dummy_weights",), f"{_PHASES}:loading"),
+        Target(_WORKER, "Worker.determine_available_memory", (), f"{_PHASES}:profiling"),
+        Target(
+            _WORKER, "Worker.initialize_from_config", ("kv_cache_config",), f"{_PHASES}:profiling"
+        ),
+        Target(
+            "vllm.v1.worker.gpu.model_runner",
+            "GPUModelRunner.capture_model",
+            ("profile_only",),
+            f"{_PHASES}:capturing",
+        ),
+        Target(
+            _WORKER,
             "Worker.compile_or_warm_up_model",
             ("self",),
             "glmpatch.patching.receipt_files:after_warm_up",
@@ -57,7 +75,7 @@ RECEIPTS = Patch(
 
 
 def hooks() -> tuple[Patch, ...]:
-    return (LOADER, RECEIPTS) if os.environ.get(RECEIPTS_VARIABLE) else (LOADER,)
+    return (LOADER, RECEIPTS) if os.environ.get(envs.RECEIPTS) else (LOADER,)
 
 
 def _register_loader(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""Receipts on disk: the engine and each worker write one, and the launcher judges them."""
+"""The engine and each worker hand the launcher a receipt, and the launcher judges them."""
 
 import contextlib
 import json
@@ -6,11 +6,11 @@ import os
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
+from glmpatch import envs
+from glmpatch.patching import blame
 from glmpatch.patching.activation import status
-from glmpatch.patching.builtin import RECEIPTS_VARIABLE
 
 # {"version", "role": "engine" | "worker" | "api", "rank": int | None, "pid", "patches": status()}
 Receipt = dict[str, Any]
@@ -21,7 +21,7 @@ _REFRESH_S = 1.0
 
 def after_warm_up(original: Callable[..., Any]) -> Callable[..., Any]:
     def compile_or_warm_up_model(worker: Any) -> Any:
-        result = original(worker)
+        result = blame.warming_up(original)(worker)
         _publish("worker", worker.rank)
         return result
 
@@ -30,49 +30,34 @@ def after_warm_up(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def after_engine_start(original: Callable[..., None]) -> Callable[..., None]:
     def start(*args: Any, **kwargs: Any) -> None:
-        original(*args, **kwargs)
-        _publish("engine", None)
+        blame.starting_the_engine(original)(*args, **kwargs)
+        blame.starting_the_api(_publish)("engine", None)
 
     return start
 
 
 def publish_api_server(rank: int) -> None:
     """For a patch that runs in an API server, which otherwise leaves no receipt."""
-    if os.environ.get(RECEIPTS_VARIABLE):
+    if os.environ.get(envs.RECEIPTS):
         _publish("api", rank)
 
 
 def _publish(role: str, rank: int | None) -> None:
-    """Write the receipt now, and again whenever it changes while the server runs."""
-    path = Path(os.environ[RECEIPTS_VARIABLE], f"{role}-{os.getpid()}.receipt")
+    """Send the receipt now, and again whenever it changes while the server runs."""
     header = {"version": _VERSION, "role": role, "rank": rank, "pid": os.getpid()}
 
-    def write(previous: str) -> str:
-        text = json.dumps({**header, "patches": status()}, default=str)
-        if text != previous:
-            draft = path.with_suffix(f".{threading.get_ident()}")
-            draft.write_text(text)
-            draft.replace(path)
-        return text
+    def send(sent: str) -> str:
+        text = json.dumps(receipt := {**header, "patches": status()}, default=str)
+        return text if text != sent and blame.tell({"receipt": receipt}) else sent
 
-    def refresh(text: str) -> None:
+    def refresh(sent: str) -> None:
         while True:
             time.sleep(_REFRESH_S)
-            # A full disk, or a note that changes as it is read, must not disturb serving.
-            with contextlib.suppress(OSError, RuntimeError):
-                text = write(text)
+            # A note that changes as it is read must not disturb serving.
+            with contextlib.suppress(RuntimeError):
+                sent = send(sent)
 
-    threading.Thread(target=refresh, args=(write(""),), name="receipt", daemon=True).start()
-
-
-def read_receipts(folders: Iterable[Path]) -> list[Receipt]:
-    """The API servers' receipts, then the engine's, then the workers' by rank."""
-    found = []
-    for path in (path for folder in folders for path in folder.glob("*.receipt")):
-        with contextlib.suppress(FileNotFoundError):  # Its server has just stopped.
-            found.append(json.loads(path.read_text()))
-    readable = [receipt for receipt in found if receipt.get("version") == _VERSION]
-    return sorted(readable, key=lambda receipt: (receipt["role"], receipt["rank"]))
+    threading.Thread(target=refresh, args=(send(""),), name="receipt", daemon=True).start()
 
 
 def writer_of(receipt: Receipt) -> str:
@@ -82,17 +67,20 @@ def writer_of(receipt: Receipt) -> str:
 
 def receipt_problems(
     receipts: Sequence[Receipt], *, writers: Iterable[str], patches: Collection[str]
-) -> list[str]:
-    """Whatever keeps the receipts from proving that those writers run just those patches."""
+) -> dict[str, str | None]:
+    """Whatever keeps the receipts from proving that those writers run just those patches.
+
+    Each has the patch at fault, if it is one patch's.
+    """
     present = {writer_of(receipt) for receipt in receipts}
-    problems = [f"{writer} left no receipt" for writer in writers if writer not in present]
+    problems = dict.fromkeys(f"{each} left no receipt" for each in writers if each not in present)
     for receipt in receipts:
         writer, entries = writer_of(receipt), receipt["patches"]
         applied = [name for name, entry in entries.items() if entry["state"] == "applied"]
-        problems += [f"{writer} lacks patch {name}" for name in patches if name not in applied]
+        problems |= {f"{writer} lacks patch {n}": None for n in patches if n not in applied}
         for name in applied:
             if name not in patches:
-                problems.append(f"{writer} runs patch {name}, which should be off")
+                problems[f"{writer} runs patch {name}, which should be off"] = None
             elif entries[name]["chosen"] and not entries[name]["launches"]:
-                problems.append(f"{writer} chose patch {name} but launched none of its kernels")
+                problems[f"{writer} chose patch {name} but launched none of its kernels"] = name
     return problems

@@ -5,8 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, field_validator
 
-from glmpatch.host.json_files import read_json
-from glmpatch.host.stored import validated
+from glmpatch.host.files import read_json, validated
 from glmpatch.plan.entry import Entry
 
 

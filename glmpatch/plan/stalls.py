@@ -3,6 +3,7 @@
 A record is an empty file whose name says who waited for whom, so it is never half written.
 """
 
+import contextlib
 from pathlib import Path
 
 from glmpatch.errors import printable
@@ -23,7 +24,7 @@ def record(op: str, rank: int, awaited: int) -> Path:
 
 
 def objection(op: str) -> str | None:
-    if not (first := min(_folder(op).glob("*"), default=None)):
+    if not (first := min(_records(op), default=None)):
         return None
     return (
         f"an earlier server stopped while {printable(first.name)}; "
@@ -32,5 +33,11 @@ def objection(op: str) -> str | None:
 
 
 def clear(op: str) -> None:
-    for path in _folder(op).glob("*"):
+    for path in _records(op):
         path.unlink(missing_ok=True)
+
+
+def _records(op: str) -> list[Path]:
+    with contextlib.suppress(OSError):
+        return list(_folder(op).iterdir())
+    return []

@@ -1,14 +1,15 @@
 """Plan files: where they are, and how they are read and written."""
 
+import contextlib
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+from glmpatch.envs import Env
 from glmpatch.errors import GlmpatchError
-from glmpatch.host.atomic import replace_file
-from glmpatch.host.json_files import MissingFileError, UnreadableFileError
+from glmpatch.host.files import MissingFileError, UnreadableFileError, replace_file
 from glmpatch.plan.entry import Entry, Key
 
 _FORMAT = 1
@@ -27,9 +28,9 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "glmpatch"
 
 
-def plan_paths() -> list[Path]:
+def plan_paths(env: Env | None = None) -> list[Path]:
     """The files to search, in order. New entries are written to the first."""
-    if chosen := os.environ.get("GLMPATCH_PLAN"):
+    if chosen := (env or Env.read()).plan:
         return [Path(chosen)]
     return [cache_folder() / "plan.json", *sorted(_SHIPPED.glob("*.json"))]
 
@@ -65,6 +66,21 @@ def read_plan(path: Path) -> list[Entry]:
 
 def write_plan(path: Path, entries: Iterable[Entry]) -> None:
     """Replaces the file in one step, so that readers need no lock."""
-    document = {"format": _FORMAT, "entries": [asdict(entry) for entry in entries]}
     path.resolve().parent.mkdir(parents=True, exist_ok=True)
-    replace_file(path, [json.dumps(document, indent=1, allow_nan=False).encode(), b"\n"])
+    replace_file(path, [_document(entries)])
+
+
+@contextlib.contextmanager
+def served_copy(entries: Iterable[Entry]) -> Iterator[str]:
+    """The path of a plan in this process's memory, for its children to read.
+
+    They agree even if someone tunes while they start, and no folder can lose it.
+    """
+    with open(os.memfd_create("plan"), "wb", buffering=0) as file:
+        file.write(_document(entries))
+        yield f"/proc/{os.getpid()}/fd/{file.fileno()}"
+
+
+def _document(entries: Iterable[Entry]) -> bytes:
+    document = {"format": _FORMAT, "entries": [asdict(entry) for entry in entries]}
+    return json.dumps(document, indent=1, allow_nan=False).encode() + b"\n"

@@ -109,6 +109,8 @@ def at_work(receipts: Sequence[Receipt]) -> AtWork:
         entries = [(writer_of(each), each["patches"].get(name, {})) for each in receipts]
         if all(entry.get("state", "off") == "off" for _, entry in entries):
             outcomes.append(Outcome(name, name in OPS, False, (_OFF,)))
+        elif failed := _unique(printable(e["failed"]) for _, e in entries if "failed" in e):
+            outcomes.append(Outcome(name, name in OPS, False, failed))
         else:
             outcomes.append((_op if name in OPS else _other)(name, entries))
     return AtWork(tuple(outcomes))

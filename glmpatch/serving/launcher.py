@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from glmpatch.envs import Env
-from glmpatch.host.exits import exit_code_of
+from glmpatch.host.exits import exit_code_of, say
 from glmpatch.host.gpus import visible_gpus
 from glmpatch.patches import PATCHES
 from glmpatch.patching import builtin
@@ -17,7 +17,6 @@ from glmpatch.serving.config import ServeConfig, resolve
 from glmpatch.serving.environment import offline_environment, use_own_venv
 from glmpatch.serving.obstacles import obstacle_lines
 from glmpatch.serving.start import fall_back, start, vllm_program
-from glmpatch.serving.supervisor import say
 
 _HELP = """\
 usage: glmpatch serve [MODEL] [ARGUMENT ...]
@@ -39,6 +38,7 @@ Variables:
   GLMPATCH=off              serve stock vLLM with the same settings
   GLMPATCH_REQUIRE=moe,...  fail unless these patches are at work
   GLMPATCH_FALLBACK=0       fail rather than start again without a patch that fails
+  GLMPATCH_START_S=2700     the time for tuning, the checks and a second try together
   GLMPATCH_DOCTOR=off       skip the doctor"""
 
 

@@ -1,13 +1,18 @@
-"""The checks of this machine that take a second or less."""
+"""Whether this machine has the port and the GPUs for a start."""
 
 import contextlib
 import errno
 import socket
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 
 from glmpatch.errors import GlmpatchError
-from glmpatch.host.gpus import gpu_count
+from glmpatch.host import gpus
+from glmpatch.host.exits import say
 from glmpatch.serving.registry import running_nodes
+
+_RELEASE_S, _POLL_S = 60.0, 0.5
+_NOISE_BYTES = 256 << 20
 
 
 @contextlib.contextmanager
@@ -34,6 +39,26 @@ def check_port(host: str, port: int) -> None:
     for node in running_nodes():
         if node.port == port:
             raise GlmpatchError(f"PORT {port} is in use by the launcher with pid {node.pid}")
+    _check_bind(host, port)
+
+
+def wait_until_free(address: tuple[str, int] | None, before: Sequence[gpus.Gpu]) -> None:
+    """The driver frees a dead try's memory after its processes have gone. Raises for the port."""
+    deadline = time.monotonic() + _RELEASE_S
+    while any(map(_holds_more, gpus.visible_gpus(), before)):
+        if time.monotonic() > deadline:
+            say(f"warning: after {_RELEASE_S:g} s, the GPUs still have less free than at first")
+            break
+        time.sleep(_POLL_S)
+    if address:
+        _check_bind(*address)
+
+
+def _holds_more(now: gpus.Gpu, before: gpus.Gpu) -> bool:
+    return now.free_bytes is not None and now.free_bytes < (before.free_bytes or 0) - _NOISE_BYTES
+
+
+def _check_bind(host: str, port: int) -> None:
     try:
         with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -42,8 +67,7 @@ def check_port(host: str, port: int) -> None:
         raise GlmpatchError(f"cannot serve on {host}, PORT {port}: {error.strerror}") from error
 
 
-def check_gpus(needed: int, found: int | None = None) -> None:
-    found = gpu_count() if found is None else found
+def check_gpus(needed: int, found: int) -> None:
     if found < needed:
         advice = (
             "Check CUDA_VISIBLE_DEVICES, or lower --tensor-parallel-size."

@@ -13,16 +13,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from glmpatch.envs import FALLBACK, REQUIRE
+from glmpatch.envs import FALLBACK, PATCHING, REQUIRE
 from glmpatch.errors import GlmpatchError
 from glmpatch.host.ports import LOOPBACK, free_port
 from glmpatch.host.process_group import process_group
 from glmpatch.patching.activation import submission_folder
 from glmpatch.patching.receipt_files import Receipt
-from glmpatch.serving.registry import Node, running_nodes
+from glmpatch.serving.registry import Dropped, Node, node_named, running_nodes
 
 # Longer than the launcher waits for vLLM, so that it can clean up itself.
 _STOP_GRACE_S = 60.0
+_POLL_S = 0.05
 _TAIL_LINES = 30
 _ERROR_LINE = re.compile(r"\b\w*(Error|Exception): ")
 
@@ -45,7 +46,16 @@ class RunningServer:
 
     def receipts(self) -> list[Receipt]:
         """The engine's and each worker's, at most a second old."""
-        return self._node.receipts()
+        return (node_named(self._node.name) or self._node).receipts()
+
+    @property
+    def phases(self) -> dict[str, float]:
+        """The seconds that each phase of the start took, in their order."""
+        return self._node.phases
+
+    @property
+    def dropped(self) -> list[Dropped]:
+        return self._node.dropped()
 
     def exit_code(self) -> int | None:
         """None while the server runs."""
@@ -72,12 +82,9 @@ def running_server(
     port = port or free_port()
     argv = launcher_command(["--host", LOOPBACK, *args])
     # A server that is measured must be the one that was asked for, and a baseline has no patch.
-    rules = {FALLBACK: "0"} | ({REQUIRE: ""} if (env or {}).get("GLMPATCH") == "off" else {})
+    rules = {FALLBACK: "0"} | ({REQUIRE: ""} if (env or {}).get(PATCHING) == "off" else {})
     environment = launcher_environment(model, port) | rules | dict(env or {})
-    # The launcher registers in its temporary folder, so both sides must mean the same one.
-    temporary = environment["TMPDIR"] = (env or {}).get("TMPDIR") or tempfile.gettempdir()
-    if not os.path.isdir(temporary):
-        raise ServerStartError(f"TMPDIR is {temporary}, which is not a folder")
+    temporary = environment.get("TMPDIR") or "/tmp"
     with contextlib.ExitStack() as stack:
         if log_path is None:
             log_path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "server.log")
@@ -118,7 +125,7 @@ def _wait_until_ready(
             with contextlib.suppress(ProcessLookupError):
                 if node.is_ready() and os.getpgid(node.pid) == os.getpgid(launcher.pid):
                     return node
-        if cancel.wait(0.1):
+        if cancel.wait(_POLL_S):
             raise ServerStartError("the start was cancelled")
     code = launcher.poll()
     what = f"was not ready in {timeout_s:g} s" if code is None else f"ended with exit code {code}"

@@ -4,8 +4,9 @@ import argparse
 import time
 
 from glmpatch.errors import GlmpatchError
-from glmpatch.serving.registry import Node, running_nodes
-from glmpatch.serving.supervisor import is_healthy, ready_line
+from glmpatch.serving.at_work import at_work
+from glmpatch.serving.registry import Dropped, Node, running_nodes
+from glmpatch.serving.supervisor import is_healthy
 
 _POLL_S = 0.5
 
@@ -32,6 +33,20 @@ def run(args: argparse.Namespace) -> int:
         if not time.monotonic() < deadline:
             raise GlmpatchError(f"not ready: {cause}")
         time.sleep(_POLL_S)
+
+
+def ready_line(node: Node) -> str:
+    where = "" if node.port is None else f" on port {node.port}"
+    dropped = node.dropped()
+    parts = [f"DROPPED {each.patch} ({_why(each)})" for each in dropped if each.patch]
+    summary = at_work(node.receipts()).summary()
+    if stock := next((each for each in dropped if each.patch is None), None):
+        summary = f"FELL BACK TO {summary} ({_why(stock)})"
+    return "; ".join([f"ready{where}", *parts, summary])
+
+
+def _why(dropped: Dropped) -> str:
+    return dropped.kind + (", in an earlier start" if dropped.remembered else "")
 
 
 def _hindrance(node: Node) -> str | None:

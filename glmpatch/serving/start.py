@@ -1,16 +1,16 @@
-"""What follows a dry run: claims the port, registers, prepares, serves and falls back."""
+"""What follows a dry run: claims the port, registers, prepares, and tries until a server is up."""
 
-import os
 import shutil
 import sys
-from collections.abc import Callable
 
-from glmpatch.envs import PLAN
+from glmpatch import envs
 from glmpatch.errors import GlmpatchError
-from glmpatch.patching.receipt_files import writer_of
+from glmpatch.host.exits import say
 from glmpatch.serving import preflight, registry
+from glmpatch.serving.attempt import Attempt
+from glmpatch.serving.budget import Budget
 from glmpatch.serving.config import ServeConfig
-from glmpatch.serving.supervisor import StartError, exit_on_signals, is_healthy, say, supervise
+from glmpatch.serving.supervisor import StartError, exit_on_signals, supervise
 
 _STOP_GRACE_S = 25
 
@@ -27,54 +27,19 @@ def start(config: ServeConfig, *, known_vllm: bool, fallback: str | None) -> int
             port=address[1] if address else None,
             cluster=config.cluster,
             writers=writers if known_vllm else [],
-            patches=list(config.patches),
+            patches=config.patches,
             host=address[0] if address else None,
             tls=bool(config.args.ssl_certfile),
-        ) as node:
+        ) as own:
             if fallback:
-                node.mark_fallback(fallback)
-            return _serve(_prepared(config) if known_vllm else config, node)
-
-
-def _serve(config: ServeConfig, node: registry.Node) -> int:
-    def attempt(config: ServeConfig, *, may_fall_back: bool) -> int:
-        with config.command() as argv:
-            return supervise(
-                [*vllm_program(), *argv[1:]],
-                node,
-                _readiness(node),
-                environment=config.environ(),
-                grace_s=_STOP_GRACE_S + config.args.shutdown_timeout,
-                deadline_s=config.deadline_s,
-                required=config.env.require,
-                early_exit_raises=may_fall_back,
-            )
-
-    if config.env.fallback and config.env.patching:
-        try:
-            return attempt(config, may_fall_back=True)
-        except StartError as error:
-            node.mark_fallback(fall_back(error))
-            config = config.stock()
-    return attempt(config, may_fall_back=False)
+                own.node.given_up = [registry.Dropped(None, "version", fallback)]
+            return _serve(config, own, known_vllm=known_vllm)
 
 
 def fall_back(cause: GlmpatchError) -> str:
-    say(f"the patched server did not come up: {cause}")
-    say("FALLING BACK TO STOCK vLLM. No patch will be at work.")
+    say(f"the patches cannot be applied: {cause}")
+    say("FALLING BACK TO STOCK vLLM")
     return str(cause)
-
-
-def _prepared(config: ServeConfig) -> ServeConfig:
-    # Imported late, so that a dry run and the quick checks do not wait for them.
-    from glmpatch.serving.doctor import check_config
-    from glmpatch.serving.planning import plan_for_command
-
-    check_config(config)
-    os.environ.update(config.environ())  # The tuner and its children read this process's.
-    if config.env.patching and (plan := plan_for_command(config)):
-        return config.with_env(config.env.updated({PLAN: str(plan)}))
-    return config
 
 
 def vllm_program() -> list[str]:
@@ -82,8 +47,42 @@ def vllm_program() -> list[str]:
     return [found] if found else [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main"]
 
 
-def _readiness(node: registry.Node) -> Callable[[], bool]:
-    if (host := node.host) and (port := node.port):
-        return lambda: is_healthy(host, port, tls=node.tls)
-    # A headless node shows no sign of being up but its receipts.
-    return lambda: set(map(writer_of, node.receipts())) >= set(node.writers)
+def _serve(config: ServeConfig, own: registry.Registration, *, known_vllm: bool) -> int:
+    # Imported late, so that a dry run and the quick checks do not wait for them.
+    from glmpatch.serving.doctor import check_config
+    from glmpatch.serving.planning import served_plan
+    from glmpatch.serving.recovery import Recovery
+
+    budget = Budget(config.env.start_s)
+    if known_vllm:
+        check_config(config)
+    recovery = Recovery(config) if config.patches and config.may_fall_back else None
+    if recovery and recovery.dropped:
+        config = recovery.config()
+    own.enter(registry.TUNING)
+    with served_plan(config, budget.tuning_s) as plan:
+        while True:
+            if recovery:
+                own.describe(config.patches, recovery.dropped)
+            may_retry = recovery and not recovery.is_last_try
+            on_ready = recovery.remember if recovery else lambda: None
+            attempt = Attempt(config, own, budget if may_retry else None, on_ready)
+            try:
+                return _run(config, attempt, own.node.name, plan)
+            except StartError as error:
+                say(f"the server did not come up: {error}")
+                if not (recovery and may_retry and recovery.is_worth_a_try(error.failure)):
+                    return 1 if error.exit_code is None else error.exit_code
+                recovery.drop(error.failure, has_time_for_two=budget.fits(2, attempt.watch))
+            own.forget_try()
+            config = recovery.config()
+            preflight.wait_until_free(config.address, config.gpus)
+
+
+def _run(config: ServeConfig, attempt: Attempt, channel: str, plan: str | None) -> int:
+    environment = config.environ() | {envs.RECEIPTS: channel}
+    if plan and config.patches:
+        environment[envs.PLAN] = plan
+    grace_s = _STOP_GRACE_S + config.args.shutdown_timeout
+    with config.command() as argv:
+        return supervise([*vllm_program(), *argv[1:]], environment, attempt, grace_s=grace_s)

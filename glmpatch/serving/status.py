@@ -12,7 +12,7 @@ from glmpatch.patching.checks import IncompatibleVllmError, check_patches, insta
 from glmpatch.patching.receipt_files import Receipt, writer_of
 from glmpatch.patching.settings import selected
 from glmpatch.serving.at_work import at_work
-from glmpatch.serving.registry import Node, running_nodes
+from glmpatch.serving.registry import Dropped, Node, running_nodes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """Exit code 1 if this vLLM cannot be patched, or a server fell short or fell back."""
+    """Exit code 1 if this vLLM cannot be patched, or a server fell short or dropped a patch."""
     nodes = [node for node in running_nodes() if args.port in (None, node.port)]
     if args.port is not None and not nodes:
         raise GlmpatchError(f"no launcher of this user serves port {args.port}")
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
         "servers": servers,
     }
     print(json.dumps(report, indent=2) if args.json else "\n".join(_lines(report)))
-    return 1 if error or any(each["problems"] or each["fallback"] for each in servers) else 0
+    return 1 if error or any(each["problems"] or each["dropped"] for each in servers) else 0
 
 
 def receipt_lines(receipts: Sequence[Receipt]) -> list[str]:
@@ -89,6 +89,8 @@ def _describe(node: Node) -> dict[str, Any]:
         "ready": ready,
         "problems": node.problems() if ready else [],
         "fallback": node.fallback(),
+        "dropped": [each._asdict() for each in node.dropped()],
+        "phases": node.phases,
         "at_work": at_work(receipts).as_json(),
         "receipts": receipts,
     }
@@ -104,8 +106,7 @@ def _lines(report: dict[str, Any]) -> list[str]:
         state = "ready" if server["ready"] else "starting"
         work = at_work(server["receipts"])
         lines += ["", f"{what} (pid {server['pid']}): {state}; {work.summary()}"]
-        if server["fallback"]:
-            lines.append(f"  FELL BACK TO STOCK: {printable(server['fallback'], 1000)}")
+        lines += [f"  {printable(Dropped(**each), 1500)}" for each in server["dropped"]]
         if server["receipts"]:
             lines += [f"  {line}" for line in (*work.lines(), *server["problems"], "By process:")]
             lines += [f"    {line}" for line in receipt_lines(server["receipts"])]

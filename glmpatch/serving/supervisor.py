@@ -1,4 +1,4 @@
-"""Runs the server: passes signals on, and stops it unless its receipts are in order."""
+"""Runs the server once: passes signals on, and stops it unless it comes up as it should."""
 
 import contextlib
 import http.client
@@ -9,44 +9,42 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from glmpatch.errors import GlmpatchError
+from glmpatch.host.exits import say
 from glmpatch.host.process_group import process_group
-from glmpatch.patching.builtin import RECEIPTS_VARIABLE
-from glmpatch.serving.at_work import at_work
-from glmpatch.serving.registry import Node
+from glmpatch.serving.watch import Failure
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-_POLL_S = 0.2
+_POLL_S = 0.1
+# A start that has failed has no request to finish, and may be deaf to signals.
+_FAILED_GRACE_S = 5.0
 
 
 class StartError(GlmpatchError):
-    """The server did not come up as it should, and has been stopped."""
+    """The server did not come up, and is gone. `exit_code` is its own, if it ended by itself."""
+
+    def __init__(self, failure: Failure, exit_code: int | None) -> None:
+        super().__init__(failure.cause)
+        self.failure, self.exit_code = failure, exit_code
+
+
+class Judge(Protocol):
+    def check(self, pid: int) -> Failure | bool:
+        """Whether the server is ready, or why it never will be."""
+
+    def ended(self, exit_code: int) -> Failure: ...
 
 
 def supervise(
-    argv: Sequence[str],
-    node: Node,
-    is_up: Callable[[], bool],
-    *,
-    environment: Mapping[str, str],
-    grace_s: float,
-    deadline_s: float = math.inf,
-    required: Sequence[str] = (),
-    early_exit_raises: bool = False,
+    argv: Sequence[str], environment: Mapping[str, str], judge: Judge, *, grace_s: float
 ) -> int:
-    """Return the server's exit code. Its receipts are judged once `is_up()`.
-
-    It has `deadline_s` for that, and the `required` patches must then be at work.
-    A server that is still there `grace_s` after a signal to stop is killed.
-    """
-    environment = {**environment, RECEIPTS_VARIABLE: str(node.folder)}
+    """Return the server's exit code. One still there `grace_s` after a stop signal is killed."""
     received: list[int] = []
-    kill_at, give_up_at, failure = math.inf, time.monotonic() + deadline_s, None
+    kill_at, starting, failure, code = math.inf, True, None, None
     before = _on_signals((*_STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2), received.append)
-    with process_group(argv, environment, grace_s=grace_s) as server:
-        starting = True
+    with process_group(argv, environment, grace_s=_FAILED_GRACE_S) as server:
         while server.poll() is None and not failure:
             while received:
                 server.send_signal(number := received.pop(0))
@@ -54,25 +52,22 @@ def supervise(
                     kill_at, starting = min(kill_at, time.monotonic() + grace_s), False
             if time.monotonic() > kill_at:
                 server.kill()
-            elif starting and is_up():
-                failure, starting = _judge(node, required), False
-            elif starting and time.monotonic() > give_up_at:
-                late = f"it was not ready in {deadline_s:g} s (see VLLM_ENGINE_READY_TIMEOUT_S)"
-                failure = _stopped_because([late, *node.problems()])
+            elif starting and (verdict := judge.check(server.pid)):
+                starting, failure = False, verdict if isinstance(verdict, Failure) else None
             with contextlib.suppress(subprocess.TimeoutExpired):
                 server.wait(_POLL_S)
-    code = server.returncode if server.returncode >= 0 else 128 - server.returncode
-    if starting and early_exit_raises and not failure:
-        failure = f"vLLM ended with exit code {code} before it was ready"
-    if not failure:
-        return code
+        if not failure:
+            code = server.returncode if server.returncode >= 0 else 128 - server.returncode
+            if not starting:
+                return code
+            failure = judge.ended(code)  # Now, since ending the others would hide who was first.
     # Another start may follow, and a signal that came in the meantime must prevent it.
     for number, handler in before.items():
         signal.signal(number, handler)
     if stops := [number for number in received if number in _STOP_SIGNALS]:
-        say(failure)
+        say(failure.cause)
         return 128 + stops[0]
-    raise StartError(failure)
+    raise StartError(failure, code)
 
 
 def exit_on_signals() -> None:
@@ -110,31 +105,3 @@ def is_healthy(host: str, port: int, *, tls: bool = False) -> bool:
         return True  # Up, and it wants a client certificate.
     except (OSError, http.client.HTTPException):
         return False
-
-
-def ready_line(node: Node) -> str:
-    where = "" if node.port is None else f" on port {node.port}"
-    fallback = "FELL BACK TO " if node.fallback() else ""
-    return f"ready{where}; {fallback}{at_work(node.receipts()).summary()}"
-
-
-def say(line: str) -> None:
-    print(f"glmpatch: {line}", file=sys.stderr, flush=True)
-
-
-def _judge(node: Node, required: Sequence[str]) -> str | None:
-    """Marks the node as ready, or says why it is not."""
-    work = at_work(node.receipts())
-    for line in work.lines() if node.patches and not node.fallback() else ():
-        say(line)
-    idle = [name for name in required if name not in work.patches]
-    problems = node.problems() + [f"GLMPATCH_REQUIRE names {n}, which is not at work" for n in idle]
-    if problems:
-        return _stopped_because(problems)
-    say(ready_line(node))
-    node.mark_ready()
-    return None
-
-
-def _stopped_because(problems: Sequence[str]) -> str:
-    return "\n  ".join(["stopped the server, because:", *problems])

@@ -6,7 +6,7 @@ from typing import Any
 
 from glmpatch.errors import GlmpatchError
 from glmpatch.host import gpus
-from glmpatch.host.json_files import read_json
+from glmpatch.host.files import read_json
 from glmpatch.patching.features import FP8_CACHES
 
 

@@ -1,14 +1,12 @@
-"""The process in which trials run. `glmpatch.tuning.supervisor` starts it and is its only client.
+"""The process in which trials run. `glmpatch.tuning.pool` starts it and is its only client.
 
 Messages are JSON. The first says what to open, and each later one names a call on a trial. Each
 gets the reply {"value": ...} or {"failure": text, "fatal": bool}.
 """
 
 import contextlib
-import ctypes
 import json
 import pkgutil
-import signal
 import sys
 import traceback
 from collections.abc import Mapping
@@ -17,8 +15,6 @@ from typing import Any
 
 from glmpatch.plan import Shape
 from glmpatch.tuning.protocol import OpenTrials, Trial
-
-_PR_SET_PDEATHSIG = 1
 
 
 def _serve(connection: Connection) -> None:
@@ -30,7 +26,9 @@ def _serve(connection: Connection) -> None:
                 if trials is None:
                     opener: OpenTrials = pkgutil.resolve_name(request["opener"])
                     case = Shape(**request["shape"]), request["cache_format"], request["ops"]
-                    trials = stack.enter_context(opener(*case, **request["options"]))
+                    trials = stack.enter_context(
+                        opener(*case, backends=request["backends"], ranks=request["ranks"])
+                    )
                     reply = json.dumps({"value": list(trials)})
                 else:
                     reply = json.dumps({"value": _call(trials[request["op"]], request)})
@@ -71,6 +69,4 @@ def _cuda_broken() -> bool:
 
 
 if __name__ == "__main__":
-    # A hung kernel must not keep the GPU after the supervisor has been killed.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
     _serve(Connection(int(sys.argv[1])))

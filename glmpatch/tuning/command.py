@@ -7,23 +7,23 @@ import re
 import tempfile
 from pathlib import Path
 
+from glmpatch.envs import Env
 from glmpatch.errors import GlmpatchError
 from glmpatch.host.gpus import NODE_GPUS
 from glmpatch.ops import CACHE_FORMATS, OPS
 from glmpatch.ops.setup import Setup
-from glmpatch.patching.settings import is_asked_for
 from glmpatch.plan import Entry, Shape
 from glmpatch.plan.shape import GLM_5_2_RANK
 from glmpatch.plan.store import plan_paths
 from glmpatch.tuning.case import first_gpu, read_model_config
 from glmpatch.tuning.tuner import TIME_LIMIT_S, Job, log_of, tune
 
-_USUAL = "all, but those that span ranks only if GLMPATCH_ENABLE names them"
+_DEFAULT_OPS = "all, but those that span ranks only if GLMPATCH_ENABLE names them"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--ops", type=_ops, help=f"any of {','.join(OPS)} (default: {_USUAL})")
+    add("--ops", type=_ops, help=f"any of {','.join(OPS)} (default: {_DEFAULT_OPS})")
     add("--tokens", type=_counts, help="only these counts, such as 1,6,96; saved only to --plan")
     add("--model", type=Path, help="a checkpoint folder or config.json (default: GLM-5.2)")
     add("--tensor-parallel-size", type=_positive, help="for --model (default: 8 heads a rank)")
@@ -39,7 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     shape, ranks = _shape(args.model, args.tensor_parallel_size)
     gpu = first_gpu()
-    paths = [args.plan] if args.plan else plan_paths()
+    env = Env.read()
+    paths = [args.plan] if args.plan else plan_paths(env)
     if args.log and args.log.resolve() == paths[0].resolve():
         raise GlmpatchError("The log and the plan must be different files.")
     # A server would use the last row of a partial entry for every larger size.
@@ -52,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
             shape,
             cache_format or gpu.default_cache_format,
             args.ops
-            or [name for name, op in OPS.items() if not op.exchanges or is_asked_for(name)],
+            or [name for name, op in OPS.items() if not op.exchanges or name in env.enable],
             [Path(scratch, "plan.json")] if discard else paths,
             tokens=args.tokens,
             force=args.force,

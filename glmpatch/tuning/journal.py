@@ -40,14 +40,16 @@ class Result:
 
 
 class Journal:
+    """One that cannot be written goes on in memory."""
+
     def __init__(self, path: Path, *, resume: bool) -> None:
         self._path = path
         self._results: dict[str, Result] = {}
-        with path.open("a+b") as file:
-            file.seek(0)
-            content = file.read()
-            if content and not content.endswith(b"\n"):  # a run was killed as it wrote
-                file.write(b"\n")
+        content = b""
+        with contextlib.suppress(OSError):
+            content = path.read_bytes()
+        if content and not content.endswith(b"\n"):  # a run was killed as it wrote
+            self._append("")
         for line in content.splitlines() if resume else ():
             with contextlib.suppress(ValueError, TypeError, KeyError):
                 record = json.loads(line)
@@ -60,9 +62,12 @@ class Journal:
 
     def add(self, key: Key, result: Result) -> None:
         record = {"format": _FORMAT, "key": key.digest, "op": key.op, **asdict(result)}
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(record) + "\n")
+        self._append(json.dumps(record))
         self._remember(key.digest, result)
+
+    def _append(self, line: str) -> None:
+        with contextlib.suppress(OSError), self._path.open("a", encoding="utf-8") as file:
+            file.write(line + "\n")
 
     def _remember(self, digest: str, result: Result) -> None:
         self._results[_name(digest, result.stage, result.tokens, result.config)] = result

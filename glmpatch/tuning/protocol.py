@@ -1,5 +1,6 @@
 """What the tuner asks of an op. Trials run in a child process, so they may crash or hang."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
@@ -40,9 +41,23 @@ class Trial(Protocol):
         """The time of one call in microseconds; stock's if `config` is None."""
 
 
+def likeliest_first(
+    counts: Sequence[int], candidates: Sequence[Sequence[Config]]
+) -> list[tuple[int, Config]]:
+    """Every count's first candidate, then every second one, so that a cut falls evenly.
+
+    The counts ascend, which puts those of every decode step before those of prompts.
+    """
+    return [
+        (tokens, config)
+        for configs in itertools.zip_longest(*candidates)
+        for tokens, config in zip(counts, configs, strict=True)
+        if config is not None
+    ]
+
+
 OpenTrials = Callable[..., AbstractContextManager[Mapping[str, Trial]]]
 """(shape, cache format, op names, backends=, ranks=) -> the trials by op name.
 
-An op left out stays stock. `backends` is given only if the user has chosen one, and `ranks` only if
-there are several.
+An op left out stays stock.
 """

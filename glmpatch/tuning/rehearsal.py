@@ -6,18 +6,15 @@ change the toolchain: `python -m glmpatch.tuning.rehearsal ARCH SAMPLE REPORT`.
 
 import importlib
 import json
-import multiprocessing
 import os
-import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from itertools import repeat
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 from glmpatch.errors import printable
+from glmpatch.host.process_group import process_group
 from glmpatch.ops import OPS
 from glmpatch.plan.shape import GLM_5_2_RANK
 from glmpatch.tuning.case import Gpu
@@ -26,7 +23,6 @@ from glmpatch.tuning.trials import rehearsals
 _Item = TypeVar("_Item")
 # A worker has these before it loads a kernel of ours.
 _IMPORTED_FIRST = ("vllm", "flashinfer")
-_MOST_PROCESSES = 16
 
 
 def rehearse(
@@ -43,8 +39,11 @@ def rehearse(
     with tempfile.TemporaryDirectory() as scratch:
         report, log = Path(scratch, "report.json"), Path(scratch, "log")
         command = [sys.executable, "-P", "-m", __name__, str(arch), str(sample or 0), str(report)]
-        with log.open("wb") as errors:
-            code = subprocess.call(command, env=variables, stdout=2, stderr=errors)
+        with (
+            log.open("wb") as errors,
+            process_group(command, variables, grace_s=0, output=2, errors=errors) as child,
+        ):
+            code = child.wait()
         if code:
             last = log.read_text(errors="replace").strip().rpartition("\n")[2]
             return [f"the rehearsal ended with status {code}: {printable(last)}"]
@@ -57,35 +56,21 @@ def spread(items: Sequence[_Item], sample: int) -> list[_Item]:
     return [items[index * len(items) // count] for index in range(count)]
 
 
-def _failure(arch: int, rehearsal: Callable[[], None]) -> str | None:
-    from glmpatch_kernels.launching import compile_only
-
-    try:
-        with compile_only(arch):
-            rehearsal()
-    except Exception as error:
-        # A compiler's message starts with the source, and ends with the cause.
-        return f"{type(error).__name__}: {printable(str(error).strip()[-300:])}"
-    return None
-
-
 def _main(arch: int, sample: int, report: Path) -> None:
     for module in _IMPORTED_FIRST:
         importlib.import_module(module)
+    from glmpatch.ops.testbed.compiling import Compiler
     from glmpatch_kernels.launching import compile_only
 
     cache_format = Gpu("", f"{arch // 10}.{arch % 10}").default_cache_format
-    with compile_only(arch):
-        every = {op: rehearsals(op, GLM_5_2_RANK, cache_format) for op in OPS}
     failures = []
-    processes = min(_MOST_PROCESSES, len(os.sched_getaffinity(0)))
-    # Forked, so that each has this process's imports.
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("fork")) as pool:
+    with compile_only(arch), Compiler(has_no_gpu=True) as compiler:
+        every = {op: rehearsals(op, GLM_5_2_RANK, cache_format) for op in OPS}
         cases = {op: spread(list({repr(r): r for r in every[op]}.values()), sample) for op in OPS}
-        results = {op: pool.map(_failure, repeat(arch), cases[op]) for op in OPS}
-        for op, found in results.items():
-            failed = [(case, why) for case, why in zip(cases[op], found, strict=True) if why]
-            failures += [f"{op} with {case.args}: {why}" for case, why in failed]
+        for op, futures in {op: compiler.start(cases[op]) for op in OPS}.items():
+            found = zip(cases[op], (future.result() for future in futures), strict=True)
+            failed = [f"{op} with {case.args}: {why}" for case, why in found if why]
+            failures += failed
             count = f"{len(cases[op]) - len(failed)} of {len(cases[op])}"
             print(f"glmpatch: {op}: {count} candidates compile for sm_{arch}", flush=True)
     report.write_text(json.dumps(failures))

@@ -3,22 +3,24 @@
 import itertools
 import math
 import statistics
-import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from glmpatch.host import exits
 from glmpatch.plan import Config, Entry, Row
 from glmpatch.plan.entry import Key
 from glmpatch.tuning.combining import combined
 from glmpatch.tuning.journal import WRONG, Journal, Result
-from glmpatch.tuning.supervisor import Supervisor, TrialError, UnfinishedError
+from glmpatch.tuning.pool import TrialError, TrialPool, UnfinishedError
+from glmpatch.tuning.protocol import likeliest_first
 from glmpatch.tuning.verdict import decide, distrusted
 
 _SEARCH_SHARE = 0.75  # of the op's time; the rest is for timing the winners against stock
-_CASES_PER_PREPARE = 192
+# Few, so that on a few cores the time limit cuts the search and not its first compile.
+_CASES_PER_PREPARE = 32
 _PREPARE_HANG_FACTOR = 3
 _CONFIRM_ROUNDS = 3
 # Each crash or hang costs a restart of vLLM's layers.
@@ -29,7 +31,7 @@ _PROGRESS_EVERY_S = 5.0
 
 def say(message: str) -> None:
     """Shows progress. Standard output is kept for results."""
-    print(f"glmpatch tune: {message}", file=sys.stderr, flush=True)
+    exits.say(message, "glmpatch tune")
 
 
 def timed_in_turn(
@@ -46,12 +48,12 @@ class Search:
         self,
         key: Key,
         counts: Sequence[int],
-        supervisor: Supervisor,
+        pool: TrialPool,
         journal: Journal,
         hang_s: float,
     ) -> None:
         self._key = key
-        self._supervisor = supervisor
+        self._pool = pool
         self._journal = journal
         self._hang_s = hang_s
         self._results: dict[int, list[Result]] = {tokens: [] for tokens in counts}
@@ -70,14 +72,7 @@ class Search:
         except TrialError as error:
             raise UnfinishedError(f"Listing the configs of {self._key.op} {error}") from error
         self._tolerance = trial["tolerance"]
-        # Every count's first candidate, then every second one, so that a cut falls evenly.
-        cases = [
-            (tokens, config)
-            for configs in itertools.zip_longest(*trial["candidates"])
-            for tokens, config in zip(counts, configs, strict=True)
-            if config is not None
-        ]
-        self._search(cases, search_until)
+        self._search(likeliest_first(counts, trial["candidates"]), search_until)
         for tokens in counts:
             self._combine(tokens)
         rows = decide(list(map(self._best_row, counts)), owns_layout=trial["owns_layout"])
@@ -97,7 +92,7 @@ class Search:
         return self._verdict("search", tokens, config)
 
     def _obstacle(self) -> str | None:
-        if self._key.op not in self._supervisor.start():
+        if self._key.op not in self._pool.start():
             return "our kernel does not cover this GPU, shape or cache format"
         return None
 
@@ -148,7 +143,7 @@ class Search:
         say(f"{self._key.op}: compiling {len(cases)} cases")
         try:
             timeout_s = self._hang_s * _PREPARE_HANG_FACTOR
-            self._supervisor.call(self._key.op, "prepare", cases, timeout_s=timeout_s)
+            self._pool.call(self._key.op, "prepare", cases, timeout_s=timeout_s)
         except TrialError as error:
             say(f"{self._key.op}: compiling ahead {error}; going on without it")
 
@@ -209,7 +204,7 @@ class Search:
         return time_us
 
     def _call(self, method: str, *arguments: object) -> Any:
-        return self._supervisor.call(self._key.op, method, *arguments, timeout_s=self._hang_s)
+        return self._pool.call(self._key.op, method, *arguments, timeout_s=self._hang_s)
 
     def _fatal(self) -> list[Result]:
         return [result for result in itertools.chain(*self._results.values()) if result.fatal]

@@ -1,55 +1,70 @@
 """Provides the plan for a server that is about to start."""
 
-import hashlib
-from collections.abc import Collection
+import math
+import time
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
+from glmpatch.envs import Env
 from glmpatch.errors import GlmpatchError
 from glmpatch.ops import OPS
 from glmpatch.ops.setup import Setup, obstacles
-from glmpatch.patches import PATCHES
-from glmpatch.patching.settings import selected
-from glmpatch.plan import stalls
-from glmpatch.plan.store import cache_folder, plan_paths, write_plan
-from glmpatch.tuning.case import first_gpu
+from glmpatch.plan import Entry, attempts, stalls
+from glmpatch.plan.store import plan_paths
+from glmpatch.tuning.case import Gpu, first_gpu
 from glmpatch.tuning.search import say
 from glmpatch.tuning.tuner import Job, current_entries, tune
 
 # A whole node waits while a start tunes, so a failure that lasts must soon stop costing time.
 RETRY_LIMIT_S = 180.0
-MOST_ATTEMPTS = 3
+MAX_ATTEMPTS = 3
 NODE_LIMIT_S = 120.0
 
 
-def plan_for(setup: Setup, skip: Collection[str] = ()) -> Path | None:
-    """Tunes the ops that need it, but for `skip`, and returns a plan for all ranks to read.
+def entries_for(
+    setup: Setup, ops: Sequence[str], environment: Mapping[str, str], limit_s: float = math.inf
+) -> dict[str, Entry]:
+    """Tunes those of the ops that need it, within `limit_s`, and returns their entries.
 
-    The file is a copy named by its content, so ranks agree even if someone tunes while they
-    start. Returns None if there is no entry. A failure is reported and never raised: an op with
-    no entry is served by stock.
+    A failure is reported and never raised: an op with no entry is served by stock.
     """
     try:
-        job = _job(setup, skip)
-        _bring_up_to_date(replace(job, ops=[op for op in job.ops if not OPS[op].exchanges]))
+        job = _job(setup, ops, environment, first_gpu())
+        job = replace(job, deadline=time.monotonic() + limit_s)
+        # From here on, a cache that is cleaned or cannot be written loses nothing.
+        job.known.update(current_entries(job)[0])
+        alone = [op for op in job.ops if not OPS[op].exchanges]
+        _bring_up_to_date(replace(job, ops=[op for op in alone if _begin_attempt(job, op)]))
+        for op in job.known.keys() & alone:
+            attempts.clear(job.key(op))
         # After a stall, the op's adapter declines until the user tunes.
         exchanges = [op for op in job.ops if OPS[op].exchanges and not stalls.objection(op)]
         _bring_up_to_date(replace(job, ops=exchanges, time_limit_s=NODE_LIMIT_S))
-        entries, _ = current_entries(job)
-        if not entries:
-            return None
-        name = hashlib.sha256(repr(entries).encode()).hexdigest()[:16]
-        copy = cache_folder() / "served" / f"{name}.json"
-        write_plan(copy, entries.values())
+        return current_entries(job)[0]
     except Exception as error:
-        report_no_plan(error)
-        return None
-    return copy
+        cause = error if isinstance(error, GlmpatchError) else repr(error)
+        say(f"no plan was prepared, so ops that have none stay stock: {cause}")
+        return {}
 
 
-def report_no_plan(error: Exception) -> None:
-    cause = error if isinstance(error, GlmpatchError) else repr(error)
-    say(f"no plan was prepared, so ops that have none stay stock: {cause}")
+def lacks_entries(
+    setup: Setup, ops: Sequence[str], environment: Mapping[str, str], gpu: Gpu
+) -> bool:
+    try:
+        return bool(current_entries(_job(setup, ops, environment, gpu))[1])
+    except GlmpatchError:  # Nothing can be tuned for such a model.
+        return False
+
+
+def _begin_attempt(job: Job, op: str) -> bool:
+    """Counted beforehand, because it may not end. An entry counts its own attempts."""
+    if op in job.known:
+        return True
+    if (made := attempts.count(job.key(op))) >= MAX_ATTEMPTS:
+        say(f"{op}: {made} starts could not tune it, so none tries again. Run `glmpatch tune`.")
+        return False
+    attempts.add(job.key(op))
+    return True
 
 
 def _bring_up_to_date(job: Job) -> None:
@@ -66,18 +81,18 @@ def _bring_up_to_date(job: Job) -> None:
             say(f"{op}: after {entry.attempts} attempts, a start tries no more: {row.why_stock}")
 
 
-def _job(setup: Setup, skip: Collection[str]) -> Job:
-    gpu = first_gpu()
+def _job(setup: Setup, ops: Sequence[str], environment: Mapping[str, str], gpu: Gpu) -> Job:
     cache_format = gpu.cache_format(setup.kv_cache_dtype, setup.attention_backend)
-    idle = {patch.name for patch in PATCHES if patch not in selected(PATCHES)}
-    idle.update(skip, obstacles(setup, gpu.generation))
+    unsupported = obstacles(setup, gpu.generation)
     return Job(
         gpu.name,
         setup.shape,
         cache_format or gpu.default_cache_format,
-        [op for op in OPS if op not in idle],
-        plan_paths(),
+        [op for op in ops if op not in unsupported],
+        plan_paths(Env.read(environment)),
         world_size=setup.tensor_parallel_size,
         backends=setup.backends,
-        most_attempts=MOST_ATTEMPTS,
+        max_attempts=MAX_ATTEMPTS,
+        environment=environment,
+        must_save=False,
     )

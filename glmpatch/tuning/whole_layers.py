@@ -7,9 +7,9 @@ from glmpatch.plan import Config, Entry, Row
 from glmpatch.plan.entry import Key
 from glmpatch.tuning.combining import combined
 from glmpatch.tuning.journal import Journal, Result
+from glmpatch.tuning.pool import TrialError, TrialPool
 from glmpatch.tuning.protocol import WHOLE_LAYERS
 from glmpatch.tuning.search import Search, say, timed_in_turn
-from glmpatch.tuning.supervisor import Supervisor, TrialError
 from glmpatch.tuning.verdict import decide_in_layers, distrusted
 
 _SEARCH = "search_layers"
@@ -19,12 +19,12 @@ def judged(
     entry: Entry,
     search: Search,
     others: Mapping[str, Entry],
-    supervisor: Supervisor,
+    pool: TrialPool,
     journal: Journal,
     hang_s: float,
 ) -> Entry:
     """Times the layers with and without the op, beside `others`, at each size that it won alone."""
-    layers = _Layers(entry.key, others, supervisor, journal, hang_s)
+    layers = _Layers(entry.key, others, pool, journal, hang_s)
     rows = (layers.judged(layers.fastest(row, search)) if row.config else row for row in entry.rows)
     entry = replace(entry, rows=tuple(rows))
     if entry.key.world_size > 1 and (doubt := search.doubt or layers.crash):
@@ -37,12 +37,12 @@ class _Layers:
         self,
         key: Key,
         others: Mapping[str, Entry],
-        supervisor: Supervisor,
+        pool: TrialPool,
         journal: Journal,
         hang_s: float,
     ) -> None:
         self._key, self._others = key, others
-        self._supervisor, self._journal, self._hang_s = supervisor, journal, hang_s
+        self._pool, self._journal, self._hang_s = pool, journal, hang_s
         self.crash: Result | None = None
 
     def fastest(self, row: Row, search: Search) -> Row:
@@ -102,7 +102,7 @@ class _Layers:
 
     def _time(self, tokens: int, configs: Config | None) -> float:
         timeout_s = self._hang_s
-        return self._supervisor.call(WHOLE_LAYERS, "time_us", tokens, configs, timeout_s=timeout_s)
+        return self._pool.call(WHOLE_LAYERS, "time_us", tokens, configs, timeout_s=timeout_s)
 
     def _other_configs(self, tokens: int) -> dict[str, Config]:
         covering = {op: each for op, each in self._others.items() if tokens <= each.rows[-1].tokens}

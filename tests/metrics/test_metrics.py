@@ -23,14 +23,21 @@ from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.gpu import cudagraph_utils
 
 import glmpatch
-from glmpatch import metrics
+from glmpatch import envs, metrics
 from glmpatch.patching import receipts
-from glmpatch.patching.builtin import RECEIPTS_VARIABLE
 from glmpatch.patching.patcher import Patcher
+from glmpatch.serving.registry import Dropped
+from support.launcher_channel import launcher_node
 
 
 @pytest.fixture
-def hooked(tmp_path, monkeypatch):
+def node():
+    with launcher_node() as node:
+        yield node
+
+
+@pytest.fixture
+def hooked(node, monkeypatch):
     def nothing(*_, **__):
         return contextlib.nullcontext(SimpleNamespace(stream=None))
 
@@ -40,7 +47,6 @@ def hooked(tmp_path, monkeypatch):
     for name in ("graph_capture", "capture_pool", "current_stream"):
         monkeypatch.setattr(cudagraph_utils, name, nothing)
     monkeypatch.setattr(gpu_worker, "get_pp_group", lambda: SimpleNamespace(is_first_rank=True))
-    monkeypatch.setenv(RECEIPTS_VARIABLE, str(tmp_path))
     monkeypatch.setattr("vllm.v1.metrics.prometheus.REGISTRY", CollectorRegistry())
     monkeypatch.setenv("GLMPATCH", "on")
     receipts.clear()
@@ -86,9 +92,9 @@ def full_graphs(ops_by_tokens):
     return {tokens: lambda d=desc: manager.run_fullgraph(d) for tokens, desc in descs.items()}
 
 
-def write_receipt(folder, rank):
+def write_receipt(node, rank):
     receipt = {"version": 1, "role": "worker", "rank": rank, "patches": glmpatch.status()}
-    (folder / f"{rank}.receipt").write_text(json.dumps(receipt))
+    node.own_receipts[rank] = json.loads(json.dumps(receipt))
 
 
 def scrape():
@@ -105,7 +111,7 @@ def scrape():
     }
 
 
-def test_steps_are_counted_through_graphs(hooked, tmp_path):
+def test_steps_are_counted_through_graphs(hooked, node):
     target = full_graphs({4: ["moe", "sparse_mla", "projections"], 256: ["sparse_mla"]})
     draft = full_graphs({256: ["moe", "projections"]})
     between = ["sparse_mla"]
@@ -122,7 +128,7 @@ def test_steps_are_counted_through_graphs(hooked, tmp_path):
     step(pieces.replay, 200)
     step(lambda: launch("indexer"), 9000)
     step(lambda: None)  # Nothing is scheduled.
-    write_receipt(tmp_path, 0)
+    write_receipt(node, 0)
     assert {name: value for name, value in scrape().items() if value and "steps" in name} == {
         "steps_total decode": 7,
         "steps_total prefill": 3,
@@ -136,32 +142,43 @@ def test_steps_are_counted_through_graphs(hooked, tmp_path):
 
 
 @pytest.mark.parametrize("api_servers", [1, 2])
-def test_an_op_is_at_work_only_if_it_is_on_every_rank(hooked, tmp_path, monkeypatch, api_servers):
+def test_an_op_is_at_work_only_if_it_is_on_every_rank(
+    hooked, node, tmp_path, monkeypatch, api_servers
+):
     if api_servers > 1:
         monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", str(tmp_path))
     launch("moe")
-    write_receipt(tmp_path, 1)
+    write_receipt(node, 1)
     launch("indexer")
-    write_receipt(tmp_path, 0)
+    write_receipt(node, 0)
     found = scrape()
     assert [found[f"op_at_work {op}"] for op in ("moe", "indexer", "sparse_mla")] == [1, 0, 0]
 
 
-def test_the_example_alerts_name_metrics_that_exist(hooked, tmp_path):
+def test_the_example_alerts_name_metrics_that_exist(hooked, node):
     step(lambda: None, 4)
-    write_receipt(tmp_path, 0)
+    write_receipt(node, 0)
+    node.given_up = [Dropped("moe", "hung", "")]
     rules = (Path(__file__).parents[2] / "deploy/alerts.yaml").read_text()
     assert set(re.findall(r"glmpatch:(\w+)", rules)) == {name.split()[0] for name in scrape()}
 
 
-def test_stock_shows_zeros(hooked, tmp_path):
-    write_receipt(tmp_path, 0)
+def test_what_was_dropped_is_shown_with_its_kind_of_cause(hooked, node):
+    receipts.failed("step_graph", "its replay differs")
+    write_receipt(node, 0)
+    node.given_up = [Dropped(None, "hung", "while capturing", remembered=True)]
+    shown = {name for name, value in scrape().items() if value}
+    assert shown == {"dropped true all hung", "dropped false step_graph check"}
+
+
+def test_stock_shows_zeros(hooked, node):
+    write_receipt(node, 0)
     found = scrape()
     assert found["op_at_work moe"] == 0 and not any(found.values())
 
 
-def test_activation_applies_the_hooks_unless_they_are_switched_off(tmp_path, monkeypatch):
-    monkeypatch.setenv(RECEIPTS_VARIABLE, str(tmp_path))
+def test_activation_applies_the_hooks_unless_they_are_switched_off(monkeypatch):
+    monkeypatch.setenv(envs.RECEIPTS, "a launcher")
     glmpatch.deactivate()
     stock = gpu_worker.Worker.execute_model, vllm_route.attach_router
     try:
@@ -176,6 +193,6 @@ def test_activation_applies_the_hooks_unless_they_are_switched_off(tmp_path, mon
         glmpatch.activate()
 
 
-def test_a_damaged_receipt_costs_only_our_metrics(hooked, tmp_path):
-    (tmp_path / "0.receipt").write_text("{")
+def test_a_damaged_receipt_costs_only_our_metrics(hooked, node):
+    node.own_receipts[0] = {}
     assert scrape() == {}

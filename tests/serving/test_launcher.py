@@ -14,7 +14,7 @@ from glmpatch.evaluation.client import Client
 from glmpatch.patches import PATCHES
 from glmpatch.serving.preflight import claimed
 from glmpatch.serving.process import free_port, running_server
-from support.launching import altered_vllm, launch, printed_json, python, refusal, run, write_model
+from support.launching import altered_vllm, launch, printed_json, refusal, run, write_model
 
 
 @pytest.fixture
@@ -80,6 +80,7 @@ def test_a_dry_run_names_what_the_arguments_switch_off(model):
     ("variables", "message"),
     [
         ({"VLLM_ENGINE_READY_TIMEOUT_S": "1h"}, "whole number of seconds, not '1h'"),
+        ({"GLMPATCH_START_S": "45m"}, "whole number of seconds, not '45m'"),
         ({"GLMPATCH_REQUIRE": "mo"}, "no such patch: mo."),
         ({"GLMPATCH_REQUIRE": "moe", "GLMPATCH": "off"}, "moe, which will not run: it is switched"),
         ({"GLMPATCH_REQUIRE": "moe", "GLMPATCH_FALLBACK": "1"}, "Set only one"),
@@ -97,18 +98,6 @@ def test_a_claimed_port_is_refused_until_the_claim_ends():
         claimed(address).__enter__()
     with claimed(address):
         pass
-
-
-def test_a_temporary_folder_that_takes_no_writes_is_named(tmp_path):
-    code = """
-import resource, signal
-from glmpatch.host.exits import exit_code_of
-from glmpatch.serving.registry import registered
-signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-resource.setrlimit(resource.RLIMIT_FSIZE, (16, 16))
-exit(exit_code_of(registered(port=1, cluster=None, writers=[], patches=[]).__enter__))
-"""
-    assert "File too large. Set TMPDIR." in refusal(python(code, TMPDIR=tmp_path))
 
 
 def test_a_busy_port_matters_unless_headless(model):

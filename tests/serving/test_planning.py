@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from glmpatch.errors import GlmpatchError
-from glmpatch.ops import OPS
-from glmpatch.plan.store import plan_paths, read_plan, write_plan
+from glmpatch.plan.store import plan_paths, read_plan
 from glmpatch.serving import planning
+from glmpatch.tuning import startup
 from support.configuring import resolved
 from support.glm_widths import GLM_WIDTHS
 from support.launching import write_model
@@ -20,23 +20,22 @@ def model(tmp_path):
 
 def test_the_tuner_gets_the_parsed_command(model, monkeypatch):
     asked = []
-    monkeypatch.setattr(planning, "plan_for", lambda *arguments: asked.append(arguments))
-    words = "-ac.backend=FLASHMLA_SPARSE --moe-runner-backend Flashinfer-Cutlass -tp 4 -ep"
+    monkeypatch.setattr(startup, "entries_for", lambda *arguments: asked.append(arguments))
+    words = "-ac.backend=FLASHMLA_SPARSE --moe-runner-backend Flashinfer-Cutlass -tp 4"
     planning.plan_for_command(resolved(model, [*words.split(), "--hf-overrides.a=1"]))
-    ((setup, skipped),) = asked
+    ((setup, ops, *_),) = asked
     assert setup.backends == {"attention": "flashmla_sparse", "moe": "flashinfer_cutlass"}
     assert (setup.tensor_parallel_size, setup.kv_cache_dtype, setup.config["a"]) == (4, "fp8", 1)
-    assert set(skipped) >= set(OPS)
+    assert "sparse_mla" not in ops
+    assert not planning.plan_for_command(resolved(model, "-ep")) and len(asked) == 1
 
 
 def test_a_required_op_that_the_plan_leaves_to_stock_ends_the_start_early(model, monkeypatch):
     monkeypatch.delenv("GLMPATCH_PLAN", raising=False)
     entries = {entry.key.op: entry for entry in read_plan(plan_paths()[-1])}
     rows = tuple(replace(row, config=None, reason="too slow") for row in entries["indexer"].rows)
-    write_plan(
-        plan := model / "plan.json", [entries["moe"], replace(entries["indexer"], rows=rows)]
-    )
-    monkeypatch.setattr(planning, "plan_for", lambda *_: plan)
+    plan = {"moe": entries["moe"], "indexer": replace(entries["indexer"], rows=rows)}
+    monkeypatch.setattr(startup, "entries_for", lambda *_: plan)
     assert planning.plan_for_command(resolved(model, GLMPATCH_REQUIRE="moe draft_graph")) == plan
     for op, cause in (("indexer", "too slow"), ("sparse_mla", "it has no plan")):
         with pytest.raises(GlmpatchError, match=f"names {op}, which will not run: .*{cause}"):

@@ -7,12 +7,13 @@ import sys
 import pytest
 
 from glmpatch.checkpoint import configs, generated
+from glmpatch.envs import RECEIPTS
 from glmpatch.evaluation import demo
 from glmpatch.evaluation.benchmark import stock, sweep
-from glmpatch.patching.builtin import RECEIPTS_VARIABLE
 from glmpatch.patching.features import Feature, Features
-from glmpatch.patching.receipt_files import read_receipts, writer_of
+from glmpatch.patching.receipt_files import writer_of
 from glmpatch.serving.flags import parse_flags
+from glmpatch.serving.registry import registered
 from support.configuring import resolved
 from support.launching import ROOT, printed_json, run
 
@@ -137,8 +138,9 @@ DEFAULTS = {
 
 
 @pytest.fixture(scope="module")
-def receipts_folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("receipts")
+def node():
+    with registered(port=None, cluster=None, writers=[], patches=[]) as own:
+        yield own.node
 
 
 @pytest.fixture(scope="module")
@@ -158,7 +160,7 @@ def command_for(model, line):
 
 
 @pytest.fixture(scope="module")
-def vllm(tmp_path_factory, model, receipts_folder):
+def vllm(tmp_path_factory, model, node):
     (config := tmp_path_factory.mktemp("config") / "serve.yaml").write_text(CONFIG_FILE)
     lines = COMMANDS | {line: line for line in (*CONFLICTS, *FEATURES)}
     commands = {"config, by vLLM": ["vllm", "serve", str(model), "--config", str(config)]}
@@ -179,7 +181,7 @@ def vllm(tmp_path_factory, model, receipts_folder):
         commands[name] = command_for(folder, [])[0].argv()
     argv = [sys.executable, "-m", "support.vllm_on_b200", json.dumps(commands)]
     with files:
-        return printed_json(run(argv, **{RECEIPTS_VARIABLE: receipts_folder}))
+        return printed_json(run(argv, **{RECEIPTS: node.name}))
 
 
 @pytest.mark.parametrize("name", [*CONFLICTS, *CHECKPOINTS])
@@ -248,9 +250,9 @@ def test_the_table_of_flags_is_vllms(vllm, tmp_path):
     assert ours.read_text() == fresh.read_text(), f"copy {fresh} to {ours}"
 
 
-def test_the_hooks_reach_the_real_classes(vllm, receipts_folder):
+def test_the_hooks_reach_the_real_classes(vllm, node):
     assert "not imported" not in vllm["targets"]
     assert vllm["loader"] == "glmpatch.checkpoint.loader"
     assert vllm["warm_up"] == "times"
     assert vllm["engine_wrapped"]
-    assert [writer_of(receipt) for receipt in read_receipts([receipts_folder])] == ["rank 5"]
+    assert [writer_of(receipt) for receipt in node.receipts()] == ["rank 5"]

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from glmpatch.host import gpus
+from glmpatch.host import gpus, process_group
 from glmpatch.plan import store
 from glmpatch.tuning import tuner
 from support import planted_trials
@@ -20,6 +20,7 @@ class Bench:
         monkeypatch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
         monkeypatch.setenv("PLANTED_CALLS", str(folder / "calls"))
         monkeypatch.setattr(gpus, "visible_gpus", planted_trials.visible_gpus)
+        monkeypatch.setattr(process_group, "_LEFTOVER_GRACE_S", 0.05)
         monkeypatch.setattr(store, "_SHIPPED", self.shipped)
         monkeypatch.setattr(tuner, "_OPENER", planted_trials.OPENER)
         (folder / "calls").touch()

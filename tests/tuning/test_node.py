@@ -50,8 +50,8 @@ def tuned(bench, *ops, **options):
 
 def started(model):
     """The configs at one token of each op that a server's ranks would find."""
-    plan = read_plan(plan_for_command(resolved(model, ["-tp", str(RANKS)])))
-    return {entry.key.op: entry.config_for(1) for entry in plan}
+    plan = plan_for_command(resolved(model, ["-tp", str(RANKS)]))
+    return {op: entry.config_for(1) for op, entry in plan.items()}
 
 
 def trials(bench):
@@ -77,13 +77,13 @@ def test_every_rank_is_tried_and_the_slowest_counts(bench, node):
         ("nan", r"was wrong \(error nan"),
         ("raise", "raised RuntimeError: planted on rank 1"),
         ("crash", r"crashed \(Segmentation fault\) on rank 1"),
-        ("hang", "hung for 3 s on rank 1"),
+        ("hang", "hung for 2 s on rank 1"),
     ],
 )
 def test_one_failure_on_one_rank_keeps_the_op_stock_at_every_size(
     bench, node, monkeypatch, fault, reason
 ):
-    monkeypatch.setattr(tuner, "_HANG_S", 3)
+    monkeypatch.setattr(tuner, "_HANG_S", 2)
     bench.plant(all_reduce=[GOOD, {"us": 60, "fault": fault, "rank": 1, "only": 8}])
     rows = tuned(bench)[OP].rows
     assert [row.config for row in rows] == [None] * len(OPS[OP].tokens)

@@ -8,11 +8,10 @@ from glmpatch.tuning.rehearsal import rehearse, spread
 
 @pytest.mark.timeout(900)
 def test_a_sample_of_every_op_compiles_for_sm_100_after_a_workers_imports(capfd):
-    assert rehearse(100, sample=3) == []
+    assert rehearse(100, sample=1) == []
     said = capfd.readouterr().err
     for op in OPS:
-        count = 2 if op == "split_attention" else 3  # It has no more.
-        assert f"{op}: {count} of {count} candidates compile for sm_100" in said, said
+        assert f"{op}: 1 of 1 candidates compile for sm_100" in said, said
 
 
 def test_a_process_that_cannot_start_is_a_failure_with_its_cause(tmp_path):

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from glmpatch.checkpoint.audit import audit_checkpoint
+from glmpatch.checkpoint.audit import has_unequal_scales
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation.client import ServerError
 from glmpatch.evaluation.gate import recorder, sanity
@@ -25,9 +25,7 @@ def reference_env(target: Target) -> dict[str, str]:
     """The variables of stock vLLM, which needs one patch to read some checkpoints rightly."""
     with contextlib.suppress(GlmpatchError):  # The start will say what is wrong with the model.
         folder = find_model(target.model, target.args.revision).require_folder()
-        if any(
-            "unequal global scales" in each.message for each in audit_checkpoint(folder).findings
-        ):
+        if has_unequal_scales(folder):
             return STOCK_WITH_SCALES
     return STOCK
 

@@ -1,6 +1,5 @@
 """Everything that the doctor examines, for the launcher and for the command alike."""
 
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -8,6 +7,7 @@ from glmpatch.checkpoint import generated
 from glmpatch.checkpoint.audit import Audit, audit_checkpoint
 from glmpatch.checkpoint.findings import Finding, Use
 from glmpatch.errors import GlmpatchError
+from glmpatch.host.exits import say
 from glmpatch.host.gpus import HOPPER, Gpu
 from glmpatch.serving import memory
 from glmpatch.serving.config import ServeConfig
@@ -35,7 +35,7 @@ def check_config(config: ServeConfig, *, assumed: bool = False, outline: bool = 
         if isinstance(line, Finding) and line.is_error:
             errors.append(str(line))
         else:
-            print(f"glmpatch: {line}", file=sys.stderr)
+            say(str(line))
     if errors:
         lines = ["this start would fail.", *errors, "To start anyway, set GLMPATCH_DOCTOR=off."]
         raise GlmpatchError("\n".join(lines))

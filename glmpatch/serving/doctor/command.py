@@ -4,7 +4,9 @@ import argparse
 import contextlib
 from collections.abc import Iterator, Sequence
 
+from glmpatch.checkpoint.audit import audit_checkpoint
 from glmpatch.checkpoint.findings import Finding
+from glmpatch.checkpoint.schema import weight_bytes
 from glmpatch.host.gpus import ASSUMABLE, BLACKWELL, HOPPER, Gpu
 from glmpatch.ops import OPS
 from glmpatch.patches import PATCHES
@@ -12,6 +14,7 @@ from glmpatch.patching import builtin, settings
 from glmpatch.patching.checks import VLLM_VERSION, IncompatibleVllmError, check_patches
 from glmpatch.serving import bundle
 from glmpatch.serving.arguments import ServeArgs
+from glmpatch.serving.budget import estimate_line
 from glmpatch.serving.config import resolve
 from glmpatch.serving.doctor import hub
 from glmpatch.serving.doctor.checks import examine_machine, examine_model
@@ -115,7 +118,10 @@ def _examine_start(
         config = resolve(asked, gpus)
         yield from config.notes
         yield from (Finding(False, line) for line in obstacle_lines(config.obstacles))
+        audit = audit or audit_checkpoint(config.model.require_folder())
         yield from examine_model(config, audit, lengths)
+        if audit.config:
+            yield estimate_line(weight_bytes(audit.config, 1, mtp=audit.has_mtp), config)
 
 
 def _lengths(text: str) -> list[int]:

@@ -10,7 +10,7 @@ from typing import Any
 from glmpatch.ops import OPS
 from glmpatch.patching.patcher import Patcher
 from glmpatch.plan import Shape
-from glmpatch.tuning.protocol import WHOLE_LAYERS
+from glmpatch.tuning.protocol import WHOLE_LAYERS, likeliest_first
 
 
 @contextmanager
@@ -58,8 +58,6 @@ def open_trials(
 def rehearsals(op: str, shape: Shape, cache_format: str) -> list[functools.partial[None]]:
     """Calls that compile every candidate that tuning tries, for the chip that `arch` names."""
     trial = pkgutil.resolve_name(OPS[op].trial)
-    return [
-        trial.rehearsal(shape, cache_format, tokens, config)
-        for tokens in OPS[op].tokens
-        for config in trial.candidates(tokens)
-    ]
+    counts = OPS[op].tokens
+    cases = likeliest_first(counts, [trial.candidates(tokens) for tokens in counts])
+    return [trial.rehearsal(shape, cache_format, *case) for case in cases]

@@ -20,10 +20,9 @@ from bench.frontend import front_end
 from glmpatch.patches.token_cache import TOKEN_CACHE, adapter, splitting
 from glmpatch.patches.token_cache.cache import TokenCache
 from glmpatch.patching import activation, receipts
-from glmpatch.patching.builtin import RECEIPTS_VARIABLE
-from glmpatch.patching.receipt_files import read_receipts
 from glmpatch.serving.at_work import at_work
 from glmpatch.serving.status import receipt_lines
+from support.launcher_channel import launcher_node
 
 pytestmark = pytest.mark.filterwarnings("ignore:max_tokens is deprecated")
 CONTEXT = 20_000
@@ -280,13 +279,11 @@ def test_memory_stays_within_the_bound(server, letter):
         ),
     ],
 )
-def test_the_api_server_leaves_a_receipt_by_its_warm_up(
-    server, change, line, tmp_path, monkeypatch
-):
+def test_the_api_server_leaves_a_receipt_by_its_warm_up(server, change, line, monkeypatch):
     receipts.clear()
-    monkeypatch.setenv(RECEIPTS_VARIABLE, str(tmp_path))
     monkeypatch.setattr(*change(server.renderer), raising=False)
-    server.warmup()
-    left = read_receipts([tmp_path])
+    with launcher_node() as node:
+        server.warmup()
+    left = node.receipts()
     assert at_work(left).lines() == [line]
     assert receipt_lines(left)[0].startswith("token_cache [API server 0]: applied")

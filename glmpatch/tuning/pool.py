@@ -12,14 +12,16 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from multiprocessing.connection import Connection, wait
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
+from glmpatch.envs import PLAN
 from glmpatch.errors import GlmpatchError
 from glmpatch.host.ports import LOOPBACK, free_port
+from glmpatch.host.process_group import process_group
 from glmpatch.plan import Shape
 
 _EXIT_S = 5.0
+_NO_PLAN = "/proc/self/no-plan"
 
 
 class TrialError(Exception):
@@ -39,7 +41,7 @@ class _Child(NamedTuple):
     connection: Connection
 
 
-class Supervisor:
+class TrialPool:
     """Starts the children on first use, and again after each crash or hang.
 
     All ranks get every call. Of their errors or times, the worst counts.
@@ -52,22 +54,24 @@ class Supervisor:
         cache_format: str,
         ops: Sequence[str],
         *,
-        output: Path,
+        output: IO[bytes],
         deadline: float,
-        backends: Mapping[str, str] | None = None,
-        ranks: int = 1,
+        environment: Mapping[str, str],
+        backends: Mapping[str, str],
+        ranks: int,
     ) -> None:
         """`opener` is "module:function". Nothing runs past `deadline`, a `time.monotonic()`."""
-        self.deadline = deadline
+        self._deadline, self._environment = deadline, environment
         self._output, self._ranks = output, ranks
-        options: dict[str, object] = {"backends": dict(backends)} if backends else {}
         self._opening = {
             "opener": opener,
             "shape": asdict(shape),
             "cache_format": cache_format,
             "ops": list(ops),
-            "options": options | {"ranks": ranks} if ranks > 1 else options,
+            "backends": dict(backends),
+            "ranks": ranks,
         }
+        self._groups = contextlib.ExitStack()
         self._children: list[_Child] = []
         self._opened: list[str] = []
 
@@ -82,7 +86,7 @@ class Supervisor:
             except TrialError as error:
                 raise UnfinishedError(
                     f"The trials did not start: their process {error}\n"
-                    f"Its output, in {self._output}, ends:\n{self._output_tail()}"
+                    f"Its output ends:\n{self._output_tail()}"
                 ) from error
         return self._opened
 
@@ -98,35 +102,24 @@ class Supervisor:
         children, self._children = self._children, []
         for child in children:
             child.connection.close()
-        try:
+        with self._groups:
             _wait_for(children, grace_s)
-        finally:
-            for child in children:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(child.process.pid, signal.SIGKILL)
-        _wait_for(children, _EXIT_S)  # One may be stuck in the driver.
 
     def _spawn(self, variables: Mapping[str, str]) -> _Child:
         ours, theirs = multiprocessing.Pipe()
-        environment = os.environ | {
+        environment = {
+            **self._environment,
             "PYTHONPATH": os.pathsep.join(sys.path),
             "PYTHONFAULTHANDLER": "1",
             "PYTHONUNBUFFERED": "1",
             # No earlier plan may reach the layers that stand for stock.
-            "GLMPATCH_PLAN": f"{self._output}.no-plan",
+            PLAN: _NO_PLAN,
             **variables,
         }
-        with theirs, self._output.open("ab") as output:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "glmpatch.tuning.child", str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                env=environment,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
-        return _Child(process, ours)
+        argv = [sys.executable, "-P", "-m", "glmpatch.tuning.child", str(fd := theirs.fileno())]
+        with theirs:
+            group = process_group(argv, environment, grace_s=0, output=self._output, pass_fds=[fd])
+            return _Child(self._groups.enter_context(group), ours)
 
     def _exchange(self, request: dict[str, Any], timeout_s: float) -> list[Any]:
         """Each rank's value."""
@@ -136,7 +129,7 @@ class Supervisor:
                 child.connection.send_bytes(json.dumps(request).encode())
         values = {}
         while waiting:
-            if time.monotonic() >= self.deadline:
+            if time.monotonic() >= self._deadline:
                 self.stop()
                 raise UnfinishedError("Tuning reached its time limit.")
             ready = wait([child.connection for child in waiting.values()], 0.1)
@@ -172,7 +165,8 @@ class Supervisor:
         return f" on rank {', '.join(map(str, ranks))}" if self._ranks > 1 else ""
 
     def _output_tail(self) -> str:
-        return "\n".join(self._output.read_text(errors="replace").splitlines()[-25:])
+        self._output.seek(0)  # Reading leaves it at the end again, for the next children.
+        return "\n".join(self._output.read().decode(errors="replace").splitlines()[-25:])
 
 
 def _variables_of_ranks(ranks: int) -> list[dict[str, str]]:
