@@ -17,11 +17,10 @@ from glmpatch.evaluation.benchmark.conditions import our_variables
 from glmpatch.evaluation.target import RECEIPTS_SUFFIX
 from glmpatch.evaluation.versions import STACK, installed_versions
 from glmpatch.host import secrets
-from glmpatch.host.files import write_json
+from glmpatch.host.files import UnreadableFileError, read_json, write_json
 from glmpatch.host.gpus import visible_gpus
-from glmpatch.host.json_files import UnreadableFileError, read_json
 from glmpatch.plan.store import plan_paths
-from glmpatch.serving.flags import parse_flags
+from glmpatch.serving.flags import parse_flags, words_of
 from glmpatch.serving.registry import running_nodes
 from glmpatch.tuning.tuner import log_of
 
@@ -74,7 +73,8 @@ def run(args: argparse.Namespace) -> int:
         ],
         "runs": [{"folder": name, "files": files} for name, files in runs.items() if files],
     }
-    write_json(args.out, {"format": _FORMAT} | _cleaned(report, secrets.known_secrets()))
+    cleaned = secrets.hide_in_json(_cleaned(report, secrets.known_secrets()))
+    write_json(args.out, {"format": _FORMAT} | cleaned)
     counts = ", ".join(f"{part}: {len(report[part])}" for part in ("plans", "servers", "runs"))
     print(f"Wrote {args.out} ({counts}). Nothing has been sent.")
     print("It holds no key, prompt or answer, but it does name your model's path and any URL.")
@@ -138,5 +138,5 @@ def _arguments(text: str) -> str:
         kept = [
             each._replace(values=()) if each.option in _TEMPLATE_FLAGS else each for each in given
         ]
-        return shlex.join(secrets.hide_in_words([w for f in kept for w in f.words()]))
+        return shlex.join(secrets.hide_in_words(words_of(kept)))
     return secrets.HIDDEN

@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 HIDDEN = "***"
@@ -20,17 +21,18 @@ _NAME = (
     r"|bearer|headers|connection.?string)(?:[-_]?\d+)?)"
 )
 _SECRET_NAME = re.compile(rf"(?i){_NAME}\+?$")
+# A name, and what follows it: listed or quoted, as in JSON and a dict's repr, or a bare word.
+_NAMED = re.compile(r"""(?<![\w-])([\w-]++)\\*["']?\s*[:=]""")
+_VALUE = re.compile(
+    r"""(?i)\s*(?:\[\s*\\*["']([^\]]{1,999})["']\s*\]|\\+"([^"]+?)\\+"|"""
+    r""""((?:[^"\\]|\\.)+)|'((?:[^'\\]|\\.)+))|"""
+    r"""(?:(?<==)|(?<=["']:) ?)(?!true|false|null|none)([^\s,;&"'()\[\]{}]+)"""
+)
 # The second group is the secret.
 _PLACES = [
     re.compile(each)
     for each in (
         r"""(?i)(\bBearer |\bAuthorization[:=] ?Basic )([\w.~+/=-]+)""",
-        # After its name: quoted or listed, as in JSON and a dict's repr, or as a bare word.
-        rf"""(?i)({_NAME}\\*["']?\s*[:=]\s*\[\s*["'])([^\]]+)(?=["']\s*\])""",
-        rf"""(?i)({_NAME}["']?\s*[:=]\s*")((?:[^"\\]|\\.)+)""",
-        rf"""(?i)({_NAME}["']?\s*[:=]\s*')((?:[^'\\]|\\.)+)""",
-        rf"""(?i)({_NAME}\\+"\s*:\s*\\+")([^"]+?)(?=\\+")""",
-        rf"""(?i)({_NAME}(?:["']: ?|=))(?!true|false|null|none)([^\s,;&"'()\[\]{{}}]+)""",
         # In a URL: its user and password, and its query.
         r"""(://)([^\s/"']+|[^\s/:"']*:(?!\d+/)[^\s"']+)(?=@)""",
         r"""(://[^\s?"']+\?)([^\s"']+)""",
@@ -40,12 +42,13 @@ _PLACES = [
 ]
 # A shorter secret is hidden only as a whole word, or it would eat the message around it.
 _LONG = 8
-# A variable with a shorter value is a switch or a count, whatever its name.
+# A shorter number, or value of a variable, is a switch or a count, whatever its name.
 _MIN_LENGTH = 5
 
 _Mask = Callable[[str], str]
 
 
+@lru_cache(maxsize=4096)
 def is_secret(name: str) -> bool:
     """Whether a variable, a flag or a JSON key holds one. vLLM takes abbreviations of flags."""
     flag = name.replace("_", "-")
@@ -111,7 +114,8 @@ def _masked(value: Any, mask: _Mask, secret: bool = False) -> Any:
         return {k: _masked(v, mask, secret or k in named) for k, v in value.items()}
     if isinstance(value, list | tuple):
         return [_masked(item, mask, secret) for item in value]
-    if secret and value and str(value).lower() not in ("true", "false"):
+    is_count = not isinstance(value, str) and len(str(value)) < _MIN_LENGTH
+    if secret and not is_count and str(value).lower() not in ("", "true", "false"):
         return mask(str(value))
     if not isinstance(value, str):
         return value
@@ -121,4 +125,14 @@ def _masked(value: Any, mask: _Mask, secret: bool = False) -> Any:
             return value if json.dumps(masked) == json.dumps(parsed) else json.dumps(masked)
     for place in _PLACES:
         value = place.sub(lambda found: found[1] + mask(found[2]), value)
-    return value
+    return _masked_after_names(value, mask)
+
+
+def _masked_after_names(text: str, mask: _Mask) -> str:
+    parts, done = [], 0
+    for name in _NAMED.finditer(text):
+        if name.end() > done and is_secret(name[1]) and (value := _VALUE.match(text, name.end())):
+            start, end = value.span(value.lastindex or 0)
+            parts += [text[done:start], mask(text[start:end])]
+            done = end
+    return "".join([*parts, text[done:]])

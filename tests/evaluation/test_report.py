@@ -28,12 +28,13 @@ def test_it_holds_the_plan_receipts_and_results_but_no_key_and_no_prompt(tmp_pat
     Path("runs/old/verify.json").write_text("{")
     old = {
         "settings": {"arguments": "--api-k PRIVATE -tp 8", "prompts": "digest"},
+        "variables": {"VLLM_STORE_PASS": "PRIVATE", "NCCL_URL": "tcp://me:PRIVATE@store"},
         "sides": {"a": {"error": "Workload own: HTTP 400: cannot parse 'PRIVATE words'"}},
     }
     Path("runs/old/results.json").write_text(json.dumps(old))
     monkeypatch.setenv("GLMPATCH_PLAN", str(plan := tmp_path / "plan.json"))
     monkeypatch.setenv("HF_TOKEN", "hf_PRIVATE")
-    plan.write_text('{"entries": []}')
+    plan.write_text('{"entries": [{"key": {"op": "moe"}}]}')
     log_of(plan).write_text('{"failure": "no access with hf_PRIVATE"}\n')
 
     assert [cli.main(["report"]) for _ in range(2)] == [0, 0]
@@ -43,6 +44,7 @@ def test_it_holds_the_plan_receipts_and_results_but_no_key_and_no_prompt(tmp_pat
     report = json.loads(text)
     assert report["versions"]["glmpatch"] == glmpatch.__version__
     assert report["plans"][0]["log"] == ['{"failure": "no access with ***"}']
+    assert report["plans"][0]["plan"] == json.loads(plan.read_text())
     new, old = (run["files"] for run in report["runs"])
     assert new["server-1.receipts.json"]["receipts"][0]["patches"]["moe"]["launches"]
     assert new["results.json"]["sides"]["glmpatch"]["runs"]["own"][0]["figures"]["latency_mean_ms"]

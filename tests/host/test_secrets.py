@@ -61,7 +61,7 @@ def test_a_secret_is_hidden_on_a_command_line_and_where_a_log_repeats_it(words):
 
 def test_other_words_stay_as_they_were_written():
     words = ["--hf-overrides", '{"eos_token":"x",  "a": NaN}', "--url", "http://h:80/m@main", "-tp"]
-    words += [json.dumps({"key": {"op": "moe"}})]
+    words += [json.dumps({"key": {"op": "moe"}, "keys": 32, "token": None})]
     assert hide_in_words(words) == words
 
 
