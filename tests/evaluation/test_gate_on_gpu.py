@@ -99,7 +99,8 @@ def servers(folder, tmp_path_factory, request) -> dict[str, Future]:
         "patched": ({"GLMPATCH": "on"}, []),
     }
     selected = " ".join(item.name for item in request.session.items)
-    others = {each: gpu_serving.with_fault(each) for each in (*FAULTS, "misrouted_draft")}
+    unchecked = {"GLMPATCH_DISABLE": "start_check"}  # It would find some before the gate can.
+    others = {f: gpu_serving.with_fault(f) | unchecked for f in (*FAULTS, "misrouted_draft")}
     others["draft_nvfp4"] = {"GLMPATCH": "on", "GLMPATCH_ENABLE": "draft_nvfp4"}
     setups |= {name: (env, []) for name, env in others.items() if name in selected}
     with ThreadPoolExecutor(len(setups)) as pool:

@@ -1,23 +1,26 @@
-"""glmpatch optimize on real servers, from the search to the served winner and the report.
+"""The hand-in: optimize's winner is bundled, copied, launched with two variables, and gated.
 
-Seven `mini-rank` servers of about 14 GiB start in turn. GLMPATCH_TEST_INSTALLED may name a folder
-that `pip install --target` has filled; then that copy runs, and the checkout is off the path.
+Four `mini-rank` servers of about 14 GiB start in turn. Then four copies start at once, three of
+them with a fault. With GLMPATCH_TEST_OUT, a second run keeps what optimize has found.
 """
 
 import json
 import os
+import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import requests
 
 from glmpatch.evaluation.benchmark.results import HEADLINE, Results
+from glmpatch.host.ports import free_port
 from glmpatch.host.process_group import process_group
-from glmpatch.serving.process import free_port
 from support import gpu_serving
 from support.gpu_serving import say
-from support.launching import python_path
 
 pytestmark = pytest.mark.gpu
 
@@ -34,57 +37,98 @@ ARGS = [
     "--kv-cache-memory-bytes=600000000",
     f"--compilation-config={json.dumps(GRAPHS)}",
     '--kernel-config={"enable_flashinfer_autotune": false}',
-    '--speculative-config={"method": "mtp", "moe_backend": "triton", "num_speculative_tokens": 3}',
+    "--speculative-config.moe_backend=triton",
 ]
+# The patch that each must cost, and what the log must say of it.
+FAULTS = {
+    "stale_settings": ("step_graph", "differs from stock"),
+    "failed_capture": ("prompt_graph", "while capturing its graphs"),
+    "hung_capture": ("step_graph", "no progress"),
+}
+WATCHED = {*gpu_serving.KERNEL_PATCHES, "prompt_graph", "step_graph", "start_check"}
 
 
-def test_from_the_search_to_a_served_winner(tmp_path_factory):
+def glmpatch(*words, **options):
+    say(f"glmpatch {words[0]}")
+    return subprocess.run([sys.executable, "-P", "-m", "glmpatch", *map(str, words)], **options)
+
+
+@pytest.fixture(scope="module")
+def winner(tmp_path_factory):
     model = gpu_serving.checkpoint(tmp_path_factory, "mini-rank")
-    out = gpu_serving.output_folder(tmp_path_factory, "optimize").absolute()
-    # The search starts without this patch, so that it has something to find.
-    env = os.environ | {"GLMPATCH_DISABLE": "draft_graph"}
-    program = [sys.executable, "-P", "-m", "glmpatch"]
-    if installed := os.environ.get("GLMPATCH_TEST_INSTALLED"):
-        program, env["PYTHONPATH"] = [f"{installed}/bin/glmpatch"], python_path(installed)
+    best = gpu_serving.output_folder(tmp_path_factory, "optimize").absolute() / "best"
+    if not (best / "settings.json").exists():
+        search = ["--search", "draft_graph=on", "--minutes", 30, "--out", best]
+        load = ["--quick", "--repeats", 12, "--workloads", "single", "c4"]
+        glmpatch("optimize", "--model", model, *search, *load, "--", *ARGS, check=True)
+    return SimpleNamespace(model=model, folder=best)
 
-    def glmpatch(*words, **options):
-        say(f"glmpatch {words[0]}")
-        return subprocess.run([*program, *map(str, words)], cwd=out, env=env, **options)
 
-    search = ["--search", "draft_graph=on,off", "--minutes", 30, "--out", "best"]
-    load = ["--quick", "--repeats", 12, "--workloads", "single", "c4"]
-    glmpatch("optimize", "--model", model, *search, *load, "--", *ARGS, check=True)
-    results = Results.load(out / "best")
-    (winner,) = results.comparisons()
-    assert len(results.search) == 2
-    assert results.sides[winner].patches.at_work
-    ratio = results.comparisons()[winner].geometric_mean[HEADLINE]
-    assert ratio.method == "bracketed"
-    chosen = results.sides[winner if ratio.verdict == "better" else results.sides[winner].baseline]
+@pytest.fixture(scope="module")
+def served(winner, tmp_path_factory):
+    made, elsewhere = tmp_path_factory.mktemp("bundle"), tmp_path_factory.mktemp("elsewhere")
+    glmpatch("bundle", made, "--settings", winner.folder, "--", "--host=127.0.0.1", check=True)
+    copy = shutil.move(made / "submission", elsewhere)
 
-    port = str(free_port())
-    serve = [
-        "serve",
-        str(model),
-        "--host",
-        "127.0.0.1",
-        "--port",
-        port,
-        "--settings",
-        f"{out}/best",
-    ]
-    (out / "mine.jsonl").write_text('{"prompt": "Why is the sea salty?"}\n')
-    with (
-        (out / "served.log").open("wb") as log,
-        process_group([*program, *serve], env, grace_s=60, output=log),
-    ):
-        glmpatch("ready", "--port", port, "--wait", 600, check=True)
-        chats = ["--workloads", "agent", "--prompts", "mine.jsonl", "--quick", "--repeats", 1]
-        bench = glmpatch("bench", "--no-server", "--port", port, *chats, "--out", "served")
-        status = glmpatch("status", "--json", "--port", port, stdout=subprocess.PIPE)
-        glmpatch("report", "best", "served", check=True)
-    assert bench.returncode == 0
-    served = json.loads(status.stdout)["servers"][0]["at_work"]["patches"]
-    watched = {"draft_graph", *gpu_serving.KERNEL_PATCHES}
-    assert watched.intersection(served) == watched.intersection(chosen.patches.at_work)
-    assert "salty" not in Path(out, "glmpatch-report.json").read_text()
+    def serve(fault):
+        out, port = winner.folder.with_name(fault or "sound"), str(free_port())
+        shutil.rmtree(out, ignore_errors=True)
+        out.mkdir()
+        env = {name: value for name, value in os.environ.items() if "GLMPATCH" not in name}
+        if fault:  # What this start remembers must not reach the user's next.
+            env |= gpu_serving.with_fault(fault) | {"XDG_CACHE_HOME": str(out / "cache")}
+            env.setdefault("VLLM_CACHE_ROOT", str(Path.home() / ".cache/vllm"))
+        env["PYTHONPATH"] = gpu_serving.without_our_code(env["PYTHONPATH"])
+        env |= {"PORT": port, "MODEL_PATH": str(winner.model)}
+        with (
+            (out / "server.log").open("wb") as log,
+            process_group(["bash", f"{copy}/launch_server.sh"], env, grace_s=60, output=log),
+            (out / "verify.log").open("wb") as said,
+        ):
+            glmpatch("ready", "--port", port, "--wait", gpu_serving.START_TIMEOUT_S, check=True)
+            gate = ["--no-server", "--port", port, "--reference", winner.folder / "reference.json"]
+            verified = glmpatch("verify", *gate, "--out", out / "gate", stdout=said, stderr=said)
+            status = glmpatch("status", "--json", "--port", port, stdout=subprocess.PIPE)
+            metrics = requests.get(f"http://127.0.0.1:{port}/metrics", timeout=30).text
+        (server,) = json.loads(status.stdout)["servers"]
+        lines = (out / "server.log").read_text(errors="replace").splitlines()
+        (ready,) = (line for line in lines if line.startswith("glmpatch: ready"))
+        say(f"{out.name}: {ready}")
+        return SimpleNamespace(
+            ready=ready,
+            status=server,
+            metrics=metrics,
+            passed=verified.returncode == 0,
+            verdict=(out / "verify.log").read_text(),
+        )
+
+    with ThreadPoolExecutor(4) as pool:
+        return {fault: pool.submit(serve, fault) for fault in (None, *FAULTS)}
+
+
+def test_a_patched_server_wins(winner):
+    results = Results.load(winner.folder)
+    ((name, comparison),) = results.comparisons().items()
+    ratio = comparison.geometric_mean[HEADLINE]
+    assert (ratio.method, ratio.verdict) == ("bracketed", "better")
+    assert set(results.sides[name].patches.at_work) >= WATCHED
+
+
+def test_the_copy_serves_the_winner_and_passes_the_gate(served):
+    found = served[None].result()
+    say(found.verdict)
+    assert found.passed
+    assert set(found.status["at_work"]["patches"]) >= WATCHED
+    assert not found.status["dropped"]
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_costs_only_its_patch(served, fault):
+    found, (patch, cause) = served[fault].result(), FAULTS[fault]
+    assert found.passed, found.verdict
+    assert WATCHED - set(found.status["at_work"]["patches"]) == {patch}
+    (dropped,) = found.status["dropped"]
+    assert dropped["patch"] == patch and cause in dropped["cause"]
+    assert patch in found.ready.partition("kernels:")[0]
+    lines = found.metrics.splitlines()
+    assert any("dropped" in line and f'"{patch}"' in line for line in lines)

@@ -7,7 +7,6 @@ servers fit one GPU. `-s` shows the progress and the figures.
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -27,13 +26,6 @@ from support.gpu_serving import say
 from support.mini_at_tp8 import prompt_set, serving
 
 pytestmark = [pytest.mark.gpu, needs_eight_ranks]
-
-
-def without_our_code(path):
-    def holds_ours(folder):
-        return any(Path(folder, name).is_dir() for name in ("glmpatch", "glmpatch_kernels"))
-
-    return os.pathsep.join(each for each in path.split(os.pathsep) if not holds_ours(each))
 
 
 def serve_and_record(folder, out, name, env):
@@ -72,7 +64,7 @@ def sides(tmp_path_factory):
     copy = shutil.move(write_bundle(tmp_path_factory.mktemp("bundle")), elsewhere)
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(2) as pool:
         patch.setattr("glmpatch.serving.process.submission_folder", lambda: copy)
-        patch.setenv("PYTHONPATH", without_our_code(os.environ["PYTHONPATH"]))
+        patch.setenv("PYTHONPATH", gpu_serving.without_our_code(os.environ["PYTHONPATH"]))
         futures = {
             name: pool.submit(serve_and_record, folder, out, name, env)
             for name, env in (("patched", {"GLMPATCH": "on"}), ("stock", STOCK))

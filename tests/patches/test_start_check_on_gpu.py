@@ -1,4 +1,4 @@
-"""The check on the node passes sound patches, and finds a fault in each. Engines take 11 GiB."""
+"""The check on the node passes sound patches, and finds a fault in each. Engines take 10 GiB."""
 
 import json
 import subprocess
@@ -40,7 +40,7 @@ def starts(tmp_path_factory):
         gpu_serving.say(f"{name}: {error or failed}, {status['start_check']['notes']}")
         return error, failed, status["start_check"]["notes"]
 
-    with ThreadPoolExecutor(visible_gpus()[0].free_bytes // (14 * 2**30)) as pool:
+    with ThreadPoolExecutor(visible_gpus()[0].free_bytes // (11 * 2**30)) as pool:
         names = (*CHECKED, *WITHDRAWN, *CAPTURED)
         return {name: pool.submit(start, name, tmp_path_factory.mktemp(name)) for name in names}
 

@@ -33,7 +33,7 @@ SETUPS = {
 def start(folder, setup):
     from vllm import LLM
 
-    config = configs.with_marker(configs.model_config("mini-rank"), accepting=True)
+    config = configs.with_marker(configs.model_config("mini-rank", layers=5), accepting=True)
     generated.write_folder(folder / "model", config)
     return LLM(str(folder / "model"), **IN_PROCESS, **engine_args(**DEFAULT | SETUPS[setup]))
 

@@ -44,6 +44,13 @@ def with_fault(name):
     return {"GLMPATCH": "on", "GLMPATCH_TEST_FAULT": name, "PYTHONPATH": path}
 
 
+def without_our_code(path):
+    def holds_ours(folder):
+        return any(Path(folder, name).is_dir() for name in ("glmpatch", "glmpatch_kernels"))
+
+    return os.pathsep.join(each for each in path.split(os.pathsep) if not holds_ours(each))
+
+
 def kernel_entries(receipts):
     """Each worker's entry for each kernel patch, by (rank, patch)."""
     workers = [receipt for receipt in receipts if receipt["role"] == "worker"]
@@ -52,12 +59,19 @@ def kernel_entries(receipts):
 
 
 def require_replays(receipts):
-    """Every rank has graphs for each draft length, and has replayed prompts and whole steps."""
+    """Every rank has checked and then replayed prompts and whole steps, at each draft length."""
     for receipt in (each for each in receipts if each["role"] == "worker"):
         prompts, steps = (receipt["patches"][name] for name in ("prompt_graph", "step_graph"))
         say(f"rank {receipt['rank']} replayed {prompts['launches']} and {steps['launches']}")
         assert "replay" in prompts["launches"], prompts
         assert set(steps["launches"]) == {"inputs", "verification", "drafts"}, steps
+        checked = receipt["patches"]["start_check"]["notes"]
+        say(f"rank {receipt['rank']} checked {checked}")
+        assert {"draft_rows", "padding"} < set(checked)
+        for name, entry in (("prompt_graph", prompts), ("step_graph", steps)):
+            assert checked[name]["launches"] and "failed" not in entry, entry
+        assert sum(steps["launches"].values()) > checked["step_graph"]["launches"]
+        assert prompts["launches"]["replay"] > checked["prompt_graph"]["launches"]
         lengths = receipt["patches"]["draft_length"]
         say(f"rank {receipt['rank']} has {lengths['notes']}")
         assert not lengths["declined"], lengths

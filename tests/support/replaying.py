@@ -20,6 +20,7 @@ from glmpatch.checkpoint import configs, generated
 from glmpatch.ops.testbed.one_rank import IN_PROCESS, engine_args
 from glmpatch.patches.scheduler import lengths
 from glmpatch.patches.scheduler.drafts import DraftPolicy
+from glmpatch.patching import receipts
 from glmpatch.patching.features import DRAFT_TABLE
 
 # Each is a batch. Its requests end one by one, so that every smaller batch runs too.
@@ -80,6 +81,7 @@ def compare(llm):
     from glmpatch.patches.step_graph.capture import Mirrors
     from glmpatch.patches.step_graph.steps import Steps
 
+    receipts.clear()  # of the check's launches
     found = {"replayed": answers(llm), "launches": glmpatch.status()["step_graph"]["launches"]}
     with mock.patch.object(Steps, "advance", return_value=None):
         found["stock"] = answers(llm)
