@@ -44,7 +44,7 @@ def test_gate_and_up_arrive_with_their_own_scales(loaded, stand_ins):
 
 
 def test_vllm_drops_stored_cache_scales_but_not_generated_ones(loaded):
-    """docs/checkpoints.md says so. -1 is vLLM's mark for a scale that was not loaded."""
+    """-1 is vLLM's mark for a scale that was not loaded."""
     for scale in ("model.layers.0.self_attn.q_scale", "model.layers.0.self_attn.k_scale"):
         assert loaded("nvidia")[scale] == -1
         assert 0.01 < loaded("made")[scale] < 0.1

@@ -1,3 +1,0 @@
-from glmpatch.host.files import replace_file
-
-__all__ = ["replace_file"]
