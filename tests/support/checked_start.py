@@ -11,6 +11,7 @@ import glmpatch
 from glmpatch.checkpoint import configs, generated
 from glmpatch.ops.testbed.one_rank import IN_PROCESS, engine_args
 from glmpatch.patches.scheduler import lengths
+from glmpatch.patching.features import DRAFT_TABLE
 from support import faults
 
 DEFAULT = {
@@ -19,7 +20,7 @@ DEFAULT = {
     "max_num_batched_tokens": 4096,
     "cache_bytes": 200_000_000,
     "drafts": lengths.LONGEST,
-    "speculative": {lengths.TABLE: lengths.table_of(3, [])},
+    "speculative": {DRAFT_TABLE: lengths.table_of(3, [])},
     "decode_graphs": [1, 4, 8],
     "prefill_graphs": [32, 160, 1024, 3072],
 }
