@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from glmpatch.cloud import attempts
-from glmpatch.envs import REQUIRE
+from glmpatch.envs import REQUIRE, START_S
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation.client import Client, ServerError
 from glmpatch.host.gpus import NODE_GPUS, visible_gpus
@@ -46,7 +46,9 @@ class Node:
     def start(self) -> None:
         """Return once the launcher has checked every receipt; raise as soon as it ends."""
         self._began = time.monotonic()
-        environment = launcher_environment(str(self.model), self.port)
+        # The launcher must leave time for a second try within this limit, not within its own.
+        environment = {START_S: f"{self.start_limit_s:.0f}"}
+        environment |= launcher_environment(str(self.model), self.port)
         self._launcher = self._stack.enter_context(
             process_group(launcher_command(self.args), environment, grace_s=_STOP_GRACE_S)
         )

@@ -1,31 +1,10 @@
 """Which patches the environment asks for."""
 
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from glmpatch.envs import DISABLE, ENABLE, Env
 from glmpatch.errors import GlmpatchError, printable
 from glmpatch.patching.record import Patch
-
-_WORDS = {
-    True: ("1", "on", "true", "yes"),
-    False: ("0", "off", "false", "no"),
-}
-
-
-def switch(variable: str, *, default: bool) -> bool:
-    """An on/off environment variable. A word that is neither is an error."""
-    word = os.environ.get(variable, "").strip().lower()
-    for value, words in _WORDS.items():
-        if word in words:
-            return value
-    if word:
-        raise GlmpatchError(f"{variable} must be on or off (1 or 0), not {word!r}")
-    return default
-
-
-def patching_is_on() -> bool:
-    return switch("GLMPATCH", default=True)
 
 
 def selected(patches: Sequence[Patch], env: Env | None = None) -> tuple[Patch, ...]:
@@ -49,8 +28,3 @@ def check_names(variable: str, names: Sequence[str], patches: Sequence[Patch]) -
             f"{variable} names no such patch: {printable(', '.join(unknown))}. "
             f"The patches are: {', '.join(known)}."
         )
-
-
-def is_asked_for(patch: str, environment: Mapping[str, str] = os.environ) -> bool:
-    """Whether GLMPATCH_ENABLE names the patch."""
-    return patch in Env.read(environment).enable

@@ -76,7 +76,6 @@ class ServeArgs(_Sources):
     grpc: bool = False
 
     tokenizer: str | None = None
-    tokenizer_mode: str = "auto"
     skip_tokenizer_init: bool = False
     tokens_only: bool = False
     enable_prompt_embeds: bool = False

@@ -19,6 +19,8 @@ from glmpatch.host.files import write_atomically
 from glmpatch.host.gpus import Gpu
 from glmpatch.ops.setup import Setup
 from glmpatch.patches import PATCHES
+from glmpatch.patches.api_key import API_KEY
+from glmpatch.patching.builtin import LOADER, RECEIPTS
 from glmpatch.patching.settings import check_names, selected
 from glmpatch.serving.arguments import ServeArgs
 from glmpatch.serving.defaults import fit_defaults
@@ -26,6 +28,9 @@ from glmpatch.serving.environment import READY_TIMEOUT, offline_environment
 from glmpatch.serving.flags import Flag, words_of
 from glmpatch.serving.model import Model, find_model, native_context, quantisation_method
 from glmpatch.serving.obstacles import switched_off
+
+HOOKS = (LOADER, RECEIPTS, API_KEY)
+"""What every server has, also with GLMPATCH=off."""
 
 # vLLM's clock starts only after its imports, and its own message says more than ours.
 _DEADLINE_MARGIN = 1.25

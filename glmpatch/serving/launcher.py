@@ -9,11 +9,10 @@ from glmpatch.envs import Env
 from glmpatch.host.exits import exit_code_of, say
 from glmpatch.host.gpus import visible_gpus
 from glmpatch.patches import PATCHES
-from glmpatch.patching import builtin
 from glmpatch.patching.checks import IncompatibleVllmError, check_patches, installed_vllm_version
 from glmpatch.serving import bundle
 from glmpatch.serving.arguments import ServeArgs
-from glmpatch.serving.config import ServeConfig, resolve
+from glmpatch.serving.config import HOOKS, ServeConfig, resolve
 from glmpatch.serving.environment import offline_environment, use_own_venv
 from glmpatch.serving.obstacles import obstacle_lines
 from glmpatch.serving.start import fall_back, start, vllm_program
@@ -83,7 +82,7 @@ def _help(word: str) -> int:
 def _knows_vllm() -> bool:
     """Stock takes any vLLM, but another has other flags, and gets no doctor and no receipts."""
     try:
-        check_patches([builtin.LOADER, builtin.RECEIPTS])
+        check_patches(HOOKS)
     except IncompatibleVllmError:
         if installed_vllm_version() is None:
             raise
@@ -97,7 +96,7 @@ def _for_this_vllm(config: ServeConfig) -> tuple[ServeConfig, str | None]:
     try:
         if config.env.patching:
             patches = [patch for patch in PATCHES if patch.name in config.patches]
-            check_patches([*patches, builtin.LOADER, builtin.RECEIPTS])
+            check_patches([*patches, *HOOKS])
     except IncompatibleVllmError as error:
         if not config.may_fall_back:
             raise

@@ -7,9 +7,7 @@ import pytest
 from glmpatch.checkpoint import configs, generated
 from glmpatch.host.gpus import ASSUMABLE
 from glmpatch.patching.features import DRAFT_TABLE, default_draft_length
-from glmpatch.serving.speculation import SPECULATIVE
 from support.configuring import resolved
-from support.launching import launch, printed_json
 
 B200, H200 = ASSUMABLE["b200"], ASSUMABLE["h200"]
 
@@ -77,5 +75,4 @@ def test_three_stay_and_a_note_names_the_cause(model, words, gpu, cause):
 )
 def test_the_launcher_raises_the_count_only_with_the_patch(model, variables, count):
     words = ["-tp", "1", "--max-num-seqs", "8", "--max-model-len", "8k"]
-    argv = printed_json(launch(*words, MODEL_PATH=model, PORT=8000, DRY_RUN=1, **variables))
-    assert json.loads(argv[argv.index(SPECULATIVE) + 1])["num_speculative_tokens"] == count
+    assert resolved(model, words, **variables).args.draft_tokens == count

@@ -14,6 +14,7 @@ from glmpatch.evaluation.client import Client
 from glmpatch.patches import PATCHES
 from glmpatch.serving.preflight import claimed
 from glmpatch.serving.process import free_port, running_server
+from support.configuring import resolved
 from support.launching import altered_vllm, launch, printed_json, refusal, run, write_model
 
 
@@ -66,14 +67,13 @@ def test_a_dry_run_names_what_the_arguments_switch_off(model):
     result = launch("-ep", **variables)
     assert result.stdout.count("\n") == 1
     assert re.search("moe, .* will stay stock: --enable-expert-parallel", result.stderr)
-    assert "stay stock" not in launch(**variables).stderr
-    halved = launch("-tp", "4", **variables).stderr
-    assert re.search("sparse_mla.* will stay stock: --tensor-parallel-size 4 ", halved)
-    recipe = launch("--moe-runner-backend", "flashinfer_cutlass", **variables).stderr
-    assert "moe will stay stock: --moe-backend flashinfer_cutlass " in recipe
-    assert "stay stock" not in launch("-ep", GLMPATCH="off", **variables).stderr
-    required = refusal(launch("-ep", GLMPATCH_REQUIRE="moe", **variables))
-    assert "names moe, which will not run: --enable-expert-parallel" in required
+    assert not resolved(model).obstacles
+    assert "--tensor-parallel-size 4 " in resolved(model, "-tp 4").obstacles["sparse_mla"]
+    recipe = resolved(model, "--moe-runner-backend flashinfer_cutlass")
+    assert "--moe-backend flashinfer_cutlass " in recipe.obstacles["moe"]
+    assert not resolved(model, "-ep", GLMPATCH="off").obstacles
+    with pytest.raises(GlmpatchError, match="moe, which will not run: --enable-expert-parallel"):
+        resolved(model, "-ep", GLMPATCH_REQUIRE="moe")
 
 
 @pytest.mark.parametrize(
@@ -87,9 +87,9 @@ def test_a_dry_run_names_what_the_arguments_switch_off(model):
         ({"GLMPATCH_FALLBACK": "1"}, "on one node only"),
     ],
 )
-def test_rules_that_cannot_hold_are_refused_in_a_dry_run(model, variables, message):
-    result = launch("--nnodes", "2", DRY_RUN=1, PORT=80, MODEL_PATH=model, **variables)
-    assert message in refusal(result)
+def test_rules_that_cannot_hold_are_refused_before_the_start(model, variables, message):
+    with pytest.raises(GlmpatchError, match=re.escape(message)):
+        resolved(model, "--nnodes 2", **variables)
 
 
 def test_a_claimed_port_is_refused_until_the_claim_ends():

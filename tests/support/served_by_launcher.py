@@ -47,7 +47,7 @@ def _serve(words):
     with serving(parser.parse_known_args(words)[0].port, root=words[1], context=400) as server:
         # SIGUSR1 hangs generation, and leaves the port open.
         signal.signal(
-            signal.SIGUSR1, lambda *_: setattr(server, "tamper", lambda _: time.sleep(600))
+            signal.SIGUSR1, lambda *_: setattr(server, "error", lambda *_: time.sleep(600))
         )
         time.sleep(600)
 

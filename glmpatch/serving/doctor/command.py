@@ -10,12 +10,12 @@ from glmpatch.checkpoint.schema import weight_bytes
 from glmpatch.host.gpus import ASSUMABLE, BLACKWELL, HOPPER, Gpu
 from glmpatch.ops import OPS
 from glmpatch.patches import PATCHES
-from glmpatch.patching import builtin, settings
+from glmpatch.patching import settings
 from glmpatch.patching.checks import VLLM_VERSION, IncompatibleVllmError, check_patches
 from glmpatch.serving import bundle
 from glmpatch.serving.arguments import ServeArgs
 from glmpatch.serving.budget import estimate_line
-from glmpatch.serving.config import resolve
+from glmpatch.serving.config import HOOKS, resolve
 from glmpatch.serving.doctor import hub
 from glmpatch.serving.doctor.checks import examine_machine, examine_model
 from glmpatch.serving.doctor.machine import node_gpus
@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
 def _examine(args: argparse.Namespace, asked: ServeArgs) -> Iterator[Finding | str]:
     patches = settings.selected(PATCHES, asked.env)
     try:
-        check_patches([*patches, builtin.LOADER, builtin.RECEIPTS])
+        check_patches([*patches, *HOOKS])
     except IncompatibleVllmError as error:
         first, *rest = str(error).splitlines()
         yield Finding(asked.env.patching, first, [line.strip() for line in rest])
