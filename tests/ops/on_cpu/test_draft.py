@@ -12,7 +12,6 @@ from vllm.config import CUDAGraphMode
 from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
 
 from glmpatch.checkpoint.loader import GeneratedLoader
-from glmpatch.ops.moe import adapter
 from glmpatch.patches import draft_rows
 from glmpatch_kernels.checking import TOLERANCE, worst_row_error
 from glmpatch_kernels.nvfp4_moe import op, reference
@@ -37,7 +36,6 @@ def expert_rows(monkeypatch):
         return reference.moe_block(x, weights).bfloat16()
 
     monkeypatch.setattr(op, "moe_block", fp32_kernel)
-    monkeypatch.setattr(adapter, "check_block", lambda *_: None)  # It would set FP32 against FP32.
     return seen
 
 
