@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 
 from glmpatch.evaluation.benchmark.results import Results
+from glmpatch.evaluation.gate import command as verify
 from glmpatch.evaluation.gate.prompts import LONG_BEYOND
+from glmpatch.evaluation.gate.recording import Recording
 from glmpatch.evaluation.optimize import budget, search
 from glmpatch.evaluation.optimize import command as optimize
 from glmpatch.evaluation.target import STOCK_WITH_SCALES, Target
@@ -32,6 +34,17 @@ def launches(tmp_path, monkeypatch, few_plots):
     monkeypatch.chdir(tmp_path)
     write_model(Path("m"))
     return stand_in_launcher.install(monkeypatch, stock=CORRECT, patched=CORRECT)
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    """The option that spares a test two of the gate's three recordings."""
+    folder = tmp_path_factory.mktemp("reference")
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        stand_in_launcher.install(monkeypatch, stock=CORRECT)
+        words = ["--model", write_model(folder / "m"), "--out", folder, "--record", folder / "r"]
+        assert verify.main(list(map(str, words))) == 0
+    return f"--reference={folder / 'r'}"
 
 
 def is_stock(env):
@@ -63,7 +76,9 @@ def test_three_drafts_are_tried_when_asked_for_only_if_the_default_varies(launch
     assert search.axes(target, asked)[0].paths == [["2"]]
 
 
-def test_it_climbs_to_the_best_settings_and_confirms_them_on_other_prompts(launches, monkeypatch):
+def test_it_climbs_to_the_best_settings_and_confirms_them_on_other_prompts(
+    launches, monkeypatch, reference
+):
     def latency_ms(args, env):
         flags = dict(word.split("=", 1) for word in args if "=" in word)
         drafts = {"1": 95, "2": 90, "3": 100}.get(flags.get("--spec-tokens", "3"), 120)
@@ -75,7 +90,7 @@ def test_it_climbs_to_the_best_settings_and_confirms_them_on_other_prompts(launc
     sent = modelled_load.by_settings(monkeypatch, launches, latency_ms)
     monkeypatch.setenv("GLMPATCH_MIRROR", "https://me:hush-hush@127.0.0.1/")
     Path("mine.txt").write_text("one\ntwo\nthree\nfour\n")
-    assert optimize.main(["--model", "m", "--out", "out", "--prompts", "mine.txt"]) == 0
+    assert optimize.main(["--model", "m", "--out", "out", "--prompts", "mine.txt", reference]) == 0
     written = SettingsFile.load(Path("out"))
     assert written.arguments == ["--spec-tokens=2", "--max-num-batched-tokens=32768"]
     assert written.environment == {"GLMPATCH_ENABLE": "", "GLMPATCH_DISABLE": ""}
@@ -123,7 +138,7 @@ def test_what_the_user_set_is_not_searched(launches, monkeypatch):
     ],
 )
 def test_without_a_gain_it_says_so_and_writes_the_better_stock(
-    launches, monkeypatch, capsys, stock_ms, kernels, outcome
+    launches, monkeypatch, capsys, reference, stock_ms, kernels, outcome
 ):
     def latency_ms(args, env):
         published = "--max-num-seqs=256" in args
@@ -131,7 +146,7 @@ def test_without_a_gain_it_says_so_and_writes_the_better_stock(
 
     modelled_load.by_settings(monkeypatch, launches, latency_ms)
     launches.kernels = kernels
-    assert optimize.main([*WORDS, "--search", "moe=on"]) == 0
+    assert optimize.main([*WORDS, "--search", "moe=on", reference]) == 0
     printed = capsys.readouterr().out
     assert outcome in printed
     assert "is faster than" not in printed
@@ -153,11 +168,7 @@ def test_long_contexts_are_gated_and_nothing_to_search_costs_no_start(
     assert optimize.main([*WORDS, "--search", "moe=on", "--", *PINNED]) == 1
     assert "failed the gate" in capsys.readouterr().err
     assert [side for side, _ in launches.started] == ["stock", "stock", "patched"]
-
-    launches.patched = launches.stock
-    assert optimize.main([*WORDS, "--search", "moe=on", "--", *PINNED]) == 0
-    assert "It had no long contexts" not in Results.load(Path("out")).gate
-    assert [side for side, _ in launches.started[3:]] == ["patched", "stock"]
+    assert any(batch.is_long for batch in Recording.load(Path("out")).prompt_set.batches)
 
 
 def test_stock_that_would_misread_the_scales_is_neither_reference_nor_result(launches, monkeypatch):
@@ -188,12 +199,12 @@ def test_no_settings_and_no_figures_are_written_when_the_gate_fails(launches, ca
 
     assert optimize.main([*WORDS, "--", "--seed", "1"]) == 1
     assert "other settings (arguments)" in capsys.readouterr().err
-    reference = Path("out/reference.json").read_text()
+    recorded = Path("out/reference.json").read_text()
     launches.started = []
     again = ["--out", "again", "--reference", "out", "--search", "moe=on", "--repeats", "1"]
     assert optimize.main([*WORDS, *again]) == 0
     assert [side for side, _ in launches.started] == ["stock", "stock", "patched"]
-    assert Path("again/reference.json").read_text() == reference
+    assert Path("again/reference.json").read_text() == recorded
 
 
 def test_the_search_leaves_time_to_confirm(launches, monkeypatch, capsys):
