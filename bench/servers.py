@@ -36,7 +36,7 @@ DRAFTS = 3
 SHARED_TOKENS = 32_768
 # The launcher's defaults, or what the environment makes of them, with fixed drafts.
 _OURS = rank.PATCHED | {"draft_length": "off"}
-_SERVED = {
+_SERVED: dict[str, Any] = {
     "distributed_executor_backend": "mp",  # As at TP=8, the worker has its own process.
     "worker_cls": "bench.worker.BenchmarkWorker",
     "drafts": DRAFTS,
@@ -187,7 +187,9 @@ def compare(
 ) -> Iterator[recording.Row]:
     """Yield a case's row as soon as it has a baseline, and again after each further one."""
     runs: dict[str, dict[str, dict[int, Metrics]]] = {name: defaultdict(dict) for name in cases}
-    patches, start_up, alternated = {}, {}, set()
+    patches: dict[str, list[str]] = {}
+    start_up: dict[str, Metrics] = {}
+    alternated: set[str] = set()
     for servers in every:
         labels = [server.label for server in servers]
         patches |= {server.label: patches_of(server) for server in servers}
@@ -197,8 +199,8 @@ def compare(
             # A repeat's number seeds its prompts, and no server may see one twice.
             first = len(runs[name][OURS]) if OURS in labels else 0
             for repeat in range(first, first + repeats):
-                turns = [partial(case.measure, server.client, repeat) for server in servers]
-                for label, metrics in zip(labels, alternate(turns, repeat), strict=True):
+                calls = [partial(case.measure, server.client, repeat) for server in servers]
+                for label, metrics in zip(labels, alternate(calls, repeat), strict=True):
                     runs[name][label][repeat] = metrics
                     shown = ", ".join(f"{key} {value:.6g}" for key, value in metrics.items())
                     say(f"{name}, {label}: {shown}")

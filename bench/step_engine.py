@@ -24,7 +24,7 @@ def arguments(model: str, cases: Sequence[Case], together: bool, **options: Any)
     """For `LLM`. `options` are those of `rank.engine_args`."""
     context = max(case.context for case in cases) + 4096
     cached = max(context + 1024, *(case.requests * (case.context + 1024) for case in cases))
-    defaults = {
+    defaults: dict[str, Any] = {
         "cache_tokens": cached if together else None,
         "max_num_batched_tokens": 2048 if together else 8192,
         "max_model_len": context,

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from bench import rank, serve, servers
 from glmpatch.checkpoint import configs, generated
 from glmpatch.envs import RECEIPTS
 from glmpatch.evaluation import demo
@@ -25,6 +26,7 @@ COMMANDS = {
     ],
     "published": sweep.arguments(stock.PUBLISHED),
     "demo": demo._SERVER_ARGUMENTS,
+    "bench": sweep.arguments(servers.server_flags(rank.CONFIG, **serve.GRAPHS)),
 }
 FP4 = {"type": "float", "num_bits": 4, "group_size": 16, "strategy": "tensor_group"}
 EXPORTED = configs.model_config("mini", layout="lukealonso")["quantization_config"]
@@ -229,6 +231,11 @@ def test_a_circulating_recipe(vllm):
         "prefix_caching": False,
         "tp": 4,
     }
+
+
+def test_the_serving_benchmark(vllm):
+    found = vllm["configs"]["bench"]
+    assert (found["tp"], found["drafts"], found["chunk"]) == (1, ["mtp", 3], 8192)
 
 
 def test_the_demo(vllm):
