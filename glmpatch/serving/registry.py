@@ -43,7 +43,7 @@ class Node:
     ready: bool = False
     given_up: list[Dropped] = field(default_factory=list)
     phases: dict[str, float] = field(default_factory=dict)  # seconds, once each has ended
-    own_receipts: dict[str, Receipt] = field(default_factory=dict)  # by pid
+    own_receipts: dict[str, Receipt] = field(default_factory=dict)  # by role and pid
 
     def is_ready(self) -> bool:
         return self.ready
@@ -116,8 +116,8 @@ class Registration:
     def answer(self, request: dict[str, Any] | None) -> dict[str, Any] | None:
         if request is None:
             return vars(self.node)
-        if "receipt" in request:
-            self.node.own_receipts[str(request["pid"])] = request["receipt"]
+        if receipt := request.get("receipt"):  # With one rank, the engine's process has two.
+            self.node.own_receipts[f"{receipt['role']} {request['pid']}"] = receipt
         else:
             self.listener(request)
         return None

@@ -28,6 +28,11 @@ def test_a_server_is_found_whatever_becomes_of_the_temporary_folder(toy):
         assert len(server.receipts()) == 3 and not running_nodes()
 
 
+def test_one_process_may_be_both_the_engine_and_its_rank(toy):
+    with toy.server("-tp", "1") as server:
+        assert list(map(writer_of, server.receipts())) == ["engine", "rank 0"]
+
+
 def test_a_server_shows_its_receipts_and_holds_its_port(toy):
     with toy.server() as server:
         engine, *workers = server.receipts()

@@ -10,6 +10,7 @@ from vllm.logger import init_logger
 
 from glmpatch.errors import GlmpatchError
 from glmpatch.ops.adoption import from_every_rank
+from glmpatch.patches import PATCHES
 from glmpatch.patches.start_check import START_CHECK
 from glmpatch.patches.start_check.checks import CHECKS, Check
 from glmpatch.patches.start_check.distances import FLOOR, distances, objection
@@ -30,9 +31,11 @@ def check_before_serving(original: Callable[[Any], None]) -> Callable[[Any], Non
 
 @torch.inference_mode()
 def _check_all(runner: Any) -> None:
-    if refusal := Features.from_vllm_config(runner.vllm_config).refusal(START_CHECK.unsupported):
+    features = Features.from_vllm_config(runner.vllm_config)
+    if refusal := features.refusal(START_CHECK.unsupported):
         return receipts.declined(START_CHECK.name, refusal)
-    checks = [check for check in CHECKS if all(from_every_rank(_is_active(check)))]
+    supported = {patch.name for patch in PATCHES if not features.refusal(patch.unsupported)}
+    checks = [check for check in CHECKS if check.patch in supported and _is_active(check)]
     if not checks:
         return
     runs = Runs(runner)
@@ -52,8 +55,10 @@ def _check_all(runner: Any) -> None:
 
 def _is_active(check: Check) -> bool:
     activity = receipts.activity(check.patch)
-    is_captured = activity["launches"] or not check.without_graphs
-    return bool(is_applied(check.patch) and is_captured and not activity["declined"])
+    is_captured = bool(activity["launches"]) or not check.without_graphs
+    return all(
+        from_every_rank(is_applied(check.patch) and is_captured and not activity["declined"])
+    )
 
 
 @contextmanager
