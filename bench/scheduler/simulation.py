@@ -170,18 +170,6 @@ class Engine:
         self.scheduler.add_request(request)
         return request
 
-    def run(self, traces: Sequence[Trace]) -> None:
-        """Serves a load to its end, and fills in its times."""
-        start, pending = self.now, deque(traces)
-        while pending or self.busy:
-            if not self.busy:
-                self.now = max(self.now, start + pending[0].arrival)
-            while pending and start + pending[0].arrival <= self.now:
-                self.add(pending.popleft())
-            self.step()
-        for trace in traces:
-            trace.times = [time - start for time in trace.times]
-
     def serve(self, calls: Sequence[Call]) -> list[Outcome]:
         """Serves a load to its end, on an engine that has served nothing yet."""
         followers = defaultdict(list)

@@ -89,7 +89,7 @@ class DraftPolicy:
         lengths = [length for length, most in self._max_requests.items() if requests <= most]
         lengths = lengths or self._without_graphs
         step = step._replace(decodes=step.decodes or requests)
-        batch = step.decodes, lengths
+        batch = step.shape[1], lengths
         self._steps += 1
         if self._steps % _CHOOSE_EVERY == 0 or self._chosen[0] != batch:
             for length in reversed(lengths):

@@ -259,7 +259,10 @@ def test_bf16_experts_stay_stock_and_are_counted(tmp_path):
 
 
 def test_the_drafts_bf16_experts_are_quantised_for_small_batches(tmp_path):
-    with rank(tmp_path, moe_backend="triton") as r:
+    mtp = {"method": "mtp", "num_speculative_tokens": 1}
+    with rank(
+        tmp_path, moe_backend="triton", speculative_config=mtp, max_num_batched_tokens=2
+    ) as r:
         r.plan("moe", {1: QUICK})
         block = Block(r, DRAFT_LAYER)
         r.finish_loading(block.model)

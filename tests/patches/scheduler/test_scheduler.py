@@ -16,6 +16,7 @@ from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 import glmpatch
 from bench.scheduler.agents import MAX_MODEL_LEN
+from bench.scheduler.calls import Call
 from bench.scheduler.simulation import Engine, build_config, only_patches
 from bench.scheduler.step_costs import DRAFT_S
 from bench.scheduler.workloads import ACCEPTANCE, Setting, Trace
@@ -94,7 +95,8 @@ def test_every_request_ends_within_budget_and_no_block_leaks(
 def test_a_full_cache_preempts_and_still_finishes():
     engine = engine_with(*ALL, drafts=3, blocks=40)
     requests = [engine.add(Trace(index, 300, 600)) for index in range(8)]
-    engine.run([])
+    while engine.busy:
+        engine.step()
     assert any(request.num_preemptions for request in requests)
     assert {request.num_output_tokens for request in requests} == {600}
 
@@ -109,7 +111,7 @@ def test_steps_are_timed_from_completion_to_completion_on_a_delayed_pipeline(mon
     engine, seen = engine_with("draft_length", drafts=5, jitter=0), []
     engine.seconds = lambda tokens, scored: 0.05
     monkeypatch.setattr(engine.scheduler._drafts, "observe_time", lambda *facts: seen.append(facts))
-    engine.run([Trace(0, 100, 60), Trace(0.051, 1000, 1), Trace(60, 20_000, 1)])
+    engine.serve([Call([1] * 100, 60, 0), Call([2] * 1000, 1, 0.051), Call([3] * 20_000, 1, 60)])
     assert len({step.drafted_before for step, _ in seen}) > 2
     for step, seconds in seen:
         assert seconds == pytest.approx(0.05 + DRAFT_S * step.drafted_before)
@@ -165,7 +167,7 @@ def test_without_the_patch_the_default_is_three():
     assert lengths_under(engine, [0.99] * 7, streams=2) == {3: 200}
 
 
-def test_only_the_usual_length_gets_graphs_for_every_seat():
+def test_only_the_default_length_gets_graphs_for_every_batch():
     with only_patches(["draft_length"]):
         config = build_config(**LAUNCHERS_DEFAULT, max_num_seqs=256)
         assert config.get_decode_cudagraph_query_lens(8) == {1: 16, 2: 64, 4: 256, 6: 16, 8: 64}
