@@ -122,7 +122,9 @@ class ServeConfig:
 
     @property
     def _flags(self) -> list[Flag]:
-        return [each for each in self.args.flags if each.dest != "model"]
+        """The port comes first, so that the command is the same however it was given."""
+        flags = (each for each in self.args.flags if each.dest != "model")
+        return sorted(flags, key=lambda each: each.dest != "port")
 
 
 def resolve(asked: ServeArgs, gpus: Sequence[Gpu] = ()) -> ServeConfig:

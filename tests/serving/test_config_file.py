@@ -36,7 +36,7 @@ def test_it_lies_between_the_defaults_and_the_arguments(build, encoding):
     words = ["--port", "9", "-sc.moe_backend", "triton"]
     config = build("\r\n".join(lines), words=words, encoding=encoding)
     assert config.address == ("0.0.0.0", 9)
-    expected = "--max-model-len 4096 --no-trust-remote-code --served-model-name a é --port 9"
+    expected = "--max-model-len 4096 --no-trust-remote-code --served-model-name a é"
     assert " ".join(config.argv()).endswith(expected)
     assert (config.args.draft_tokens, config.args.speculative_config["moe_backend"]) == (
         2,
