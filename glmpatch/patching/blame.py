@@ -40,21 +40,16 @@ class Raised(NamedTuple):
 
 
 _open: list[Scope] = []
+os.register_at_fork(after_in_child=_open.clear)  # The engine may fork its workers.
 
 
-def on(
-    patch: str, doing: str, limit_s: float | None = None
-) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def on(patch: str | None, doing: str, limit_s: float | None = None) -> Iterator[None]:
     """The patch is at fault if the process raises out of this, dies in it, or hangs in it.
 
     `doing` reads as in "while capturing its graphs". Of nested ones, the innermost counts.
     `limit_s` holds even while there is progress, so it must allow for cold compiles.
     """
-    return _scope(patch, doing, limit_s)
-
-
-@contextlib.contextmanager
-def _scope(patch: str | None, doing: str, limit_s: float | None = None) -> Iterator[None]:
     if not os.environ.get(envs.RECEIPTS):
         yield
         return
@@ -77,15 +72,15 @@ def _scope(patch: str | None, doing: str, limit_s: float | None = None) -> Itera
         left.set()
 
 
-# Each is a context manager's decorator, and so the replacement of a target.
-configuring = _scope(None, IMPORTS)
-starting_the_engine = _scope(None, ENGINE)
-starting_the_api = _scope(None, API_SERVER)
-setting_up = _scope(None, SETTING_UP)
-loading = _scope(None, LOADING)
-profiling = _scope(None, PROFILING)
-warming_up = _scope(None, WARM_UP)
-capturing = _scope(None, CAPTURING)
+# vLLM's phases. Each is a decorator, and so can be a target's replacement.
+configuring = on(None, IMPORTS)
+starting_the_engine = on(None, ENGINE)
+starting_the_api = on(None, API_SERVER)
+setting_up = on(None, SETTING_UP)
+loading = on(None, LOADING)
+profiling = on(None, PROFILING)
+warming_up = on(None, WARM_UP)
+capturing = on(None, CAPTURING)
 
 
 def tell(report: dict[str, Any]) -> bool:

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from glmpatch.envs import FALLBACK, PATCHING, REQUIRE
 from glmpatch.errors import GlmpatchError
+from glmpatch.host import secrets
 from glmpatch.host.ports import LOOPBACK, free_port
 from glmpatch.host.process_group import process_group
 from glmpatch.patching.activation import submission_folder
@@ -94,7 +95,11 @@ def running_server(
             process_group(argv, environment, grace_s=_STOP_GRACE_S, output=log)
         )
         cancel = cancel or threading.Event()
-        node = _wait_until_ready(launcher, temporary, log_path, timeout_s, cancel)
+        try:
+            node = _wait_until_ready(launcher, temporary, log_path, timeout_s, cancel)
+        except ServerStartError as error:
+            known = secrets.known_secrets(args, environment)
+            raise ServerStartError(secrets.hide(str(error), known)) from None
         yield RunningServer(node.port or port, log_path, launcher, node)
 
 

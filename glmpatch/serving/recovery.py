@@ -26,8 +26,8 @@ from glmpatch.serving.watch import Failure
 
 # Stock answers wrongly without it, on a checkpoint whose gate and up scales differ.
 _CORRECTION = "gate_up_scales"
-# Of flags and variables that cannot change whether the model comes up.
-_IRRELEVANT = ("port", "host", "ssl_", "log_", "served_model_name", "timeout")
+# Words in the names of flags and variables that cannot change whether the model comes up.
+_IRRELEVANT = {"port", "host", "ssl", "log", "logging", "served", "timeout"}
 _RELEVANT_VARIABLES = ("VLLM_", "NCCL_", "FLASHINFER_", "PYTORCH_", "TRITON_")
 
 
@@ -75,12 +75,13 @@ class Recovery:
         at_fault = [name for name in failure.patches if name in self._asked.patches]
         if START_CHECK.name in at_fault:  # The others would serve unchecked.
             at_fault = []
-        found = [Dropped(name, failure.kind, failure.cause) for name in at_fault or [None]]
+        stock = Dropped(None, failure.kind, failure.cause)
+        found = [stock._replace(patch=name) for name in at_fault] or [stock]
         self.dropped += found
         if failure.may_be_ours and failure.may_recur:
             self._suspected += found
         if at_fault and (self._has_retried or not has_time_for_two):
-            self.dropped.append(found[0]._replace(patch=None))
+            self.dropped.append(stock)
         self._has_retried = True
         if self.is_last_try:
             say("FALLING BACK TO STOCK vLLM")
@@ -130,7 +131,7 @@ def _key(config: ServeConfig) -> str:
 
 
 def _is_relevant(name: str) -> bool:
-    return not secrets.is_secret(name) and not any(part in name.lower() for part in _IRRELEVANT)
+    return not secrets.is_secret(name) and _IRRELEVANT.isdisjoint(name.lower().split("_"))
 
 
 def _code_hash(packages: Sequence[str]) -> str:

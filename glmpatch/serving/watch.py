@@ -121,8 +121,8 @@ class Watch:
                 if raised := self._raised[pid]:
                     self._note(self._of_exception(raised))
                 else:
-                    cause = f"process {pid} died {_where(scopes[-1])}"
-                    self._note(Failure("crashed", cause, _patches(scopes[-1]), self._has_acted))
+                    cause = f"process {pid} died {_where(scope := _innermost(scopes))}"
+                    self._note(Failure("crashed", cause, _patches(scope), self._has_acted))
 
     def _of_exception(self, raised: Raised) -> Failure:
         is_the_checkpoints = raised.in_checkpoint and not raised.is_out_of_memory
@@ -138,7 +138,7 @@ class Watch:
         for scopes in self._open.values():
             for scope in scopes:
                 if scope.limit_s is not None and time.monotonic() > scope.since + scope.limit_s:
-                    blamed = next(each for each in reversed(scopes) if each.patch)
+                    blamed = _innermost(scopes)
                     cause = f"it took over {scope.limit_s:g} s {_where(blamed)}"
                     return Failure("hung", cause, _patches(blamed))
         return None
@@ -155,7 +155,7 @@ class Watch:
 
     def _patch_at_work(self) -> Scope | None:
         """None while a rank reads weights, since the others may only be waiting for that."""
-        innermost = [scopes[-1] for scopes in self._open.values() if scopes]
+        innermost = [_innermost(scopes) for scopes in self._open.values() if scopes]
         if any(scope.doing == blame.LOADING and not scope.patch for scope in innermost):
             return None
         # The rank that hangs is the furthest behind.
@@ -168,6 +168,11 @@ class Watch:
             self.helped_at = now
         if helped or max(abs(new.resident - old.resident), abs(new.read - old.read)) > _MIN_BYTES:
             self._usage, self._moved_at = new, now
+
+
+def _innermost(scopes: list[Scope]) -> Scope:
+    """A patch's, if there is one."""
+    return next((scope for scope in reversed(scopes) if scope.patch), scopes[-1])
 
 
 def _patches(scope: Scope | Raised) -> tuple[str, ...]:

@@ -34,8 +34,10 @@ def entries_for(
         # From here on, a cache that is cleaned or cannot be written loses nothing.
         job.known.update(current_entries(job)[0])
         alone = [op for op in job.ops if not OPS[op].exchanges]
+        had = len(job.known)
         _bring_up_to_date(replace(job, ops=[op for op in alone if _begin_attempt(job, op)]))
-        for op in job.known.keys() & alone:
+        # A start that has got some way may only have lacked the time for the others.
+        for op in alone if len(job.known) > had else job.known:
             attempts.clear(job.key(op))
         # After a stall, the op's adapter declines until the user tunes.
         exchanges = [op for op in job.ops if OPS[op].exchanges and not stalls.objection(op)]

@@ -108,6 +108,11 @@ def test_with_time_for_one_more_try_that_is_stock(toy):
     assert (found, toy.tries()) == (([], [("add", "raised", False), (None, "raised", False)]), 2)
 
 
+def test_the_last_resort_needs_no_receipts(toy):
+    with toy.launcher(TOY_FAULT="silent") as launcher:
+        assert "left no receipt" in toy.node(launcher).fallback() and main(["ready"]) == 0
+
+
 def test_a_stalled_load_is_tried_again_but_not_held_against_the_patches(toy):
     toy.set(IMPATIENT)
     assert outcome(toy, TOY_PATCHED_FAULT="sleep@loading") == ([], [(None, "hung", False)])
@@ -136,7 +141,7 @@ def test_a_failure_that_stock_turns_out_to_have_is_not_remembered(toy):
 
 def test_a_signal_to_stop_ends_a_start_for_good(toy):
     with toy.launcher(TOY_ADD_FAULT="sleep", wait=False) as launcher:
-        eventually(lambda: len(toy.pids()) == 3)
+        eventually(lambda: len(toy.pids()) == 2)
         launcher.terminate()
         assert (launcher.wait(), toy.tries()) == (128 + signal.SIGTERM, 1)
 

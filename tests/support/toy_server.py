@@ -208,8 +208,9 @@ def main():
     activation._patcher._check()  # as importing vLLM would, but in less time
     count = args.tensor_parallel_size // args.nnodes
     start = start_rank if args.tensor_parallel_size > 1 else work  # as vLLM's executors do
-    for worker in reversed(range(count)):  # No rank of vLLM gets ahead of one that fails.
-        start(args.node_rank * count + worker)
+    with blame.on(None, blame.ENGINE):
+        for worker in reversed(range(count)):  # No rank of vLLM gets ahead of one that fails.
+            start(args.node_rank * count + worker)
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
         signal.signal(number, lambda number, _: sys.exit(40 + number))
     if fault_of() == "crash":

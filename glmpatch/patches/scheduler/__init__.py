@@ -22,6 +22,12 @@ _STEERING = (
         ("self", "scheduler_stats", "iteration_stats", "mm_cache_stats", "engine_idx"),
         "glmpatch.patches.scheduler.metrics:export_decisions",
     ),
+    Target(
+        "vllm.v1.metrics.loggers",
+        "StatLoggerManager.log_engine_initialized",
+        ("self",),
+        "glmpatch.patches.scheduler.metrics:import_early",
+    ),
     Target(_SCHEDULER, "Scheduler.schedule", ("self", "throttle_prefills")),
     Target(_SCHEDULER, "Scheduler._needs_no_more_steps", ("self", "request")),
     Target(_SCHEDULER, "Scheduler._handle_blocked_waiting_request", ("self", "request")),

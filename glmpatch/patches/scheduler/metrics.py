@@ -32,6 +32,11 @@ def export_decisions(original: Callable[..., None]) -> Callable[..., None]:
     return record
 
 
+def import_early(original: Callable[..., None]) -> Callable[..., None]:
+    """By the first request, a cleaner may have removed the folder that holds this module."""
+    return original
+
+
 @functools.cache
 def _gauge(name: str) -> Gauge:
     return Gauge(_PREFIX + name, _HELP[name], multiprocess_mode="mostrecent")
