@@ -23,7 +23,7 @@ from glmpatch.host import secrets
 from glmpatch.host.exits import exit_code_of
 from glmpatch.host.files import make_writable, write_atomically, write_json
 from glmpatch.patches import PATCHES
-from glmpatch.patching.receipt_files import Receipt
+from glmpatch.patching.receipt_reports import Receipt
 from glmpatch.serving import flags
 from glmpatch.serving.arguments import ServeArgs, parse_port
 from glmpatch.serving.at_work import AtWork, at_work

@@ -13,7 +13,7 @@ from vllm.v1.metrics.prometheus import get_prometheus_registry
 
 from glmpatch import envs
 from glmpatch.metrics import STEPS_NOTE
-from glmpatch.patching.receipt_files import Receipt
+from glmpatch.patching.receipt_reports import Receipt
 from glmpatch.serving.at_work import at_work
 from glmpatch.serving.registry import Dropped, node_named
 

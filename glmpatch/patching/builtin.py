@@ -54,7 +54,7 @@ RECEIPTS = Patch(
             _WORKER,
             "Worker.compile_or_warm_up_model",
             ("self",),
-            "glmpatch.patching.receipt_files:after_warm_up",
+            "glmpatch.patching.receipt_reports:after_warm_up",
         ),
         Target(
             "vllm.v1.engine.core",
@@ -67,7 +67,7 @@ RECEIPTS = Patch(
                 "executor_fail_callback",
                 "include_finished_set",
             ),
-            "glmpatch.patching.receipt_files:after_engine_start",
+            "glmpatch.patching.receipt_reports:after_engine_start",
         ),
     ),
     remove_when="No patch is left.",

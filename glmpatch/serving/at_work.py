@@ -7,7 +7,7 @@ from typing import Any
 from glmpatch.errors import printable
 from glmpatch.ops import OPS
 from glmpatch.patches.scheduler import SCHEDULER_PATCHES
-from glmpatch.patching.receipt_files import Receipt, writer_of
+from glmpatch.patching.receipt_reports import Receipt, writer_of
 
 # One patch in one receipt, by the process that wrote it.
 _Entries = Sequence[tuple[str, dict[str, Any]]]

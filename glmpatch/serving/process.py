@@ -19,7 +19,7 @@ from glmpatch.host import secrets
 from glmpatch.host.ports import LOOPBACK, free_port
 from glmpatch.host.process_group import process_group
 from glmpatch.patching.activation import submission_folder
-from glmpatch.patching.receipt_files import Receipt
+from glmpatch.patching.receipt_reports import Receipt
 from glmpatch.serving.registry import Dropped, Node, node_named, running_nodes
 
 # Longer than the launcher waits for vLLM, so that it can clean up itself.

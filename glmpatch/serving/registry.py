@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from glmpatch.host import channel
-from glmpatch.patching.receipt_files import Receipt, receipt_problems, writer_of
+from glmpatch.patching.receipt_reports import Receipt, receipt_problems, writer_of
 
 _CHECKS, TUNING, _FAILED_TRIES = "checks", "tuning", "failed tries"
 

@@ -9,7 +9,7 @@ import glmpatch
 from glmpatch.errors import GlmpatchError, printable
 from glmpatch.patches import PATCHES
 from glmpatch.patching.checks import IncompatibleVllmError, check_patches, installed_vllm_version
-from glmpatch.patching.receipt_files import Receipt, writer_of
+from glmpatch.patching.receipt_reports import Receipt, writer_of
 from glmpatch.patching.settings import selected
 from glmpatch.serving.at_work import at_work
 from glmpatch.serving.registry import Dropped, Node, running_nodes

@@ -12,7 +12,7 @@ import pytest
 
 from glmpatch.cli import main
 from glmpatch.evaluation.client import Client
-from glmpatch.patching.receipt_files import writer_of
+from glmpatch.patching.receipt_reports import writer_of
 from glmpatch.serving.process import ServerStartError, free_port, launcher_command
 from glmpatch.serving.registry import running_nodes
 from glmpatch.serving.settings_file import SettingsFile

@@ -12,7 +12,7 @@ from glmpatch.envs import RECEIPTS
 from glmpatch.evaluation import demo
 from glmpatch.evaluation.benchmark import stock, sweep
 from glmpatch.patching.features import Feature, Features
-from glmpatch.patching.receipt_files import writer_of
+from glmpatch.patching.receipt_reports import writer_of
 from glmpatch.serving.flags import parse_flags
 from glmpatch.serving.registry import registered
 from support.configuring import resolved

@@ -26,7 +26,7 @@ from pathlib import Path
 
 import glmpatch
 from glmpatch.ops import OPS
-from glmpatch.patching import activation, blame, receipt_files, receipts
+from glmpatch.patching import activation, blame, receipt_reports, receipts
 from support.example_patches import ADD, DOUBLE, patch
 
 PHASES = ("setting_up", "loading", "profiling")
@@ -163,7 +163,7 @@ def work(rank):
     if fault != "idle" and not declines:
         receipts.launched("add", "adder")
     if fault != "silent":
-        receipt_files.after_warm_up(warm_up)(types.SimpleNamespace(rank=rank))
+        receipt_reports.after_warm_up(warm_up)(types.SimpleNamespace(rank=rank))
 
 
 def start_rank(rank):
@@ -218,7 +218,7 @@ def main():
         os.kill(os.getpid(), signal.SIGKILL)
     if args.headless or fault_of() == "hang":
         time.sleep(120)
-    receipt_files.after_engine_start(id)(None)
+    receipt_reports.after_engine_start(id)(None)
     http.server.HTTPServer(("127.0.0.1", args.port), Health).serve_forever()
 
 

@@ -19,7 +19,7 @@ from glmpatch.patches.token_cache.cache import Salts, TokenCache
 from glmpatch.patches.token_cache.splitting import MIN_PIECE, InexactSplitError
 from glmpatch.patching import receipts
 from glmpatch.patching.features import Features
-from glmpatch.patching.receipt_files import publish_api_server
+from glmpatch.patching.receipt_reports import publish_api_server
 
 _MIN_TEXT = 4 * MIN_PIECE
 _PLAIN_OPTIONS = {"add_special_tokens", "truncation", "max_length"}
