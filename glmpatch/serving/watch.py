@@ -13,8 +13,9 @@ import psutil
 from glmpatch.patching import blame
 from glmpatch.patching.blame import Raised, Scope
 
-# Seconds with no sign of progress that make a hang. A volume may stall for longer than a GPU.
-_IN_A_PATCH_S, _AFTER_LOADING_S, _WHILE_LOADING_S = 40.0, 180.0, 300.0
+# Seconds with no sign of progress that make a hang. Outside our own work a volume may stall, or
+# vLLM may time kernels on the GPU, and a wrong verdict there would cost every patch.
+_IN_A_PATCH_S, _ELSEWHERE_S = 40.0, 300.0
 # vLLM gets this long to end by itself, with its own message. Its other ranks may wait for ever.
 _LAST_WORDS_S = 10.0
 _SAMPLE_S = 1.0
@@ -145,8 +146,7 @@ class Watch:
 
     def _hang(self) -> Failure | None:
         scope = self._patch_at_work()
-        limit_s = _AFTER_LOADING_S if self.loaded_at else _WHILE_LOADING_S
-        limit_s = _IN_A_PATCH_S if scope else limit_s
+        limit_s = _IN_A_PATCH_S if scope else _ELSEWHERE_S
         if time.monotonic() < self._moved_at + limit_s:
             return None
         blamed = scope or Scope(None, self.phase, None, self.began)

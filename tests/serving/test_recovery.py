@@ -24,10 +24,7 @@ from support.configuring import resolved
 from support.launching import write_model
 from support.processes import eventually
 
-IMPATIENT = {
-    f"serving.watch.{name}": 2.5
-    for name in ("_IN_A_PATCH_S", "_AFTER_LOADING_S", "_WHILE_LOADING_S")
-}
+IMPATIENT = {"serving.watch._IN_A_PATCH_S": 2.5, "serving.watch._ELSEWHERE_S": 2.5}
 
 
 def applied(node):
