@@ -25,15 +25,16 @@ from glmpatch.serving.supervisor import exit_on_signals
 from glmpatch.tuning.case import first_gpu
 
 COLD, WARM = "start/cold", "start/warm"
-_VARIANTS = {"stock": rank.STOCK, rank.OURS: rank.PATCHED}
-_CONTEXT = 131_072
+# Ours goes first, so that what a warm start still reads or compiles counts against it.
+_VARIANTS = {rank.OURS: rank.PATCHED, "stock": rank.STOCK}
+_CONTEXT_TOGETHER = 16_384
 # A B200's defaults have these graphs, and room for every draft length. So does a Hopper with these.
 ARGUMENTS = {
     "tensor_parallel_size": 1,
     "distributed_executor_backend": "mp",
     "worker_cls": "bench.worker.BenchmarkWorker",
     "max_num_seqs": 128,
-    "max_model_len": _CONTEXT,
+    "max_model_len": 131_072,
     "compilation_config": {
         "max_prefill_cudagraph_capture_tokens": 8192,
         "max_decode_cudagraph_capture_requests": 128,
@@ -47,8 +48,9 @@ def measure(case: str, args: argparse.Namespace, caches: Path) -> recording.Row:
     if not is_blackwell():
         options["speculative_config"] = {"moe_backend": "triton"}
     if together := args.together and case == COLD:
-        small = (_CONTEXT + 1024) * token_bytes(config)
+        small = (_CONTEXT_TOGETHER + 1024) * token_bytes(config)
         options |= {"kv_cache_memory_bytes": small, "gpu_memory_utilization": 0.05}
+        options["max_model_len"] = _CONTEXT_TOGETHER
     words, plan = sweep.arguments(rank.as_flags(options)), rank.tuned_plan(config)
 
     def start(name: str) -> dict[str, Any]:
@@ -71,7 +73,7 @@ def measure(case: str, args: argparse.Namespace, caches: Path) -> recording.Row:
     for names in [list(_VARIANTS)] if together else [[name] for name in _VARIANTS]:
         with rank.model_folder(config) as model, ExitStack() as stack, ThreadPoolExecutor() as pool:
             found |= zip(names, pool.map(start, names), strict=True)
-    stock, ours = ([1e6 * sum(each["phases_s"].values())] for each in found.values())
+    ours, stock = ([1e6 * sum(each["phases_s"].values())] for each in found.values())
     return recording.comparison(case, stock, ours) | {"together": together, "start_up": found}
 
 

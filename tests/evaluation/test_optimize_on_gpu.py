@@ -38,6 +38,7 @@ ARGS = [
     f"--compilation-config={json.dumps(GRAPHS)}",
     '--kernel-config={"enable_flashinfer_autotune": false}',
     "--speculative-config.moe_backend=triton",
+    "--spec-tokens=3",  # Otherwise stock is also tried with the published 5.
 ]
 # The patch that each must cost, and what the log must say of it.
 FAULTS = {

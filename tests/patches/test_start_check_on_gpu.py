@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from glmpatch.host.gpus import is_blackwell, visible_gpus
-from support import gpu_serving
+from support import gpu_serving, mini_at_tp8
+from support.eight_ranks import RANKS, eight_ranks, needs_eight_ranks
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(gpu_serving.START_TIMEOUT_S)]
 
@@ -65,3 +66,19 @@ def test_a_fault_inside_vllms_graphs_ends_the_start(starts, fault):
     error, _, _ = starts[fault].result()
     assert "the drafts" in error
     assert f"GLMPATCH_DISABLE={CAPTURED[fault]}" in error
+
+
+@needs_eight_ranks
+def test_eight_ranks_pass_alike(tmp_path_factory):
+    model = gpu_serving.checkpoint(tmp_path_factory, "mini")
+    out = gpu_serving.output_folder(tmp_path_factory, "start_check")
+    # On one GPU a step takes seconds, and so does each graph.
+    args = [*mini_at_tp8.ARGS, "--spec-tokens=3", "--max-num-seqs=8"]
+    with eight_ranks(model, out, "eight", {"GLMPATCH": "on"}, args) as server:
+        assert not server.dropped
+        workers = [each["patches"] for each in server.receipts() if each["role"] == "worker"]
+        gpu_serving.say(f"{server.phases}: {workers[0]['start_check']['notes']}")
+    assert len(workers) == RANKS
+    for figures in (each["start_check"]["notes"] for each in workers):
+        assert set(figures) == CHECKED["default"]
+        assert all(figures[patch]["launches"] for patch in WITHDRAWN.values())
