@@ -25,7 +25,14 @@ _NOT_INTERPRETED = {
     "test_toolchain",
 }
 # These start first, so that no worker is left alone with a long file at the end.
-_LONGEST = []
+_LONGEST = """
+    kernels/test_moe ops/on_cpu/test_moe ops/on_cpu/test_attention ops/on_cpu/test_draft
+    kernels/test_compiling serving/test_recovery serving/test_vllm_accepts serving/test_supervisor
+    tuning/test_rehearsal tuning/test_tuner tuning/test_startup tuning/test_node test_packaging
+    patches/scheduler/test_short_first cloud/test_modal_apps evaluation/test_verify_command
+    evaluation/test_benchmark evaluation/test_optimize kernels/test_cute checkpoint/test_vllm_loads
+    patching/test_activation patching/test_start_up test_serve_benchmarks test_docs
+"""
 _MAX_WORKERS = 4  # Each takes about 2 GiB.
 
 os.environ.update(HF_HUB_OFFLINE="1", FLASHINFER_NO_DOWNLOAD="1", VLLM_NO_USAGE_STATS="1")
@@ -85,7 +92,7 @@ def pytest_collection_modifyitems(config, items):
         elif not _HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU, and none is visible"))
     if hasattr(config, "workerinput"):
-        places = {_TESTS / name: place for place, name in enumerate(_LONGEST)}
+        places = {_TESTS / f"{name}.py": place for place, name in enumerate(_LONGEST.split())}
         items.sort(key=lambda item: places.get(item.path, len(places)))
 
 
