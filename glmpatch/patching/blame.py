@@ -108,7 +108,7 @@ def _stack_of(thread: int) -> tuple[object, ...]:
 
 def _raised(error: BaseException, scope: Scope) -> Raised:
     """The same for each scope that the error leaves, also as the cause of another."""
-    known = vars(error).get("_glmpatch") or getattr(error.__cause__, "_glmpatch", None)
+    known = next(filter(None, (vars(each).get("_glmpatch") for each in _chain(error))), None)
     if known and (known.patch or not scope.patch):
         return known
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
@@ -124,6 +124,15 @@ def _raised(error: BaseException, scope: Scope) -> Raised:
         after_a_patch=any(map(_is_ours, modules)) or "process_weights_after_loading" in functions,
     )
     return raised
+
+
+def _chain(error: BaseException | None) -> list[BaseException]:
+    """A capture that fails raises again as it is closed, with the first error as the context."""
+    chain: list[BaseException] = []
+    while error is not None and error not in chain:
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    return chain
 
 
 def _raising_patch(modules: list[list[str]]) -> str | None:

@@ -42,6 +42,19 @@ def test_the_innermost_counts_also_as_the_cause_of_another_error(watch):
     assert (found.patches, found.cause) == (("inner",), "KeyError: 'x' (while replaying)")
 
 
+def test_an_engine_that_is_its_own_worker_keeps_the_blame_of_a_broken_capture(watch):
+    def capture():
+        try:
+            with blame.on("inner", "capturing its graphs"):
+                raise KeyError("x")
+        finally:
+            raise ValueError("the capture was invalidated")
+
+    with pytest.raises(ValueError):
+        blame.starting_the_engine(blame.warming_up(blame.capturing(capture)))()
+    assert watch.ended(1).patches == ("inner",)
+
+
 def test_an_error_that_the_patch_has_handled_is_not_held_against_it(watch):
     def handled():
         with contextlib.suppress(KeyError), blame.on("inner", "replaying"):
