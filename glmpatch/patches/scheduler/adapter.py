@@ -171,6 +171,7 @@ class SteeredScheduler(AsyncScheduler):
             prefill_tokens=prefill_tokens,
             prefill_context=scored / (prefill_tokens or 1),
             drafted_before=self._drafted,
+            is_full=output.total_num_scheduled_tokens >= self.max_num_scheduled_tokens,
         )
 
     def update_from_output(

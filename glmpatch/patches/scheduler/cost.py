@@ -31,6 +31,7 @@ class Step(NamedTuple):
     prefill_context: float  # tokens in the cache ahead of the chunk
     # A step's output leaves before it drafts, so that drafting is timed with the next step.
     drafted_before: int
+    is_full: bool = False  # it spends the whole token budget, so the next will hold a prompt too
 
     @property
     def shape(self) -> tuple[int, int]:

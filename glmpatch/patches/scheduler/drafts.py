@@ -14,6 +14,8 @@ _KEEP = 0.99
 _LOAD_MEMORY = 64  # steps
 _OPTIMISM = 0.15  # a length with no timing is tried if the fit puts it this close to the best
 _MOSTLY_MIXED = 0.9  # from this share of steps with a prompt, the others are too few to go by
+_FREE = 0.01  # of a full step's prompt tokens: drafts that displace no more cost next to nothing
+_NEARLY = 0.97
 _NOISE = 0.1  # of a step's cost: timings that are this unsure count half
 
 
@@ -91,6 +93,8 @@ class DraftPolicy:
         step = step._replace(decodes=step.decodes or requests)
         batch = step.shape[1], lengths
         self._steps += 1
+        if step.is_full and (length := self._beside_long_prompts(lengths, step)):
+            return length
         if self._steps % _CHOOSE_EVERY == 0 or self._chosen[0] != batch:
             for length in reversed(lengths):
                 if self._tried[shape := _decode_step(step, length).shape] < _FIRST_STEPS:
@@ -99,6 +103,18 @@ class DraftPolicy:
                     return length
             self._chosen = batch, self._fastest(lengths, step)
         return self._chosen[1] if self._steps % _PROBE_EVERY else self._probe(lengths, step)
+
+    def _beside_long_prompts(self, lengths: list[int], step: Step) -> int | None:
+        """Of the free lengths beyond the default, the shortest that gains what there is to gain.
+
+        A few users' drafts are too small a part of such a step to be timed.
+        """
+        longest = self._default + _FREE * step.prefill_tokens / step.decodes
+        free = [length for length in lengths if self._default < length <= longest]
+        tokens = self._acceptance.tokens()
+        if not free or tokens[self._default] > _NEARLY * tokens[free[-1]]:
+            return None
+        return next(length for length in free if tokens[length] > _NEARLY * tokens[free[-1]])
 
     def _probe(self, lengths: list[int], step: Step) -> int:
         """In turn, the chosen length's neighbours, and those whose time is hardly known.

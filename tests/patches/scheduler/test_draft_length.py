@@ -34,6 +34,7 @@ def tokens_a_second(engine, users, prompt_tokens, rate, chances):
         (16, 600, 6, [HIGH, ENDS_EARLY[:2]] * 2, 0.97),
         (32, 6000, 0.5, [ENDS_EARLY], 0.97),
         (4, 100, 30, [HIGH], 1.3),  # the host bounds these steps, so drafts are nearly free
+        (4, 30_000, 0.5, [HIGH], 1.3),  # prompts fill every step
         (12, 6000, 0.3, [HIGH], 1.05),
     ],
 )
