@@ -21,7 +21,7 @@ CHANCES = {
 LENGTHS = {f"drafts/{kind}_b{n}": (kind, n) for n in (64, 16, 4, 1) for kind in CHANCES}
 COSTS = {f"drafts/cost_b{n}": n for n in (16, 1)}
 CASES = {**LENGTHS, **COSTS}
-USUAL = 3
+DEFAULT = 3
 
 _LENGTH_VARIANTS: dict[str, dict[str, str]] = {"varied": {}, "fixed": {}}
 _COST_VARIANTS = {
@@ -41,8 +41,8 @@ def length_row(name: str, found: Mapping[str, Any]) -> recording.Row:
     """Times are for one token of each request. The baseline is the best fixed length."""
     (kind, requests), varied = LENGTHS[name], found["varied"]
     steps = dict(varied["pinned"][requests])
-    usual = found["fixed"]["pinned"][requests][USUAL]
-    steps[USUAL] = min(steps[USUAL], usual, key=statistics.median)
+    default = found["fixed"]["pinned"][requests][DEFAULT]
+    steps[DEFAULT] = min(steps[DEFAULT], default, key=statistics.median)
     fixed = {n: [us / tokens_a_step(kind, n) for us in samples] for n, samples in steps.items()}
     best = min(fixed, key=lambda length: statistics.median(fixed[length]))
     step_us, chosen = varied["steered"][name]
@@ -50,17 +50,17 @@ def length_row(name: str, found: Mapping[str, Any]) -> recording.Row:
     return recording.comparison(name, fixed[best], [ours]) | {
         "rival": f"{best} drafts",
         "fixed_us": {n: round(statistics.median(samples), 2) for n, samples in fixed.items()},
-        "usual_us": round(statistics.median(usual) / tokens_a_step(kind, USUAL), 2),
+        "usual_us": round(statistics.median(default) / tokens_a_step(kind, DEFAULT), 2),
         "steps_by_length": {length: chosen.count(length) for length in sorted(set(chosen))},
-        "start_up": {side: report["start_up"] for side, report in found.items()},
+        "start_up": {variant: report["start_up"] for variant, report in found.items()},
     }
 
 
 def cost_row(name: str, found: Mapping[str, Any]) -> recording.Row:
-    times = {side: report[name] for side, report in found.items()}
+    times = {variant: report[name] for variant, report in found.items()}
     return recording.comparison(name, times["without_draft_rows"], times["default"]) | {
         "rival": "without_draft_rows",
-        "sides_us": {side: round(statistics.median(us), 2) for side, us in times.items()},
+        "sides_us": {variant: round(statistics.median(us), 2) for variant, us in times.items()},
     }
 
 

@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 
 import glmpatch
-from bench.drafts import CHANCES, COSTS, LENGTHS, USUAL
+from bench.drafts import CHANCES, COSTS, DEFAULT, LENGTHS
 from bench.engines import Phases
 from bench.step import Case
 from bench.step_engine import Engine
@@ -20,11 +20,9 @@ _TIMED_STEPS = 128  # Whole rounds of the policy's probes.
 
 
 class Drafting(Engine):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, worker_cls="bench.worker.BenchmarkWorker", **kwargs)
-        core = self.llm.engine_core.engine_core
-        self.worker = core.model_executor.driver_worker.worker
-        self._policy = core.scheduler._drafts
+    @property
+    def _policy(self) -> Any:
+        return self.core.scheduler._drafts
 
     def steered(self, kind: str, requests: int) -> tuple[float, list[int]]:
         """The mean step, and each step's length. The policy comes from the case before."""
@@ -45,10 +43,10 @@ class Drafting(Engine):
         """Samples of the step's time, for each length that has graphs."""
         self._begin("published", requests)
         if self._policy is None:
-            return {USUAL: self._samples()}
+            return {DEFAULT: self._samples()}
         found = {}
-        for length, most in lengths.max_requests(lengths.LONGEST, USUAL, _MAX_NUM_SEQS).items():
-            if requests <= most:
+        for length, limit in lengths.max_requests(lengths.LONGEST, DEFAULT, _MAX_NUM_SEQS).items():
+            if requests <= limit:
                 with mock.patch.object(self._policy, "choose", lambda *_, length=length: length):
                     found[length] = self._samples()
         return found
@@ -88,10 +86,10 @@ def measure_lengths(model: str, variant: str, names: list[str]) -> Phases:
     varied = variant == "varied"
     engine = Drafting(
         model,
-        [Case(_MAX_NUM_SEQS, drafts=lengths.LONGEST if varied else USUAL)],
+        [Case(_MAX_NUM_SEQS, drafts=lengths.LONGEST if varied else DEFAULT)],
         together=False,
         acceptance=CHANCES["published"],
-        speculative={DRAFT_TABLE: lengths.table_of(USUAL, []) if varied else None},
+        speculative={DRAFT_TABLE: lengths.table_of(DEFAULT, []) if varied else None},
         max_num_seqs=_MAX_NUM_SEQS,
         enable_prefix_caching=True,
         prefill_graphs=[512],
@@ -105,12 +103,12 @@ def measure_lengths(model: str, variant: str, names: list[str]) -> Phases:
         "steered": {name: engine.steered(*LENGTHS[name]) for name in names if varied},
         # Last, or the policy would have learned from these steps.
         "pinned": {n: engine.pinned(n) for n in sorted({LENGTHS[name][1] for name in names})},
-        "start_up": engine.worker.start_up_costs() | {"kv_tokens": engine.kv_tokens},
+        "start_up": engine.worker.start_up_costs() | {"kv_tokens": engine.worker.kv_tokens()},
     }
 
 
 def measure_costs(model: str, variant: str, names: list[str]) -> Phases:
-    cases = [Case(COSTS[name], drafts=USUAL) for name in names]
+    cases = [Case(COSTS[name], drafts=DEFAULT) for name in names]
     speculative = {"draft_lm_head_quantization": "fp8"} if variant == "fp8_head" else {}
     engine = Drafting(model, cases, together=True, speculative=speculative, cache_bytes=2**30)
     engine.fill(cases[0])

@@ -11,6 +11,7 @@ import json
 import os
 import re
 import statistics
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,6 +24,8 @@ from vllm.renderers import renderer_from_config
 from vllm.renderers.online_renderer import OnlineRenderer
 
 from bench import recording
+from glmpatch.errors import GlmpatchError
+from glmpatch.host.exits import exit_code_of
 from glmpatch.patches.token_cache import TOKEN_CACHE
 from glmpatch.patching import activation
 
@@ -30,8 +33,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT = 262_144
 _HISTORY_TOKENS = 100_000
 _QUESTION_CHARS, _ANSWER_CHARS = 3600, 400
-_ROUNDS = 20  # even, since the sides take turns to go first
-_SIDES = {"stock": (), "glmpatch": (TOKEN_CACHE,)}
+_ROUNDS = 20  # even, since the variants take turns to go first
+_VARIANTS = {"stock": (), "glmpatch": (TOKEN_CACHE,)}
 _CASES = {
     "frontend/turn_100k": "the next turn of a 100K-token conversation",
     "frontend/first_100k": "such a conversation, never seen before",
@@ -96,37 +99,38 @@ def _bodies(case: str, tokenizer: Any) -> Iterator[str]:
 
 
 async def _measure(case: str, servers: dict[str, Any]) -> recording.Row:
-    wall: dict[str, list[float]] = {side: [] for side in _SIDES}
-    cpu: dict[str, list[float]] = {side: [] for side in _SIDES}
+    wall: dict[str, list[float]] = {variant: [] for variant in _VARIANTS}
+    cpu: dict[str, list[float]] = {variant: [] for variant in _VARIANTS}
     bodies = _bodies(case, servers["stock"].renderer.tokenizer)
     for number, body in enumerate(itertools.islice(bodies, 2 + _ROUNDS)):
         ids = {}
-        for side in sorted(_SIDES, reverse=number % 2 == 1):
-            activation.activate(_SIDES[side])
-            await token_ids(servers[side], '{"messages": [{"role": "user", "content": "Hi"}]}')
+        for variant in sorted(_VARIANTS, reverse=number % 2 == 1):
+            activation.activate(_VARIANTS[variant])
+            await token_ids(servers[variant], '{"messages": [{"role": "user", "content": "Hi"}]}')
             started = time.perf_counter(), time.process_time()
-            ids[side] = await token_ids(servers[side], body)
+            ids[variant] = await token_ids(servers[variant], body)
             if number >= 2:  # The first two warm up.
-                wall[side].append((time.perf_counter() - started[0]) * 1e6)
-                cpu[side].append((time.process_time() - started[1]) * 1e6)
+                wall[variant].append((time.perf_counter() - started[0]) * 1e6)
+                cpu[variant].append((time.process_time() - started[1]) * 1e6)
         if ids["stock"] != ids["glmpatch"]:
-            raise SystemExit(f"{case}: the token ids differ from stock's")
+            raise GlmpatchError(f"In {case}, the token ids differ from stock's.")
     row = recording.comparison(case, wall["stock"], wall["glmpatch"])
-    row |= {f"{side}_cpu_us": round(statistics.median(cpu[side]), 2) for side in _SIDES}
+    row |= {f"{variant}_cpu_us": round(statistics.median(cpu[variant]), 2) for variant in _VARIANTS}
     return row | {"what": _CASES[case], "last_tokens": len(ids["stock"])}
 
 
-def main() -> None:
+def main() -> int:
     parser = recording.parser(__doc__)
     parser.add_argument("--model", default=MODEL, help="gives the tokenizer and chat template")
     args = parser.parse_args()
-    servers = {side: front_end(args.model) for side in _SIDES}
+    servers = {variant: front_end(args.model) for variant in _VARIANTS}
     name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     machine = {"cpu": name and name[1], "cores": len(os.sched_getaffinity(0))}
     for case in recording.matching(_CASES, args.cases):
         row = asyncio.run(_measure(case, servers)) | machine | {"model": Path(args.model).name}
         recording.record(args.out, "frontend", "cpu", row)
+    return 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(exit_code_of(main))

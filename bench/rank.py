@@ -29,6 +29,7 @@ STOCK = {envs.PATCHING: "off"}
 PATCHED = {envs.PATCHING: "on"}
 CONFIG = configs.model_config("rank")
 LAYERS = CONFIG["num_hidden_layers"]
+WORKER = "bench.worker.BenchmarkWorker"
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:

@@ -1,6 +1,7 @@
 """Choosing cases, and keeping their results: one JSON list of rows for each benchmark and GPU."""
 
 import argparse
+import functools
 import json
 import re
 import statistics
@@ -27,8 +28,18 @@ _SHOWN = {
 def parser(description: str | None) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(description=description)
     result.add_argument("--cases", nargs="+", default=["*"], metavar="GLOB")
-    result.add_argument("--out", type=Path, default=ROOT / "bench" / "results", metavar="DIR")
+    add_out(result)
     return result
+
+
+def add_out(parser: argparse.ArgumentParser) -> None:
+    """A folder that takes no files is refused now, and not once there are results to lose."""
+    default = str(ROOT / "bench" / "results")  # argparse converts a default only if it is text
+    parser.add_argument("--out", type=_writable, default=default, metavar="DIR")
+
+
+def _writable(folder: str) -> Path:
+    return make_writable(Path(folder))
 
 
 def matching(names: Iterable[str], globs: Sequence[str]) -> list[str]:
@@ -40,12 +51,12 @@ def matching(names: Iterable[str], globs: Sequence[str]) -> list[str]:
 
 
 def comparison(case: str, stock_us: Sequence[float], ours_us: Sequence[float]) -> Row:
-    """Medians, and each side's spread as (largest - smallest) / median."""
+    """Medians, and each variant's spread as (largest - smallest) / median."""
     row: Row = {"case": case}
-    for side, samples in (("stock", stock_us), ("glmpatch", ours_us)):
+    for variant, samples in (("stock", stock_us), ("glmpatch", ours_us)):
         middle = statistics.median(samples)
-        row[f"{side}_us"] = round(middle, 2)
-        row[f"{side}_spread"] = round((max(samples) - min(samples)) / middle, 4)
+        row[f"{variant}_us"] = round(middle, 2)
+        row[f"{variant}_spread"] = round((max(samples) - min(samples)) / middle, 4)
     return row
 
 
@@ -64,9 +75,10 @@ def record(folder: Path, benchmark: str, gpu: str, row: Row) -> None:
 
 def results_file(folder: Path, benchmark: str, gpu: str) -> Path:
     slug = re.sub(r"[^a-z0-9]+", "-", gpu.lower().removeprefix("nvidia ")).strip("-")
-    return make_writable(folder) / f"{benchmark}-{slug}.json"
+    return folder / f"{benchmark}-{slug}.json"
 
 
+@functools.cache  # Once a row is recorded, git finds the tree dirty.
 def stamp() -> Row:
     """What every row carries. GLMPATCH_COMMIT serves a copy that has no git history."""
     return {"format": FORMAT, "commit": Env.read().commit or commit_of(ROOT)}

@@ -3,15 +3,12 @@
 import random
 import statistics
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 
 from bench import rank, servers
 from bench.servers import SHARED_TOKENS, prompt
-from glmpatch.evaluation import texts
 from glmpatch.evaluation.benchmark.load import Metrics, counted
 from glmpatch.evaluation.benchmark.streams import Request, send
-from glmpatch.evaluation.benchmark.workloads import Workload
 from glmpatch.evaluation.client import Client
 from glmpatch.host.exits import exit_code_of
 
@@ -27,7 +24,6 @@ class Case:
     tokens_out: int
     requests: int
     agent: bool = False
-    shared_tokens: int = field(default=SHARED_TOKENS, repr=False)  # cached, before every agent's
 
     def load(self, repeat: int) -> list[Request]:
         """The same for every variant, and different in every repeat."""
@@ -51,30 +47,22 @@ class Case:
 
     def measure(self, client: Client, repeat: int) -> Metrics:
         self._cache_shared(client)
-        return _mean_latency(client, self.load(repeat), self.users)
+        before = client.counters()
+        answers = send(client, self.load(repeat), self.users)
+        counters = client.counters() - before
+        return {
+            "us": 1e6 * statistics.mean(each.latency_s for each in answers),
+            "tokens_a_step": counted(counters).get("acceptance_length", 1),
+            "cached_tokens": counters["vllm:prefix_cache_hits_total"] / len(answers),
+            "preemptions": counters["vllm:num_preemptions_total"],
+        }
 
     def _shared(self) -> list[int]:
-        return prompt("shared", self.shared_tokens) if self.agent else []
+        return prompt("shared", SHARED_TOKENS) if self.agent else []
 
     def _cache_shared(self, client: Client) -> None:
         if shared := self._shared():
             send(client, [Request(shared, 1)])
-
-
-@dataclass(frozen=True)
-class Chats:
-    """Agents that send chats with tools, as in `glmpatch bench`. Their first turns are cached."""
-
-    workload: Workload
-
-    def warm_up(self, client: Client) -> None:
-        Chats(self.workload.shortened()).measure(client, -1)
-
-    def measure(self, client: Client, repeat: int) -> Metrics:
-        width = texts.characters_per_token(client, texts.sentence)
-        load = self.workload.requests(random.Random(f"{self} {repeat}").getrandbits(48), width)
-        send(client, [replace(each, output_tokens=1) for each in load if each.after is None], 1)
-        return _mean_latency(client, load, self.workload.concurrency)
 
 
 @dataclass(frozen=True)
@@ -118,18 +106,6 @@ GRAPHS = {
     "decode_graphs": 64,
 }
 FORCED_MQA = {"attention-config": '{"sparse_mla_force_mqa": true}'}
-
-
-def _mean_latency(client: Client, load: Sequence[Request], users: int) -> Metrics:
-    before = client.counters()
-    answers = send(client, load, users)
-    counters = client.counters() - before
-    return {
-        "us": 1e6 * statistics.mean(each.latency_s for each in answers),
-        "tokens_a_step": counted(counters).get("acceptance_length", 1),
-        "cached_tokens": counters["vllm:prefix_cache_hits_total"] / len(answers),
-        "preemptions": counters["vllm:num_preemptions_total"],
-    }
 
 
 def main() -> int:

@@ -1,6 +1,7 @@
 """Serves `rank` through the launcher, and compares glmpatch with its baselines case by case."""
 
 import argparse
+import json
 import math
 import random
 import statistics
@@ -38,7 +39,7 @@ SHARED_TOKENS = 32_768
 _OURS = rank.PATCHED | {"draft_length": "off"}
 _SERVED: dict[str, Any] = {
     "distributed_executor_backend": "mp",  # As at TP=8, the worker has its own process.
-    "worker_cls": "bench.worker.BenchmarkWorker",
+    "worker_cls": rank.WORKER,
     "drafts": DRAFTS,
     "acceptance": ACCEPTANCE["published"],
     # Enough for every case, and little enough that two servers may fit on a GPU.
@@ -82,7 +83,8 @@ def prompt(seed: str, length: int) -> list[int]:
 
 
 def call_worker(client: Client, method: str) -> Any:
-    return client.json("/collective_rpc", {"method": method})["results"][0]
+    result = client.json("/collective_rpc", {"method": method})["results"][0]
+    return json.loads(result) if isinstance(result, str) else result  # A number comes as text.
 
 
 def patches_of(server: Server) -> list[str]:
@@ -137,7 +139,6 @@ def run(
     gpu, log = first_gpu(), make_writable(args.logs) / benchmark
     config = configs.model_config("rank", layers=args.layers)
     common, variants = server_flags(config, **options), {OURS: _OURS, **baselines}
-    make_writable(args.out)
     exit_on_signals()
     rank.tuned_plan(config)
 

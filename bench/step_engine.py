@@ -30,6 +30,7 @@ def arguments(model: str, cases: Sequence[Case], together: bool, **options: Any)
         "max_model_len": context,
         "max_num_seqs": 32,
         "enable_prefix_caching": False,
+        "worker_cls": rank.WORKER,
         "drafts": cases[0].drafts,
         "decode_graphs": sorted({case.requests for case in cases}),
         "prefill_graphs": [case.context for case in cases if case.prefill] or [16],
@@ -41,15 +42,12 @@ def arguments(model: str, cases: Sequence[Case], together: bool, **options: Any)
 class Engine:
     def __init__(self, model: str, cases: Sequence[Case], together: bool, **options: Any) -> None:
         self.llm = LLM(model, **arguments(model, cases, together, **options)).llm_engine
+        self.core = self.llm.engine_core.engine_core
+        self.worker = self.core.model_executor.driver_worker.worker
         self.shared: list[int] = []  # what every prompt begins with
         self._random = random.Random(0)
         self._running: list[str] = []
         self._context = 0
-
-    @property
-    def kv_tokens(self) -> int:
-        cache = self.llm.vllm_config.cache_config
-        return cache.num_gpu_blocks * cache.block_size
 
     def fill(self, case: Case) -> None:
         """Bring the case's requests to where they decode."""
@@ -114,7 +112,7 @@ def measure(model: str, names: Sequence[str], together: bool) -> Phases:
         assert not patches, f"stock has the patches {list(patches)}"
     yield {
         "samples_us": samples,
-        "kv_tokens": engine.kv_tokens,
+        "kv_tokens": engine.worker.kv_tokens(),
         "patches": launched,
         "bytes_per_us": ceilings.bytes_per_us(),
     }

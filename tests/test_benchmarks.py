@@ -57,6 +57,15 @@ def test_a_mistyped_case_lists_the_real_ones(module):
     assert "No case here matches moe/t7. There are: " in run(module, "--cases", "moe/t7")
 
 
+@pytest.mark.parametrize("words", ["step", "layers", "drafts", "serve", "scheduler random"])
+def test_a_folder_that_takes_no_results_is_refused_before_any_is_measured(words, tmp_path):
+    (file := tmp_path / "file").touch()
+    command = [sys.executable, "-m", *f"bench.{words}".split(), "--out", file]
+    ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert ended.returncode == 1
+    assert ended.stderr.startswith(f"glmpatch: Cannot write to the folder {file}")
+
+
 def test_a_new_result_replaces_only_its_own_case(tmp_path):
     rows = [recording.comparison(case, [4, 5, 9], [2]) for case in "ab"]
     recording.save(tmp_path, "layers", "NVIDIA H100 80GB HBM3", rows)

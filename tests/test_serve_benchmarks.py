@@ -11,7 +11,6 @@ from bench.scheduler import agents, agents_served
 from bench.scheduler.calls import Call, Outcome
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation.benchmark import sweep
-from glmpatch.evaluation.benchmark.workloads import Workload
 from glmpatch.evaluation.client import Client
 from glmpatch.serving.arguments import ServeArgs
 from glmpatch.serving.config import resolve
@@ -85,18 +84,6 @@ def test_variants_start_through_the_launcher_and_serve_a_load(tmp_path, monkeypa
         servers.patches_of(a)
 
 
-def test_chats_with_tools_are_cached_first_and_the_same_for_every_variant():
-    workload = Workload("agent", 2, 2, 50, 4, shared_tokens=100, turns=3, tool_tokens=30)
-    sent = []
-    for repeat in (0, 0, 1):
-        with serving() as server:
-            assert serve.Chats(workload).measure(Client(server.url), repeat)["us"] > 0
-        chats = [body for _, body in server.requests if "tools" in body]
-        assert [chat["max_tokens"] for chat in chats] == [1] * 2 + [4] * 6
-        sent.append(sorted(str(chat["messages"]) for chat in chats))
-    assert sent[0] == sent[1] != sent[2]
-
-
 def compare(gpu_gib, times_us, ops=("moe",), together=False):
     """Servers of 66 GiB each, with known times. Returns the rows, and the runs in their order."""
     up, order = [], []
@@ -153,6 +140,12 @@ def test_the_faster_stock_is_the_baseline_and_no_server_sees_a_load_twice(forced
     assert last["start_up"]["forced"] == {"capture_s": 6}
     assert last["interval"] == "alternated"
     assert order[4:] == ["glmpatch2", "forced2", "forced3", "glmpatch3"]
+
+
+@pytest.mark.parametrize(("sent", "value"), [("57344", 57_344), ([1, 2], [1, 2]), (None, None)])
+def test_a_workers_number_stays_a_number_though_vllm_sends_text(sent, value):
+    client = SimpleNamespace(json=lambda path, body: {"results": [sent]})
+    assert servers.call_worker(client, "kv_tokens") == value
 
 
 def test_stock_is_not_compared_with_itself():

@@ -10,8 +10,8 @@ from bench.scheduler.random_loads import Load, random_load
 from bench.scheduler.simulation import BLOCK, Engine, only_patches
 
 # Fixed before any run.
-MOST_PREFILL = 1.03
-MOST_LATENCY = 1.03
+MAX_PREFILL = 1.03
+MAX_LATENCY = 1.03
 WAIT_FACTOR = 2
 WAIT_CONSTANT_S = 2.0  # about the two steps of 8,192 tokens that are in flight
 
@@ -29,14 +29,14 @@ class Comparison(NamedTuple):
     @property
     def holds(self) -> bool:
         return (
-            self.prefill <= MOST_PREFILL
-            and self.latency <= MOST_LATENCY
+            self.prefill <= MAX_PREFILL
+            and self.latency <= MAX_LATENCY
             and self.excess_wait_s <= WAIT_CONSTANT_S
         )
 
 
 def compare(seeds: Sequence[int], patches: Sequence[str] = ("short_first",)) -> list[Comparison]:
-    """Both sides get every request at the same time: a turn follows stock's answer to the last."""
+    """Both get every request at the same time: a turn follows stock's answer to the last."""
     loads = [random_load(seed) for seed in seeds]
     with only_patches(()):
         stock = [serve(load, load.calls) for load in loads]
@@ -55,12 +55,14 @@ def compare(seeds: Sequence[int], patches: Sequence[str] = ("short_first",)) -> 
 def serve(load: Load, calls: Sequence[Call]) -> tuple[list[Outcome], int]:
     """Also counts the preemptions."""
     blocks = load.cache_tokens // BLOCK + 2
-    engine = Engine(load.setting, blocks, jitter=0, max_num_seqs=load.seats, policy=load.policy)
+    engine = Engine(
+        load.setting, blocks, jitter=0, max_num_seqs=load.max_num_seqs, policy=load.policy
+    )
     return engine.serve(calls), engine.preemptions
 
 
 def ratios(ours: Sequence[Outcome], stock: Sequence[Outcome]) -> tuple[float, float, float, float]:
-    """The figures of a `Comparison`."""
+    """The metrics of a `Comparison`."""
     pairs = list(zip(ours, stock, strict=True))
     # It is no waste to answer a client who gave up on stock.
     counted = [(a, b) for a, b in pairs if a.first_token is None or b.first_token is not None]

@@ -46,9 +46,9 @@ MEASURED = [
 
 
 def name(setting: Setting) -> str:
-    side = "-".join(setting.patches) or "stock"
+    variant = "-".join(setting.patches) or "stock"
     threshold = f"{setting.threshold}{'-adaptive' * setting.adaptive}"
-    return f"{side}-chunk{setting.chunk}-threshold{threshold}-window{setting.window}"
+    return f"{variant}-chunk{setting.chunk}-threshold{threshold}-window{setting.window}"
 
 
 def matching(globs: Sequence[str]) -> list[Setting]:
@@ -109,8 +109,3 @@ def score(calls: Sequence[Call], outcomes: Sequence[Outcome], pace: float = 1) -
         "prefill_tokens": sum(outcome.prefill_tokens for outcome in outcomes),
         "seconds": max(outcome.end for outcome in outcomes),
     }
-
-
-def rank(scores: dict[str, float]) -> tuple[float, float]:
-    """Higher is better: requests within the limits, then mean latency."""
-    return scores["within_limits"], -scores["latency_mean_ms"]

@@ -1,48 +1,55 @@
 """The agent load against real servers on one GPU."""
 
+import argparse
+import json
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
-from bench import rank, servers
-from bench.recording import Row
+from bench import rank, recording, servers
 from bench.scheduler import agents, workloads
 from bench.scheduler.calls import Call, Outcome, fresh_tokens
 from glmpatch.checkpoint import configs
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation.benchmark.streams import send
 from glmpatch.evaluation.client import Client
+from glmpatch.host.files import make_writable, write_json
 from glmpatch.patches.scheduler import SCHEDULER_PATCHES
+from glmpatch.serving.supervisor import exit_on_signals
+from glmpatch.tuning.case import first_gpu
 
 
-def measure_agents(
-    settings: Sequence[workloads.Setting], layers: int, args: Sequence[str], logs: Path
-) -> Iterator[Row]:
+def measure_agents(args: argparse.Namespace) -> int:
     """The servers start together, and serve one at a time.
 
     A model with a share of `rank`'s layers is that much faster, and so are the load and its limits.
     """
-    config, pace = configs.model_config("rank", layers=layers), layers / rank.LAYERS
+    settings = agents.MEASURED if args.only == ["*"] else agents.matching(args.only)
+    gpu, log, rows = first_gpu().name, make_writable(args.logs) / "agents", []
+    config, pace = configs.model_config("rank", layers=args.layers), args.layers / rank.LAYERS
     variants = {agents.name(each): point_of(each, config) for each in settings}
     calls, rng = agents.load(), random.Random("warm-up")
     # Whatever is compiled at first use is compiled here: a long context, and streams.
     warm_up = [Call(fresh_tokens(rng, 70_000), 8)]
     warm_up += [Call(fresh_tokens(rng, 99 * n), 64, n / 9) for n in range(1, 13)]
+    exit_on_signals()
     rank.tuned_plan(config)
     with (
         rank.model_folder(config) as model,
-        servers.started(model, variants, args, logs / "agents") as running,
+        servers.started(model, variants, args.server_args, log) as running,
     ):
         for setting, server in zip(settings, running, strict=True):
             send(server.client, warm_up)
             patches = servers.patches_of(server)
             if any((p.name in patches) != (p.name in setting.patches) for p in SCHEDULER_PATCHES):
-                raise GlmpatchError(f"{server.label} runs {', '.join(patches)}. See {logs}.")
+                raise GlmpatchError(f"{server.label} runs {', '.join(patches)}. See {args.logs}.")
             servers.say(f"Serving the agents with {server.label}")
             scores = agents.score(calls, send_calls(server.client, calls, pace), pace)
-            facts = {"setting": server.label, "layers": layers, "patches": patches}
-            yield {"case": "scheduler/agents", **facts, **scores}
+            facts = {"setting": server.label, "layers": args.layers, "patches": patches, "gpu": gpu}
+            rows.append({"case": "scheduler/agents", **facts, **scores, **recording.stamp()})
+            print(json.dumps(rows[-1]))
+            write_json(recording.results_file(args.out, "scheduler-agents", gpu), rows)
+    return 0
 
 
 def point_of(setting: workloads.Setting, config: configs.Config) -> dict[str, str]:

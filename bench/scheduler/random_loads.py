@@ -15,7 +15,7 @@ _CHUNKS = {4096: (256, 512), 12_000: (512, 960, 2048), 48_000: (2048, 8192, 8192
 @dataclass(frozen=True)
 class Load:
     setting: Setting
-    seats: int
+    max_num_seqs: int
     policy: str
     cache_tokens: int
     calls: list[Call]
@@ -122,9 +122,9 @@ class _Traffic:
         self.tokens += answer
         self.calls.append(Call(prompt, answer, delay, after))
 
-    def _fresh(self, least: float, most: float) -> list[int]:
+    def _fresh(self, low: float, high: float) -> list[int]:
         """Between these shares of the longest prompt."""
-        tokens = fresh_tokens(self._rng, self._rng.uniform(least, most) * self._longest)
+        tokens = fresh_tokens(self._rng, self._rng.uniform(low, high) * self._longest)
         self.tokens += len(tokens)
         return tokens
 
