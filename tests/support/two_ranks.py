@@ -18,7 +18,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from vllm.distributed import parallel_state
+from vllm.config import get_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.models.common.ops import fused_allreduce_rms_norm as vllm_all_reduce
 from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
@@ -108,8 +108,8 @@ class Rank:
 
     def alone(self):
         ops = [name for name, op in OPS.items() if op.exchanges]
-        # The pipeline's group is a real one of one rank.
-        with mock.patch.object(parallel_state, "_TP", parallel_state.get_pp_group()):
+        parallel = get_current_vllm_config().parallel_config
+        with mock.patch.object(parallel, "tensor_parallel_size", 1):
             for op in ops:
                 self.install(op, self.layers.decoder[0])
         return {op: receipts.activity(op)["declined"] for op in ops}

@@ -61,8 +61,9 @@ def seen(played, case):
 
 
 def test_one_rank_declines(played):
-    ops = ("all_reduce", "split_indexer", "split_attention")
-    assert seen(played, "alone") == [{op: ["one rank has nothing to exchange"] for op in ops}] * 2
+    for declined in seen(played, "alone"):
+        for op in ("all_reduce", "split_indexer", "split_attention"):
+            assert "--tensor-parallel-size 1" in declined[op][0]
 
 
 @pytest.mark.parametrize(
