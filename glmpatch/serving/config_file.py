@@ -70,7 +70,7 @@ def _flag(key: str, node: Node, refuse_unknown: bool) -> Flag:
         return named if _BOOLEANS[word] else _off(named)
     if count == "1" and word in ("true", "no", "off"):
         raise GlmpatchError(f"{key} takes a value. Write false to leave it out, or quote {word}.")
-    if kind == ["number"] and _NUMBER.fullmatch(node.value):  # vLLM's int() cannot read 1e5.
+    if kind[:1] == ["number"] and _NUMBER.fullmatch(node.value):  # vLLM's int() cannot read 1e5.
         return named._replace(values=(_whole(node.value),))
     return named._replace(values=(node.value,))
 

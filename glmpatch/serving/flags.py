@@ -24,6 +24,16 @@ _TRANSLATED = (
     "--settings: 1",
 )
 _COUNTS = {"0": "no value", "1": "one value", "+": "one value or more", "?": "one value at most"}
+# The kinds of number that vLLM's parser tells apart.
+_INT = r"[-+]?\d+(_\d+)*"
+_WITH_UNIT = r"\d+(\.\d+)?[kmgt]|\d+[KMGT]"
+_NUMBERS = {
+    "int": (_INT, "a whole number"),
+    "size": (f"{_INT}|{_WITH_UNIT}", "a whole number, such as 8192 or 8K"),
+    "size/auto": (f"{_INT}|{_WITH_UNIT}|(?i:auto)", "a whole number, such as 8192 or 8K, or auto"),
+    "float": (r"[-+]?([\d_.]+([eE][-+]?\d+)?|inf)", "a number with no unit"),
+}
+_TEXT_OR_UNIT = re.compile(rf'("(?:\\.|[^"\\])*")|\b(?:{_WITH_UNIT})\b')
 _FLAG = re.compile(r"(--?[A-Za-z][\w-]*)(\.[^=\s]*)?(?:=(.*))?", re.DOTALL)
 _DOTTED = re.compile(r"-.*\.", re.DOTALL).match
 
@@ -130,15 +140,19 @@ def json_value(given: Flag) -> Any:
         value = value.split(",")
     else:
         try:
-            value = json.loads(value)
+            value = _loads(value)
         except ValueError:
-            number = parse_number(value)  # Such as 80g. Any other bare word is text.
-            value = int(number) if number and value[-1].isalpha() else value
+            pass  # A bare word is text.
         except RecursionError:
             raise GlmpatchError(f"{given.name} is nested too deeply to be read") from None
     for key in reversed(given.name.rstrip("+").split(".")[1:]):
         value = {key: value}
     return value
+
+
+def _loads(text: str) -> Any:
+    """vLLM's JSON has numbers with units, such as 80g."""
+    return json.loads(_TEXT_OR_UNIT.sub(lambda m: m[1] or f"{parse_number(m[0]) or 0:.0f}", text))
 
 
 def merged(old: Any, new: Any) -> Any:
@@ -175,11 +189,11 @@ def _fits_a_command(value: str) -> bool:
 def _lacks(kind: Sequence[str], value: str) -> str | None:
     """What a value of this kind has to be, if `value` is not that."""
     match kind:
-        case ["number"] if value.strip().lower() != "auto" and parse_number(value) is None:
-            return "a number"
+        case ["number", form] if not re.fullmatch(_NUMBERS[form][0], value.strip()):
+            return "a number" if parse_number(value) is None else _NUMBERS[form][1]
         case ["json"]:
             try:
-                json.loads(value)
+                _loads(value)
             except (ValueError, RecursionError):
                 return "JSON"
         case ["of", *choices] if value not in choices:

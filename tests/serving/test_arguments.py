@@ -49,6 +49,17 @@ def test_values_pass_through_untouched(build):
     assert build(*words).argv()[-len(words) :] == words
 
 
+def test_json_may_have_numbers_with_units_as_in_vllm(build):
+    text = '{"engine_id": "a \\" 8k", "kv_connector_extra_config": {"a": 80g, "b": [1.5k, 2K]}}'
+    config = build("--kv-transfer-config", text)
+    assert value(config, "--kv-transfer-config") == text
+    extra = {"a": 80 * 10**9, "b": [1500, 2048]}
+    assert config.args.kv_transfer_config == {
+        "engine_id": 'a " 8k',
+        "kv_connector_extra_config": extra,
+    }
+
+
 def test_arguments_win_over_the_environment(build, tmp_path):
     other = write_model(tmp_path / "other")
     command = build("--port", "9", "--model", str(other), "--host", "::1", PORT="x")
@@ -180,6 +191,11 @@ def test_headless_needs_no_port(build):
         (["--served-model-name"], {}, "takes one value or more"),
         (["-cc.mode"], {}, "--compilation-config.mode takes one value"),
         (["--max-model-len", "1,000,000"], {}, "takes a number, not '1,000,000'"),
+        (["--max-model-len", "1.5K"], {}, "such as 8192 or 8K, or auto, not '1.5K'"),
+        (["--max-num-batched-tokens", "auto"], {}, "takes a number, not 'auto'"),
+        (["--max-num-seqs", "1k"], {}, "takes a whole number, not '1k'"),
+        (["--seed", "1.5"], {}, "takes a whole number, not '1.5'"),
+        (["--kv-offloading-size", "200G"], {}, "takes a number with no unit, not '200G'"),
         (["--gpu-memory-utilization", "92"], {}, "takes a share, such as 0.92, not '92'"),
         (["--compilation-config", "{mode: 0}"], {}, "--compilation-config takes JSON"),
         (["--scheduling-policy", "fifo"], {}, "takes one of fcfs, priority, not 'fifo'"),

@@ -70,7 +70,8 @@ def takes(action):
         if converted("{}"):
             return f"{count} json"
         if converted("1") in ([1], [1.0]):
-            return f"{count} number"
+            samples = {"auto": "size/auto", "1k": "size", "0.5": "float", "1": "int"}
+            return f"{count} number {next(samples[text] for text in samples if converted(text))}"
     return str(count)
 
 
