@@ -24,7 +24,6 @@ class Scope(NamedTuple):
 
     patch: str | None
     doing: str
-    limit_s: float | None
     since: float  # time.monotonic(), which all processes share
 
 
@@ -44,16 +43,15 @@ os.register_at_fork(after_in_child=_open.clear)  # The engine may fork its worke
 
 
 @contextlib.contextmanager
-def on(patch: str | None, doing: str, limit_s: float | None = None) -> Iterator[None]:
+def on(patch: str | None, doing: str) -> Iterator[None]:
     """The patch is at fault if the process raises out of this, dies in it, or hangs in it.
 
     `doing` reads as in "while capturing its graphs". Of nested ones, the innermost counts.
-    `limit_s` holds even while there is progress, so it must allow for cold compiles.
     """
     if not os.environ.get(envs.RECEIPTS):
         yield
         return
-    _open.append(scope := Scope(patch, doing, limit_s, time.monotonic()))
+    _open.append(scope := Scope(patch, doing, time.monotonic()))
     left = threading.Event()
     if len(_open) == 1:
         threading.Thread(target=_sample, args=(threading.get_ident(), left), daemon=True).start()

@@ -12,14 +12,13 @@ from glmpatch.serving.at_work import at_work
 from glmpatch.serving.budget import Budget
 from glmpatch.serving.config import ServeConfig
 from glmpatch.serving.flags import words_of
-from glmpatch.serving.ready import ready_line
+from glmpatch.serving.ready import is_up, ready_line
 from glmpatch.serving.registry import Registration
-from glmpatch.serving.supervisor import is_healthy
 from glmpatch.serving.watch import Failure, Watch
 
 
 class Attempt:
-    """The supervisor's judge. With a `budget`, it leaves time for another try."""
+    """With a `budget`, it leaves time for another try."""
 
     def __init__(
         self,
@@ -30,11 +29,12 @@ class Attempt:
     ) -> None:
         self._config, self._own, self._budget, self._on_ready = config, own, budget, on_ready
         self._secrets = secrets.known_secrets(words_of(config.args.flags), config.env.variables)
-        self.watch = Watch(own.enter)
+        self.watch = Watch(own.enter, len(config.ranks))
         own.listener = self.watch.take
 
     def check(self, pid: int) -> Failure | bool:
-        if not self._is_up():
+        """Whether the server is ready, or why it never will be."""
+        if not is_up(self._own.node):
             return self._cleaned(failure) if (failure := self._while_starting(pid)) else False
         if failure := self._judge_receipts():
             return self._cleaned(failure)
@@ -49,12 +49,6 @@ class Attempt:
 
     def ended(self, exit_code: int) -> Failure:
         return self._cleaned(self.watch.ended(exit_code))
-
-    def _is_up(self) -> bool:
-        node = self._own.node
-        if node.host and node.port:
-            return is_healthy(node.host, node.port, tls=node.tls)
-        return node.has_all_receipts()  # A headless node shows no other sign.
 
     def _while_starting(self, pid: int) -> Failure | None:
         config, watch = self._config, self.watch

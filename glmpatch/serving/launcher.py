@@ -15,7 +15,7 @@ from glmpatch.serving.arguments import ServeArgs
 from glmpatch.serving.config import HOOKS, ServeConfig, resolve
 from glmpatch.serving.environment import offline_environment, use_own_venv
 from glmpatch.serving.obstacles import obstacle_lines
-from glmpatch.serving.start import fall_back, start, vllm_program
+from glmpatch.serving.start import start, vllm_program
 
 _HELP = """\
 usage: glmpatch serve [MODEL] [ARGUMENT ...]
@@ -63,7 +63,7 @@ def launch(words: Sequence[str], env: Env | None = None) -> int:
     for line in (*config.notes, *obstacle_lines(config.obstacles)):
         say(line)
     if not is_dry_run:
-        return start(config, known_vllm=args.is_checked, fallback=fallback)
+        return start(config, fallback)
     if config.model.folder is None:
         say(f"{config.model.name} is not downloaded yet")
     print(json.dumps(config.argv()))
@@ -100,7 +100,9 @@ def _for_this_vllm(config: ServeConfig) -> tuple[ServeConfig, str | None]:
     except IncompatibleVllmError as error:
         if not config.may_fall_back:
             raise
-        config, cause = config.stock(), fall_back(error)
+        config, cause = config.stock(), str(error)
+        say(f"the patches cannot be applied: {cause}")
+        say("FALLING BACK TO STOCK vLLM")
     if not config.args.is_checked:
         say("unknown vLLM, so no doctor and no receipts")
     return config, cause

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from glmpatch.errors import GlmpatchError
 from glmpatch.host import gpus
 from glmpatch.host.exits import say
-from glmpatch.serving.registry import running_nodes
 
 _RELEASE_S, _POLL_S = 60.0, 0.5
 _NOISE_BYTES = 256 << 20
@@ -24,7 +23,6 @@ def claimed(address: tuple[str, int] | None) -> Iterator[None]:
     """
     with socket.socket(socket.AF_UNIX) as claim:
         if address:
-            check_port(*address)
             try:
                 claim.bind(f"\0glmpatch-port-{address[1]}")
             except OSError as error:
@@ -32,14 +30,8 @@ def claimed(address: tuple[str, int] | None) -> Iterator[None]:
                     raise
                 message = f"PORT {address[1]} is in use by the launcher of another start"
                 raise GlmpatchError(message) from None
+            _check_bind(*address)
         yield
-
-
-def check_port(host: str, port: int) -> None:
-    for node in running_nodes():
-        if node.port == port:
-            raise GlmpatchError(f"PORT {port} is in use by the launcher with pid {node.pid}")
-    _check_bind(host, port)
 
 
 def wait_until_free(address: tuple[str, int] | None, before: Sequence[gpus.Gpu]) -> None:

@@ -1,12 +1,15 @@
 """`glmpatch ready`: a readiness probe. /health alone answers before the receipts are judged."""
 
 import argparse
+import http.client
+import socket
+import ssl
+import struct
 import time
 
 from glmpatch.errors import GlmpatchError
 from glmpatch.serving.at_work import at_work
 from glmpatch.serving.registry import Dropped, Node, running_nodes
-from glmpatch.serving.supervisor import is_healthy
 
 _POLL_S = 0.5
 
@@ -35,6 +38,35 @@ def run(args: argparse.Namespace) -> int:
         time.sleep(_POLL_S)
 
 
+def is_up(node: Node) -> bool:
+    """Whether /health answers. A headless node shows no sign but its receipts."""
+    if not (node.host and node.port):
+        return node.has_all_receipts()
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(node.host, node.host)
+    connection = http.client.HTTPConnection(host, node.port, timeout=2)
+    try:
+        connection.connect()
+        if connection.sock.getsockname() == connection.sock.getpeername():
+            # Linux lent us the server's own port, which it has not bound yet. After a plain close,
+            # it could not for a minute.
+            connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            return False
+        if node.tls:
+            # This asks our own child whether it is up. Its certificate names some other host.
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+            connection.sock = context.wrap_socket(connection.sock, server_hostname=host)
+        connection.request("GET", "/health")
+        # A middleware may refuse us, but then the server is up.
+        return connection.getresponse().status < 500
+    except ssl.SSLError:
+        return True  # Up, and it wants a client certificate.
+    except (OSError, http.client.HTTPException):
+        return False
+    finally:
+        connection.close()
+
+
 def ready_line(node: Node) -> str:
     where = "" if node.port is None else f" on port {node.port}"
     dropped = node.dropped()
@@ -54,6 +86,6 @@ def _hindrance(node: Node) -> str | None:
         return "the server is starting, and its receipts have not passed yet"
     if problems := node.problems():
         return "; ".join(problems)
-    if node.host and node.port and not is_healthy(node.host, node.port, tls=node.tls):
+    if not is_up(node):
         return "/health does not answer"
     return None

@@ -15,7 +15,7 @@ from glmpatch.serving.supervisor import StartError, exit_on_signals, supervise
 _STOP_GRACE_S = 25
 
 
-def start(config: ServeConfig, *, known_vllm: bool, fallback: str | None) -> int:
+def start(config: ServeConfig, fallback: str | None) -> int:
     """Returns the server's exit code. `fallback` says why it is stock from the outset."""
     config.model.require_folder()
     ranks, address = config.ranks, config.address
@@ -26,20 +26,14 @@ def start(config: ServeConfig, *, known_vllm: bool, fallback: str | None) -> int
         with registry.registered(
             port=address[1] if address else None,
             cluster=config.cluster,
-            writers=writers if known_vllm else [],
+            writers=writers if config.args.is_checked else [],
             patches=config.patches,
             host=address[0] if address else None,
             tls=bool(config.args.ssl_certfile),
         ) as own:
             if fallback:
                 own.node.given_up = [registry.Dropped(None, "version", fallback)]
-            return _serve(config, own, known_vllm=known_vllm)
-
-
-def fall_back(cause: GlmpatchError) -> str:
-    say(f"the patches cannot be applied: {cause}")
-    say("FALLING BACK TO STOCK vLLM")
-    return str(cause)
+            return _serve(config, own)
 
 
 def vllm_program() -> list[str]:
@@ -47,15 +41,14 @@ def vllm_program() -> list[str]:
     return [found] if found else [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main"]
 
 
-def _serve(config: ServeConfig, own: registry.Registration, *, known_vllm: bool) -> int:
+def _serve(config: ServeConfig, own: registry.Registration) -> int:
     # Imported late, so that a dry run and the quick checks do not wait for them.
-    from glmpatch.serving.doctor import check_config
     from glmpatch.serving.planning import served_plan
     from glmpatch.serving.recovery import Recovery
 
     budget = Budget(config.env.start_s)
-    if known_vllm:
-        check_config(config)
+    if config.args.is_checked:
+        _ask_the_doctor(config)
     recovery = Recovery(config) if config.patches and config.may_fall_back else None
     if recovery and recovery.dropped:
         config = recovery.config()
@@ -77,6 +70,18 @@ def _serve(config: ServeConfig, own: registry.Registration, *, known_vllm: bool)
             own.forget_try()
             config = recovery.config()
             preflight.wait_until_free(config.address, config.gpus)
+
+
+def _ask_the_doctor(config: ServeConfig) -> None:
+    """Only its findings stop a start. That it cannot examine a node says nothing of the server."""
+    from glmpatch.serving.doctor import check_config
+
+    try:
+        check_config(config)
+    except GlmpatchError:
+        raise
+    except Exception as error:
+        say(f"warning: the doctor could not finish: {error!r}")
 
 
 def _run(config: ServeConfig, attempt: Attempt, channel: str, plan: str | None) -> int:

@@ -1,19 +1,18 @@
 """Runs the server once: passes signals on, and stops it unless it comes up as it should."""
 
 import contextlib
-import http.client
 import math
 import signal
-import ssl
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from glmpatch.errors import GlmpatchError
 from glmpatch.host.exits import say
 from glmpatch.host.process_group import process_group
+from glmpatch.serving.attempt import Attempt
 from glmpatch.serving.watch import Failure
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
@@ -30,15 +29,8 @@ class StartError(GlmpatchError):
         self.failure, self.exit_code = failure, exit_code
 
 
-class Judge(Protocol):
-    def check(self, pid: int) -> Failure | bool:
-        """Whether the server is ready, or why it never will be."""
-
-    def ended(self, exit_code: int) -> Failure: ...
-
-
 def supervise(
-    argv: Sequence[str], environment: Mapping[str, str], judge: Judge, *, grace_s: float
+    argv: Sequence[str], environment: Mapping[str, str], attempt: Attempt, *, grace_s: float
 ) -> int:
     """Return the server's exit code. One still there `grace_s` after a stop signal is killed."""
     received: list[int] = []
@@ -52,7 +44,7 @@ def supervise(
                     kill_at, starting = min(kill_at, time.monotonic() + grace_s), False
             if time.monotonic() > kill_at:
                 server.kill()
-            elif starting and (verdict := judge.check(server.pid)):
+            elif starting and (verdict := attempt.check(server.pid)):
                 starting, failure = False, verdict if isinstance(verdict, Failure) else None
             with contextlib.suppress(subprocess.TimeoutExpired):
                 server.wait(_POLL_S)
@@ -60,7 +52,7 @@ def supervise(
             code = server.returncode if server.returncode >= 0 else 128 - server.returncode
             if not starting:
                 return code
-            failure = judge.ended(code)  # Now, since ending the others would hide who was first.
+            failure = attempt.ended(code)  # Now, since ending the others would hide who was first.
     # Another start may follow, and a signal that came in the meantime must prevent it.
     for number, handler in before.items():
         signal.signal(number, handler)
@@ -83,25 +75,3 @@ def _on_signals(numbers: Sequence[int], handler: Callable[[int], object]) -> dic
         # Under nohup, a hang-up must stay ignored.
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN
     }
-
-
-def is_healthy(host: str, port: int, *, tls: bool = False) -> bool:
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    if tls:
-        # This asks our own child whether it is up. Its certificate names some other host.
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-        connection: http.client.HTTPConnection = http.client.HTTPSConnection(
-            host, port, timeout=2, context=context
-        )
-    else:
-        connection = http.client.HTTPConnection(host, port, timeout=2)
-    try:
-        with contextlib.closing(connection):
-            connection.request("GET", "/health")
-            # A middleware may refuse us, but then the server is up.
-            return connection.getresponse().status < 500
-    except ssl.SSLError:
-        return True  # Up, and it wants a client certificate.
-    except (OSError, http.client.HTTPException):
-        return False

@@ -16,6 +16,8 @@ from glmpatch.patching.blame import Raised, Scope
 # Seconds with no sign of progress that make a hang. Outside our own work a volume may stall, or
 # vLLM may time kernels on the GPU, and a wrong verdict there would cost every patch.
 _IN_A_PATCH_S, _ELSEWHERE_S = 40.0, 300.0
+# Ranks share the cores, and a compiler that runs inside one shows no sign of progress.
+_PER_FURTHER_RANK_S = 10.0
 # vLLM gets this long to end by itself, with its own message. Its other ranks may wait for ever.
 _LAST_WORDS_S = 10.0
 _SAMPLE_S = 1.0
@@ -42,8 +44,9 @@ class _Usage(NamedTuple):
 class Watch:
     """`take` gets the processes' reports, in any thread. `enter` is told each phase."""
 
-    def __init__(self, enter: Callable[[str], None]) -> None:
+    def __init__(self, enter: Callable[[str], None], ranks: int = 1) -> None:
         self._enter = enter
+        self._in_a_patch_s = _IN_A_PATCH_S + (ranks - 1) * _PER_FURTHER_RANK_S
         self._lock = threading.Lock()
         self._open: dict[int, list[Scope]] = {}
         self._raised: dict[int, Raised | None] = {}
@@ -80,7 +83,7 @@ class Watch:
                 return self._first if time.monotonic() > self._failed_at + _LAST_WORDS_S else None
             if time.monotonic() > self._sampled_at + _SAMPLE_S:
                 self._sample(server)
-            return self._overstay() or (self._hang() if look_for_hangs else None)
+            return self._hang() if look_for_hangs else None
 
     def ended(self, code: int) -> Failure:
         with self._lock:
@@ -135,21 +138,12 @@ class Watch:
             may_be_ours=bool(raised.patch) or after_ours,
         )
 
-    def _overstay(self) -> Failure | None:
-        for scopes in self._open.values():
-            for scope in scopes:
-                if scope.limit_s is not None and time.monotonic() > scope.since + scope.limit_s:
-                    blamed = _innermost(scopes)
-                    cause = f"it took over {scope.limit_s:g} s {_where(blamed)}"
-                    return Failure("hung", cause, _patches(blamed))
-        return None
-
     def _hang(self) -> Failure | None:
         scope = self._patch_at_work()
-        limit_s = _IN_A_PATCH_S if scope else _ELSEWHERE_S
+        limit_s = self._in_a_patch_s if scope else _ELSEWHERE_S
         if time.monotonic() < self._moved_at + limit_s:
             return None
-        blamed = scope or Scope(None, self.phase, None, self.began)
+        blamed = scope or Scope(None, self.phase, self.began)
         cause = f"it made no progress for {limit_s:g} s {_where(blamed)}"
         return Failure("hung", cause, _patches(blamed), may_recur=bool(scope or self.loaded_at))
 

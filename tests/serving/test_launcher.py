@@ -1,9 +1,13 @@
 """launch_server.sh up to the moment it would start vLLM, and one real start on a GPU."""
 
+import http.server
 import json
 import re
 import socket
+import ssl
+import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -12,8 +16,11 @@ from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation import demo
 from glmpatch.evaluation.client import Client
 from glmpatch.patches import PATCHES
+from glmpatch.serving import start
 from glmpatch.serving.preflight import claimed
 from glmpatch.serving.process import free_port, running_server
+from glmpatch.serving.ready import is_up
+from glmpatch.serving.registry import Node
 from support.configuring import resolved
 from support.launching import altered_vllm, launch, printed_json, refusal, run, write_model
 
@@ -98,6 +105,41 @@ def test_a_claimed_port_is_refused_until_the_claim_ends():
         claimed(address).__enter__()
     with claimed(address):
         pass
+
+
+def test_a_probe_that_is_lent_the_servers_own_port_leaves_it_free(monkeypatch):
+    address, connect = ("127.0.0.1", free_port()), socket.create_connection
+    monkeypatch.setattr(socket, "create_connection", lambda *_: connect(address, 2, address))
+    assert not is_up(Node("", 0, address[1], None, [], [], host=address[0]))
+    socket.create_server(address).close()
+
+
+def test_a_probe_speaks_tls_to_a_certificate_of_any_name(tmp_path):
+    class Health(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(statuses.pop(0))
+
+    statuses, pem = [503, 401], tmp_path / "pem"
+    argv = ["openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=elsewhere"]
+    subprocess.run([*argv, "-keyout", pem, "-out", pem], check=True, capture_output=True)
+    (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(pem)
+    with http.server.HTTPServer(("127.0.0.1", 0), Health) as server:
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+        node = Node("", 0, server.server_port, None, [], [], host="0.0.0.0", tls=True)
+        for is_expected in (False, True):
+            threading.Thread(target=server.handle_request, daemon=True).start()
+            assert is_up(node) == is_expected
+
+
+def test_only_the_doctors_findings_stop_a_start(model, monkeypatch, capsys):
+    def unreadable(*_):
+        raise PermissionError("FlashInfer's cache")
+
+    with pytest.raises(GlmpatchError, match="this start would fail"):
+        start._ask_the_doctor(resolved(model, "--ssl-certfile absent.pem"))
+    monkeypatch.setattr("glmpatch.serving.doctor.checks.check_flashinfer", unreadable)
+    start._ask_the_doctor(resolved(model))
+    assert "could not finish: PermissionError" in capsys.readouterr().err
 
 
 def test_a_busy_port_matters_unless_headless(model):

@@ -19,12 +19,16 @@ from glmpatch.serving import preflight
 from glmpatch.serving.budget import Budget
 from glmpatch.serving.process import ServerStartError
 from glmpatch.serving.recovery import Recovery
-from glmpatch.serving.watch import Failure
+from glmpatch.serving.watch import Failure, Watch
 from support.configuring import resolved
 from support.launching import write_model
 from support.processes import eventually
 
-IMPATIENT = {"serving.watch._IN_A_PATCH_S": 2.5, "serving.watch._ELSEWHERE_S": 2.5}
+IMPATIENT = {
+    "serving.watch._IN_A_PATCH_S": 2.5,
+    "serving.watch._ELSEWHERE_S": 2.5,
+    "serving.watch._PER_FURTHER_RANK_S": 0,
+}
 
 
 def applied(node):
@@ -77,7 +81,6 @@ def test_the_patch_at_fault_is_dropped_named_and_remembered(toy, capsys):
         ({"TOY_ADD_FAULT": "oom", "TOY_LINGER_S": 100}, "add", "out of memory"),
         ({"TOY_ADD_FAULT": "sleep"}, "add", "hung"),
         ({"TOY_ADD_FAULT": "spin"}, "add", "hung"),
-        ({"TOY_ADD_FAULT": "overstay"}, "add", "hung"),
         ({"TOY_PATCHED_FAULT": "idle"}, "add", "receipts"),
         ({"TOY_PATCHED_FAULT": "silent"}, None, "receipts"),
         ({"TOY_PATCHED_FAULT": "crash"}, None, "crashed"),
@@ -120,6 +123,18 @@ def test_a_stalled_load_is_tried_again_but_not_held_against_the_patches(toy):
 def test_a_slow_and_silent_start_is_left_alone(toy, fault):
     toy.set(IMPATIENT)
     assert outcome(toy, **fault) == (["add", "double"], [])
+
+
+@pytest.mark.parametrize(("ranks", "limit_s"), [(1, 40), (8, 110)])
+def test_a_patch_may_be_silent_for_longer_where_ranks_share_the_cores(monkeypatch, ranks, limit_s):
+    monkeypatch.setattr("glmpatch.serving.watch._SAMPLE_S", 1000)
+    monkeypatch.setattr(time, "monotonic", lambda: 0)
+    watch = Watch(lambda _: None, ranks)
+    watch.take({"pid": os.getpid(), "open": [["moe", "checking itself", 0]]})
+    monkeypatch.setattr(time, "monotonic", lambda: limit_s - 1)
+    assert not watch.failure(os.getpid(), look_for_hangs=True)
+    monkeypatch.setattr(time, "monotonic", lambda: limit_s + 1)
+    assert watch.failure(os.getpid(), look_for_hangs=True).patches == ("moe",)
 
 
 @pytest.mark.parametrize(

@@ -109,11 +109,6 @@ def read_slowly():
         time.sleep(0.25)
 
 
-def overstay():
-    with blame.on("add", "being slow", limit_s=0.5):
-        read_slowly()
-
-
 ACTS = {
     "raise": lambda: fail(RuntimeError(f"planted {os.environ.get('VLLM_API_KEY')}")),
     "oom": lambda: fail(RuntimeError("CUDA out of memory")),
@@ -123,7 +118,6 @@ ACTS = {
     "spin": spin,
     "compile": compile_silently,
     "read": read_slowly,
-    "overstay": overstay,
     "stop": lambda: (os.kill(os.getppid(), signal.SIGHUP), time.sleep(120)),
 }
 
