@@ -49,7 +49,7 @@ class Key:
     gpu: str
     shape: dict[str, int]
     cache_format: str | None
-    libraries: dict[str, str]  # for an op that exchanges data, the driver and the topology too
+    libraries: dict[str, str]  # for a collective, the driver and the topology too
     source: str
     world_size: int = 1  # ranks that the op exchanges data among
     backend: str | None = None  # stock's; None where there is no choice, or none was recorded

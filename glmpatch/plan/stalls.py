@@ -1,4 +1,4 @@
-"""The record that a server stopped inside an exchange. It keeps the op stock until it is tuned.
+"""The record that a server stopped inside a collective. It keeps the op stock until it is tuned.
 
 A record is an empty file whose name says who waited for whom, so it is never half written.
 """

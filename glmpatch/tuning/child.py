@@ -1,7 +1,7 @@
 """The process in which trials run. `glmpatch.tuning.pool` starts it and is its only client.
 
-Messages are JSON. The first says what to open, and each later one names a call on a trial. Each
-gets the reply {"value": ...} or {"failure": text, "fatal": bool}.
+Messages are JSON. The first names an `opener`, which is like `open_trials`, and its arguments. Each
+later one names a call on a trial. Each gets {"value": ...} or {"failure": text, "fatal": bool}.
 """
 
 import contextlib
@@ -14,21 +14,17 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from glmpatch.plan import Shape
-from glmpatch.tuning.protocol import OpenTrials, Trial
 
 
 def _serve(connection: Connection) -> None:
-    trials: Mapping[str, Trial] | None = None
+    trials: Mapping[str, Any] | None = None
     with contextlib.ExitStack() as stack, contextlib.suppress(EOFError):
         while True:
             request = json.loads(connection.recv_bytes())
             try:
                 if trials is None:
-                    opener: OpenTrials = pkgutil.resolve_name(request["opener"])
-                    case = Shape(**request["shape"]), request["cache_format"], request["ops"]
-                    trials = stack.enter_context(
-                        opener(*case, backends=request["backends"], ranks=request["ranks"])
-                    )
+                    opener = pkgutil.resolve_name(request.pop("opener"))
+                    trials = stack.enter_context(opener(Shape(**request.pop("shape")), **request))
                     reply = json.dumps({"value": list(trials)})
                 else:
                     reply = json.dumps({"value": _call(trials[request["op"]], request)})
@@ -39,7 +35,7 @@ def _serve(connection: Connection) -> None:
             connection.send_bytes(reply.encode())
 
 
-def _call(trial: Trial, request: dict[str, Any]) -> object:
+def _call(trial: Any, request: dict[str, Any]) -> object:
     match request["method"], request["arguments"]:
         case "describe", [counts]:
             return {

@@ -10,7 +10,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from multiprocessing.connection import Connection, wait
 from typing import IO, Any, NamedTuple
 
@@ -18,7 +17,6 @@ from glmpatch.envs import PLAN
 from glmpatch.errors import GlmpatchError
 from glmpatch.host.ports import LOOPBACK, free_port
 from glmpatch.host.process_group import process_group
-from glmpatch.plan import Shape
 
 _EXIT_S = 5.0
 _NO_PLAN = "/proc/self/no-plan"
@@ -49,28 +47,17 @@ class TrialPool:
 
     def __init__(
         self,
-        opener: str,
-        shape: Shape,
-        cache_format: str,
-        ops: Sequence[str],
-        *,
-        output: IO[bytes],
-        deadline: float,
+        opening: dict[str, Any],
         environment: Mapping[str, str],
-        backends: Mapping[str, str],
-        ranks: int,
+        output: IO[bytes],
+        *,
+        deadline: float,
+        hang_s: float,
     ) -> None:
-        """`opener` is "module:function". Nothing runs past `deadline`, a `time.monotonic()`."""
-        self._deadline, self._environment = deadline, environment
-        self._output, self._ranks = output, ranks
-        self._opening = {
-            "opener": opener,
-            "shape": asdict(shape),
-            "cache_format": cache_format,
-            "ops": list(ops),
-            "backends": dict(backends),
-            "ranks": ranks,
-        }
+        """`opening` is a child's first message. Nothing runs past `deadline`, a monotonic time."""
+        self._opening, self._environment, self._output = opening, environment, output
+        self._deadline, self._hang_s = deadline, hang_s
+        self._ranks = opening["ranks"]
         self._groups = contextlib.ExitStack()
         self._children: list[_Child] = []
         self._opened: list[str] = []
@@ -90,8 +77,10 @@ class TrialPool:
                 ) from error
         return self._opened
 
-    def call(self, op: str, method: str, *arguments: object, timeout_s: float) -> Any:
+    def call(self, op: str, method: str, *arguments: object, patience: float = 1) -> Any:
+        """It counts as hung after `patience` times `hang_s`."""
         self.start()
+        timeout_s = patience * self._hang_s
         values = self._exchange({"op": op, "method": method, "arguments": arguments}, timeout_s)
         if isinstance(values[0], float):
             return max(values, key=lambda value: (math.isnan(value), value))

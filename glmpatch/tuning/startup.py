@@ -1,16 +1,21 @@
 """Provides the plan for a server that is about to start."""
 
+import contextlib
 import math
+import os
+import shutil
 import time
+import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from glmpatch.envs import Env
 from glmpatch.errors import GlmpatchError
 from glmpatch.ops import OPS
 from glmpatch.ops.setup import Setup, obstacles
-from glmpatch.plan import Entry, attempts, stalls
-from glmpatch.plan.store import plan_paths
+from glmpatch.plan import Entry, stalls
+from glmpatch.plan.store import cache_folder, plan_paths
 from glmpatch.tuning.case import Gpu, first_gpu
 from glmpatch.tuning.search import say
 from glmpatch.tuning.tuner import Job, current_entries, tune
@@ -19,6 +24,7 @@ from glmpatch.tuning.tuner import Job, current_entries, tune
 RETRY_LIMIT_S = 180.0
 MAX_ATTEMPTS = 3
 NODE_LIMIT_S = 120.0
+_ATTEMPTS_FORMAT = 1
 
 
 def entries_for(
@@ -38,10 +44,10 @@ def entries_for(
         _bring_up_to_date(replace(job, ops=[op for op in alone if _begin_attempt(job, op)]))
         # A start that has got some way may only have lacked the time for the others.
         for op in alone if len(job.known) > had else job.known:
-            attempts.clear(job.key(op))
+            shutil.rmtree(_attempts_folder(job, op), ignore_errors=True)
         # After a stall, the op's adapter declines until the user tunes.
-        exchanges = [op for op in job.ops if OPS[op].exchanges and not stalls.objection(op)]
-        _bring_up_to_date(replace(job, ops=exchanges, time_limit_s=NODE_LIMIT_S))
+        collectives = [op for op in job.ops if OPS[op].exchanges and not stalls.objection(op)]
+        _bring_up_to_date(replace(job, ops=collectives, time_limit_s=NODE_LIMIT_S))
         return current_entries(job)[0]
     except Exception as error:
         cause = error if isinstance(error, GlmpatchError) else repr(error)
@@ -62,11 +68,19 @@ def _begin_attempt(job: Job, op: str) -> bool:
     """Counted beforehand, because it may not end. An entry counts its own attempts."""
     if op in job.known:
         return True
-    if (made := attempts.count(job.key(op))) >= MAX_ATTEMPTS:
-        say(f"{op}: {made} starts could not tune it, so none tries again. Run `glmpatch tune`.")
-        return False
-    attempts.add(job.key(op))
+    folder = _attempts_folder(job, op)
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        if (made := len(os.listdir(folder))) >= MAX_ATTEMPTS:
+            say(f"{op}: {made} starts could not tune it, so none tries again. Run `glmpatch tune`.")
+            return False
+        (folder / uuid.uuid4().hex).touch()
     return True
+
+
+def _attempts_folder(job: Job, op: str) -> Path:
+    """It has an empty file for each start that has set out to tune an op with no entry."""
+    return cache_folder() / "attempts" / str(_ATTEMPTS_FORMAT) / job.key(op).digest
 
 
 def _bring_up_to_date(job: Job) -> None:

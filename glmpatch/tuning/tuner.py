@@ -5,7 +5,7 @@ import math
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import IO
 
@@ -150,18 +150,16 @@ def _measure(
     deadline = time.monotonic() + limit_s
     where = f"{ranks} x {job.gpu_name}" if ranks > 1 else job.gpu_name
     say(f"starting vLLM's layers on {where}; the time limit is {limit_s:.0f} s")
+    opening = {
+        "opener": _OPENER,
+        "shape": asdict(job.shape),
+        "cache_format": job.cache_format,
+        "ops": list(left),
+        "backends": dict(job.backends),
+        "ranks": ranks,
+    }
     with _output(_beside(log, "node.out" if ranks > 1 else "out")) as output:
-        pool = TrialPool(
-            _OPENER,
-            job.shape,
-            job.cache_format,
-            left,
-            output=output,
-            deadline=deadline,
-            environment=job.environment,
-            backends=job.backends,
-            ranks=ranks,
-        )
+        pool = TrialPool(opening, job.environment, output, deadline=deadline, hang_s=_HANG_S)
         try:
             pool.start()
             while left:
@@ -182,11 +180,11 @@ def _measure(
 
 
 def _search(job: Job, op: str, pool: TrialPool, journal: Journal, seconds: float) -> Entry:
-    search = Search(job.key(op), job.counts(op), pool, journal, _HANG_S)
+    search = Search(job.key(op), job.counts(op), pool, journal)
     if not _is_judged_in_layers(op):
         return search.run(seconds)
     entry = search.run(seconds * (1 - _LAYERS_SHARE))
-    return judged(entry, search, _others(job, op), pool, journal, _HANG_S)
+    return judged(entry, search, _others(job, op))
 
 
 def _urgency(op: str) -> tuple[int, bool]:
@@ -206,7 +204,7 @@ def _is_judged_in_layers(op: str) -> bool:
 
 
 def _others(job: Job, op: str) -> dict[str, Entry]:
-    """The entries that the op meets in whole layers. An exchange may be switched off, or absent."""
+    """The entries that the op meets in whole layers. A collective may be off, or absent."""
     others = [other for other in OPS if other != op and not OPS[other].exchanges]
     return current_entries(replace(job, ops=others))[0]
 

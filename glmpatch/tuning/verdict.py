@@ -35,7 +35,7 @@ def decide_in_layers(row: Row) -> Row:
 
 
 def distrusted(rows: Sequence[Row], tokens: int, failure: str) -> tuple[Row, ...]:
-    """An exchange that fails once may have a race, which no other size, config or try rules out."""
+    """One failure of a collective may be a race, which no other size, config or try rules out."""
     reason = f"in the node trial, a step of {tokens} tokens {failure}"
     return tuple(Row(row.tokens, None, reason) for row in rows)
 

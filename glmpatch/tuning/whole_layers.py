@@ -4,54 +4,38 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from glmpatch.plan import Config, Entry, Row
-from glmpatch.plan.entry import Key
 from glmpatch.tuning.combining import combined
-from glmpatch.tuning.journal import Journal, Result
-from glmpatch.tuning.pool import TrialError, TrialPool
-from glmpatch.tuning.protocol import WHOLE_LAYERS
+from glmpatch.tuning.journal import Result
+from glmpatch.tuning.pool import TrialError
 from glmpatch.tuning.search import Search, say, timed_in_turn
+from glmpatch.tuning.trials import WHOLE_LAYERS
 from glmpatch.tuning.verdict import decide_in_layers, distrusted
 
 _SEARCH = "search_layers"
 
 
-def judged(
-    entry: Entry,
-    search: Search,
-    others: Mapping[str, Entry],
-    pool: TrialPool,
-    journal: Journal,
-    hang_s: float,
-) -> Entry:
+def judged(entry: Entry, search: Search, others: Mapping[str, Entry]) -> Entry:
     """Times the layers with and without the op, beside `others`, at each size that it won alone."""
-    layers = _Layers(entry.key, others, pool, journal, hang_s)
-    rows = (layers.judged(layers.fastest(row, search)) if row.config else row for row in entry.rows)
-    entry = replace(entry, rows=tuple(rows))
+    layers = _Layers(search, others)
+    rows = [layers.judged(layers.fastest(row)) if row.config else row for row in entry.rows]
     if entry.key.world_size > 1 and (doubt := search.doubt or layers.crash):
-        return replace(entry, rows=distrusted(entry.rows, doubt.tokens, doubt.first_line))
-    return entry
+        return replace(entry, rows=distrusted(rows, doubt.tokens, doubt.first_line))
+    return replace(entry, rows=tuple(rows))
 
 
 class _Layers:
-    def __init__(
-        self,
-        key: Key,
-        others: Mapping[str, Entry],
-        pool: TrialPool,
-        journal: Journal,
-        hang_s: float,
-    ) -> None:
-        self._key, self._others = key, others
-        self._pool, self._journal, self._hang_s = pool, journal, hang_s
+    def __init__(self, search: Search, others: Mapping[str, Entry]) -> None:
+        self._search, self._others = search, others
+        self._key, self._journal = search.key, search.journal
         self.crash: Result | None = None
 
-    def fastest(self, row: Row, search: Search) -> Row:
+    def fastest(self, row: Row) -> Row:
         """Alone a kernel follows itself, which favours other configs than its real neighbours."""
-        if len(right := search.right(row.tokens)) < 2:
+        if len(right := self._search.right(row.tokens)) < 2:
             return row
         timed = self._timed(right)
         if timed and (best := combined(timed)) not in [each.config for each in right]:
-            right.append(checked := search.checked(row.tokens, best))
+            right.append(checked := self._search.verdict("search", row.tokens, best))
             timed += self._timed([] if checked.failure else [checked])
         config = min(timed, key=lambda each: each[1])[0] if timed else row.config
         if config == row.config:
@@ -101,8 +85,7 @@ class _Layers:
         return result
 
     def _time(self, tokens: int, configs: Config | None) -> float:
-        timeout_s = self._hang_s
-        return self._pool.call(WHOLE_LAYERS, "time_us", tokens, configs, timeout_s=timeout_s)
+        return self._search.pool.call(WHOLE_LAYERS, "time_us", tokens, configs)
 
     def _other_configs(self, tokens: int) -> dict[str, Config]:
         covering = {op: each for op, each in self._others.items() if tokens <= each.rows[-1].tokens}

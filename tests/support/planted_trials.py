@@ -23,7 +23,7 @@ from types import SimpleNamespace
 
 from glmpatch.host import gpus
 from glmpatch.tuning import tuner
-from glmpatch.tuning.protocol import WHOLE_LAYERS
+from glmpatch.tuning.trials import WHOLE_LAYERS
 
 OPENER = f"{__name__}:open_trials"
 

@@ -1,6 +1,7 @@
 """Each op beside stock vLLM's, inside a few real decoder layers with generated weights."""
 
 import functools
+import itertools
 import os
 import pkgutil
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,8 +10,10 @@ from typing import Any
 
 from glmpatch.ops import OPS
 from glmpatch.patching.patcher import Patcher
-from glmpatch.plan import Shape
-from glmpatch.tuning.protocol import WHOLE_LAYERS, likeliest_first
+from glmpatch.plan import Config, Shape
+
+WHOLE_LAYERS = "layers"
+"""Among the trials, that of whole layers. It has only `time_us`, with a config for each op."""
 
 
 @contextmanager
@@ -22,7 +25,7 @@ def open_trials(
     backends: Mapping[str, str] | None = None,
     ranks: int = 1,
 ) -> Iterator[Mapping[str, Any]]:
-    """The `Trial` of each op that covers this shape, and that of whole layers.
+    """The `KernelTrial` of each op that supports this shape, and the trial of whole layers.
 
     Candidates compile while vLLM starts. Each of several `ranks` is a process that calls this.
     """
@@ -53,6 +56,21 @@ def open_trials(
                 yield trials
             finally:
                 adapters.undo()
+
+
+def likeliest_first(
+    counts: Sequence[int], candidates: Sequence[Sequence[Config]]
+) -> list[tuple[int, Config]]:
+    """Every count's first candidate, then every second one, so that a cut falls evenly.
+
+    The counts ascend, which puts those of every decode step before those of prompts.
+    """
+    return [
+        (tokens, config)
+        for configs in itertools.zip_longest(*candidates)
+        for tokens, config in zip(counts, configs, strict=True)
+        if config is not None
+    ]
 
 
 def rehearsals(op: str, shape: Shape, cache_format: str) -> list[functools.partial[None]]:
