@@ -37,7 +37,7 @@ def shard_paths(folder: Path) -> list[Path]:
         raise GlmpatchError(f"{folder} has no .safetensors files.")
     weight_map = files.read_json(index).get("weight_map")
     names = weight_map.values() if isinstance(weight_map, dict) else []
-    if not names or not all(isinstance(name, str) for name in names):
+    if not names or not all(isinstance(name, str) and name.isprintable() for name in names):
         raise GlmpatchError(f"{index} has no weight_map from tensor names to file names.")
     paths = sorted(map(Path, set(names)))
     for path in paths:

@@ -198,6 +198,12 @@ def test_a_hub_cache_snapshot_of_links(folder, tmp_path):
     assert audit_checkpoint(snapshot).findings == []
 
 
+@pytest.mark.parametrize("name", ["a\0b", "\ud800", 7])
+def test_an_index_that_names_no_possible_file_is_a_finding(folder, name):
+    edit_json(folder / files.INDEX, lambda index: index["weight_map"].update(x=name))
+    assert "no weight_map" in messages(folder)
+
+
 def test_the_index_cannot_point_outside(folder):
     edit_json(folder / files.INDEX, lambda index: index["weight_map"].update(x="../x.safetensors"))
     assert "outside the checkpoint" in messages(folder)
