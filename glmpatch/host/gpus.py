@@ -51,6 +51,11 @@ class Gpu(NamedTuple):
         """Such as 100 for sm_100."""
         return 10 * self.generation + self.minor
 
+    @property
+    def default_cache_format(self) -> str:
+        """The FP8 format that vLLM chooses for this model's KV cache."""
+        return "fp8_ds_mla" if self.generation == HOPPER else "fp8"
+
 
 # With the memory that CUDA reports, which is less than the name plate says.
 ASSUMABLE = {

@@ -15,10 +15,10 @@ from glmpatch.ops.setup import Setup
 from glmpatch.plan import Entry, Shape
 from glmpatch.plan.shape import GLM_5_2_RANK
 from glmpatch.plan.store import plan_paths
-from glmpatch.tuning.case import first_gpu, read_model_config
+from glmpatch.tuning.case import cache_format, first_gpu, read_model_config
 from glmpatch.tuning.tuner import TIME_LIMIT_S, Job, log_of, tune
 
-_DEFAULT_OPS = "all, but those that span ranks only if GLMPATCH_ENABLE names them"
+_DEFAULT_OPS = "all, but collectives only if GLMPATCH_ENABLE names them"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,12 +46,11 @@ def run(args: argparse.Namespace) -> int:
     # A server would use the last row of a partial entry for every larger size.
     discard = args.tokens and not args.plan
     named = {"attention_backend": args.attention_backend, "moe_backend": args.moe_backend}
-    cache_format = args.cache_format or gpu.cache_format("auto", args.attention_backend)
     with tempfile.TemporaryDirectory() as scratch:
         job = Job(
             gpu.name,
             shape,
-            cache_format or gpu.default_cache_format,
+            args.cache_format or cache_format(gpu, "auto", args.attention_backend),
             args.ops
             or [name for name, op in OPS.items() if not op.exchanges or name in env.enable],
             [Path(scratch, "plan.json")] if discard else paths,
@@ -91,12 +90,12 @@ def _table(entry: Entry) -> str:
         "tokens  stock us   ours us  ratio    error  choice",
     ]
     for row in entry.rows:
-        figures = " " * 34
+        columns = " " * 34
         if row.stock_us and row.glmpatch_us and row.error is not None:
             ratio = row.stock_us / row.glmpatch_us
-            figures = f"{row.stock_us:8.1f}  {row.glmpatch_us:8.1f}  {ratio:5.2f}  {row.error:7.1e}"
+            columns = f"{row.stock_us:8.1f}  {row.glmpatch_us:8.1f}  {ratio:5.2f}  {row.error:7.1e}"
         choice = f"stock: {row.why_stock}" if row.config is None else json.dumps(row.config)
-        lines.append(f"{row.tokens:6}  {figures}  {choice}")
+        lines.append(f"{row.tokens:6}  {columns}  {choice}")
     return "\n".join(lines)
 
 

@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from glmpatch.errors import printable
+from glmpatch.host.gpus import Gpu
 from glmpatch.host.process_group import process_group
 from glmpatch.ops import OPS
 from glmpatch.plan.shape import GLM_5_2_RANK
-from glmpatch.tuning.case import Gpu
 from glmpatch.tuning.trials import rehearsals
 
 _Item = TypeVar("_Item")
@@ -62,7 +62,7 @@ def _main(arch: int, sample: int, report: Path) -> None:
     from glmpatch.ops.testbed.compiling import Compiler
     from glmpatch_kernels.launching import compile_only
 
-    cache_format = Gpu("", f"{arch // 10}.{arch % 10}").default_cache_format
+    cache_format = Gpu("", arch // 10, total_bytes=0).default_cache_format
     failures = []
     with compile_only(arch), Compiler(has_no_gpu=True) as compiler:
         every = {op: rehearsals(op, GLM_5_2_RANK, cache_format) for op in OPS}

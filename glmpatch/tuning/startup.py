@@ -12,11 +12,12 @@ from pathlib import Path
 
 from glmpatch.envs import Env
 from glmpatch.errors import GlmpatchError
+from glmpatch.host.gpus import Gpu
 from glmpatch.ops import OPS
 from glmpatch.ops.setup import Setup, obstacles
 from glmpatch.plan import Entry, stalls
 from glmpatch.plan.store import cache_folder, plan_paths
-from glmpatch.tuning.case import Gpu, first_gpu
+from glmpatch.tuning.case import cache_format, first_gpu
 from glmpatch.tuning.search import say
 from glmpatch.tuning.tuner import Job, current_entries, tune
 
@@ -98,12 +99,11 @@ def _bring_up_to_date(job: Job) -> None:
 
 
 def _job(setup: Setup, ops: Sequence[str], environment: Mapping[str, str], gpu: Gpu) -> Job:
-    cache_format = gpu.cache_format(setup.kv_cache_dtype, setup.attention_backend)
     unsupported = obstacles(setup, gpu.generation)
     return Job(
         gpu.name,
         setup.shape,
-        cache_format or gpu.default_cache_format,
+        cache_format(gpu, setup.kv_cache_dtype, setup.attention_backend),
         [op for op in ops if op not in unsupported],
         plan_paths(Env.read(environment)),
         world_size=setup.tensor_parallel_size,
