@@ -11,7 +11,6 @@ from glmpatch.plan import Entry
 from glmpatch.plan.store import served_copy
 from glmpatch.serving.config import ServeConfig
 from glmpatch.tuning import startup
-from glmpatch.tuning.case import Gpu
 
 
 @contextlib.contextmanager
@@ -38,8 +37,7 @@ def needs_tuning(config: ServeConfig) -> bool:
     """Whether some op lacks a plan for the config's GPUs, which need not be present."""
     if not (ops := _usable_ops(config)) or not config.gpus:
         return bool(ops)
-    gpu = Gpu(config.gpus[0].name, f"{config.gpus[0].generation}.{config.gpus[0].minor}")
-    return startup.lacks_entries(config.setup, ops, config.environ(), gpu)
+    return startup.lacks_entries(config.setup, ops, config.environ(), config.gpus[0])
 
 
 def _usable_ops(config: ServeConfig) -> list[str]:

@@ -9,10 +9,6 @@ from glmpatch.host.files import read_json
 from glmpatch.patching.features import FP8_CACHES
 
 
-def Gpu(name: str, capability: str) -> gpus.Gpu:
-    return gpus.Gpu(name, int(capability.partition(".")[0]), total_bytes=0)
-
-
 def cache_format(gpu: gpus.Gpu, kv_cache_dtype: str, backend: str) -> str:
     """The FP8 format that vLLM stores under these options. If it stores none, its default one."""
     if kv_cache_dtype not in FP8_CACHES:
