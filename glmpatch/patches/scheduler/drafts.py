@@ -96,7 +96,7 @@ class DraftPolicy:
         if step.is_full and (length := self._beside_long_prompts(lengths, step)):
             return length
         if self._steps % _CHOOSE_EVERY == 0 or self._chosen[0] != batch:
-            for length in reversed(lengths):
+            for length in reversed(self._worth_timing(lengths)):
                 if self._tried[shape := _decode_step(step, length).shape] < _FIRST_STEPS:
                     self._tried[shape] += 1
                     self._chosen = None, length
@@ -116,17 +116,23 @@ class DraftPolicy:
             return None
         return next(length for length in free if tokens[length] > _NEARLY * tokens[free[-1]])
 
+    def _worth_timing(self, lengths: list[int]) -> list[int]:
+        """One that yields under half of the default's tokens is dear to try, and seldom wins."""
+        tokens = self._acceptance.tokens()
+        return [length for length in lengths if 2 * tokens[length] > tokens[self._default]]
+
     def _probe(self, lengths: list[int], step: Step) -> int:
         """In turn, the chosen length's neighbours, and those whose time is hardly known.
 
         A neighbour costs little, and the longer one shows a change in a later draft's acceptance.
         """
         at = lengths.index(self._chosen[1])
-        due = [
+        stale = [
             length
-            for index, length in enumerate(lengths)
-            if abs(index - at) == 1 or self._weight(_decode_step(step, length)) < _STALE
-        ] or lengths
+            for length in self._worth_timing(lengths)
+            if self._weight(_decode_step(step, length)) < _STALE
+        ]
+        due = sorted({*lengths[max(at - 1, 0) : at], *lengths[at + 1 : at + 2], *stale}) or lengths
         return due[self._steps // _PROBE_EVERY % len(due)]
 
     def _fastest(self, lengths: list[int], step: Step) -> int:
