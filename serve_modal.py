@@ -93,13 +93,13 @@ def _run_job(job: jobs.Job, *, dry: bool) -> int:
 )
 def download() -> None:
     """Fetch and audit the checkpoint, with no GPU. One that cannot be served is not fetched."""
-    from glmpatch.cloud.checks import check_outline
+    from glmpatch.cloud.checks import check_before_download
 
     weights.download(
         Path(WEIGHTS),
         SETTINGS.hub_id,
         partial(commit, resources.weights_volume),
-        lambda folder: check_outline(folder, SETTINGS.vllm_args, SETTINGS.gpu),
+        lambda folder: check_before_download(folder, SETTINGS.vllm_args, SETTINGS.gpu),
     )
 
 

@@ -1,5 +1,5 @@
 # The launcher's defaults, in the format of `vllm serve --config`. Given arguments win,
-# and a line yields where the checkpoint, the GPUs or another argument rule it out.
+# and a line is adjusted where the checkpoint, the GPUs or another argument rule it out.
 served-model-name: glm-5.2-nvfp4
 host: 0.0.0.0
 tensor-parallel-size: 8

@@ -23,7 +23,7 @@ def start(folder, gpu, arguments="", config=None):
     """The launcher's command for the whole model, and the patches that it switches off."""
     generated.write_folder(folder, config or configs.model_config("full"))
     command = resolved(folder, arguments, node_gpus(gpu), GLMPATCH_ENABLE=",".join(EVERY_PATCH))
-    return command, set(command.obstacles)
+    return command, set(command.unsupported)
 
 
 def assert_starts(folder, command, gpu):

@@ -13,13 +13,15 @@ from glmpatch.serving.arguments import ServeArgs
 from glmpatch.serving.config import resolve
 from glmpatch.serving.doctor import check_config
 from glmpatch.serving.doctor.flashinfer import check_flashinfer
+from glmpatch.serving.doctor.hub import audit_index
 from glmpatch.serving.doctor.machine import node_gpus
 
 
-def check_outline(folder: Path, args: Sequence[str], gpu: str) -> None:
+def check_before_download(folder: Path, args: Sequence[str], gpu: str) -> None:
     """The launcher's checks, for a checkpoint of which only the config and the index are here."""
     gpus = node_gpus(kind) if (kind := assumed_kind(gpu)) else []
-    check_config(resolve(ServeArgs.parse(args, model=folder), gpus), assumed=True, outline=True)
+    config = resolve(ServeArgs.parse(args, model=folder), gpus)
+    check_config(config, assumed=True, audit=audit_index(folder))
 
 
 def check_image(project: Path, gpu: str, limit_s: float) -> None:

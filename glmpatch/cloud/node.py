@@ -137,5 +137,5 @@ def make_plan(model: Path, args: Sequence[str]) -> None:
     ops = {name for name, op in OPS.items() if not op.exchanges}
     required = [name for name in config.env.require if name in ops]
     config = config.with_env(config.env.updated({REQUIRE: ",".join(required)}))
-    if ops & {*config.patches} - {*config.obstacles} and not planning.plan_for_command(config):
+    if ops & {*config.patches} - {*config.unsupported} and not planning.plan_for_command(config):
         raise GlmpatchError("No plan could be made; the reason is above.")

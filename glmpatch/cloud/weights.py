@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from glmpatch.checkpoint import files
 from glmpatch.checkpoint.presets import pinned_revision
 from glmpatch.errors import GlmpatchError
 from glmpatch.host.files import make_writable, write_atomically
@@ -12,7 +11,6 @@ from glmpatch.host.files import make_writable, write_atomically
 # The names carry the version of the layout.
 _REVISION = "revision.v1"
 _AUDITED = ".audited.v1"
-_OUTLINE = [files.CONFIG, files.INDEX, "hf_quant_config.json"]
 
 
 def download(
@@ -26,7 +24,7 @@ def download(
     import huggingface_hub
 
     from glmpatch.checkpoint.audit import Audit, audit_checkpoint
-    from glmpatch.serving.doctor.hub import audit_outline
+    from glmpatch.serving.doctor.hub import SMALL_FILES, audit_index
 
     def require_fit(audit: Audit) -> None:
         if not audit.is_fit:
@@ -43,9 +41,9 @@ def download(
         if (folder / _AUDITED).exists():
             return folder
         huggingface_hub.snapshot_download(
-            hub_id, revision=revision, local_dir=folder, allow_patterns=_OUTLINE
+            hub_id, revision=revision, local_dir=folder, allow_patterns=SMALL_FILES
         )
-        require_fit(audit_outline(folder))
+        require_fit(audit_index(folder))
         if check:
             check(folder)
         print(f"Downloading {hub_id} at revision {revision}", flush=True)

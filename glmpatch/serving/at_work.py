@@ -140,9 +140,10 @@ def _other(name: str, entries: _Entries) -> Outcome:
     """Being called proves little: such a patch counts launches or leaves a note if it acts."""
     reasons = _declined(entries)
     applied = [entry for _, entry in entries if entry.get("state") == "applied"]
-    steers = any(patch.name == name for patch in SCHEDULER_PATCHES)
+    is_scheduler = any(patch.name == name for patch in SCHEDULER_PATCHES)
     acted = any(
-        entry["notes"] or (steers and "called" in entry["targets"].values()) for entry in applied
+        entry["notes"] or (is_scheduler and "called" in entry["targets"].values())
+        for entry in applied
     )
     if any(entry["launches"] for entry in applied) or (acted and not reasons):
         return Outcome(name, False, True, reasons)

@@ -19,7 +19,7 @@ class Budget:
 
     def __init__(self, seconds: float) -> None:
         self._end = time.monotonic() + seconds
-        self.tuning_s = tuning_s(seconds)
+        self.tuning_s = _TUNING_SHARE * seconds
 
     def fits(self, tries: int, like: Watch) -> bool:
         """Whether there is time for so many more, if they load as that one did."""
@@ -37,10 +37,6 @@ class Budget:
         return latest >= watch.loaded_at + _MIN_WARM_UP_S and not is_compiling
 
 
-def tuning_s(budget_s: float) -> float:
-    return _TUNING_SHARE * budget_s
-
-
 def estimate_line(weight_bytes: int, config: ServeConfig) -> str:
     """For the doctor."""
     from glmpatch.serving.planning import needs_tuning  # A dry run must not wait for the tuner.
@@ -51,7 +47,7 @@ def estimate_line(weight_bytes: int, config: ServeConfig) -> str:
         "to compile and capture": _PATCHED_S if config.patches else _STOCK_S,
     }
     if needs_tuning(config):
-        parts["at most to tune"] = tuning_s(budget_s)
+        parts["at most to tune"] = _TUNING_SHARE * budget_s
     first_s = sum(parts.values())
     shown = ", ".join(f"{seconds / 60:.0f} {what}" for what, seconds in parts.items())
     line = f"estimate: a cold start takes {first_s / 60:.0f} minutes ({shown})"

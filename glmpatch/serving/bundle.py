@@ -20,8 +20,8 @@ from glmpatch.plan.store import cache_folder, plan_paths, read_plan
 from glmpatch.serving.arguments import ServeArgs
 from glmpatch.serving.config import resolve
 from glmpatch.serving.flags import json_value, words_of
-from glmpatch.serving.obstacles import obstacle_lines
 from glmpatch.serving.stored_settings import FILE, baked_file, described
+from glmpatch.serving.unsupported import unsupported_lines
 
 if TYPE_CHECKING:
     from glmpatch.serving.settings_file import SettingsFile
@@ -104,7 +104,7 @@ def _to_bake(words: Sequence[str], *, keep_paths: bool) -> "SettingsFile":
             f"{paths[0]}, which is not copied. If the node has it at that path, add --keep-paths."
         )
     config = resolve(args.changed(model=_STAND_IN))
-    for line in (*args.notes, *obstacle_lines(config.obstacles)):
+    for line in (*args.notes, *unsupported_lines(config.unsupported)):
         print(line)
     for line in paths:
         print(f"{line}, which the node must have.")

@@ -27,7 +27,7 @@ from glmpatch.serving.defaults import fit_defaults
 from glmpatch.serving.environment import READY_TIMEOUT, offline_environment
 from glmpatch.serving.flags import Flag, words_of
 from glmpatch.serving.model import Model, find_model, native_context, quantisation_method
-from glmpatch.serving.obstacles import switched_off
+from glmpatch.serving.unsupported import unsupported_reasons
 
 HOOKS = (LOADER, RECEIPTS, API_KEY)
 """What every server has, also with GLMPATCH=off."""
@@ -46,7 +46,7 @@ class ServeConfig:
     model: Model
     args: ServeArgs  # with the defaults fitted
     patches: tuple[str, ...]  # those that are switched on
-    obstacles: Mapping[str, str]  # those of them that will stay stock, with the cause
+    unsupported: Mapping[str, str]  # those of them that will stay stock, with the cause
     notes: tuple[str, ...]
     ranks: list[int]
     deadline_s: float  # for vLLM to be ready
@@ -144,7 +144,7 @@ def resolve(asked: ServeArgs, gpus: Sequence[Gpu] = ()) -> ServeConfig:
         model=model,
         args=args,
         patches=patches,
-        obstacles=switched_off(args, model_config, patches, gpus),
+        unsupported=unsupported_reasons(args, model_config, patches, gpus),
         notes=(*asked.notes, *notes),
         ranks=args.ranks,
         deadline_s=_deadline_s(args.env),
@@ -204,7 +204,7 @@ def _check_strictness(config: ServeConfig) -> None:
         )
     off = "it is switched off" + (", by the shell or by --settings" if config.args.settings else "")
     for name in env.require:
-        if cause := config.obstacles.get(name) if name in config.patches else off:
+        if cause := config.unsupported.get(name) if name in config.patches else off:
             raise GlmpatchError(f"{envs.REQUIRE} names {name}, which will not run: {cause}")
 
 

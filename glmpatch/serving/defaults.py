@@ -170,7 +170,7 @@ class _Fit:
         try:
             config = read_config(self._model.folder)
             plan = memory.plan_memory(config, gpu._replace(free_bytes=None), self.args)
-        except (GlmpatchError, memory.NotCoveredError):
+        except (GlmpatchError, memory.UnsupportedError):
             return self._adjust("only vLLM can tell what fits here", max_model_len="auto")
         if memory.check_fit(plan) and (largest := plan.largest_context()):
             # With `auto`, vLLM first sets workspaces aside for the checkpoint's whole context.

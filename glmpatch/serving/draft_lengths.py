@@ -10,8 +10,8 @@ from glmpatch.patching.features import DRAFT_TABLE
 from glmpatch.serving import memory
 from glmpatch.serving.arguments import ServeArgs
 from glmpatch.serving.model import Model
-from glmpatch.serving.obstacles import switched_off
 from glmpatch.serving.speculation import COUNT
+from glmpatch.serving.unsupported import unsupported_reasons
 
 _NAME = "draft_length"
 # Others may rest on the count, as synthetic rates do, or take memory for each draft.
@@ -26,7 +26,7 @@ def with_draft_lengths(
     """The arguments with room for them if the patch will work, or else perhaps a note."""
     if _NAME not in patches or COUNT in args.given:
         return args, []
-    if switched_off(args, model.config_under(args), [_NAME], [gpu]):
+    if unsupported_reasons(args, model.config_under(args), [_NAME], [gpu]):
         return args, []
     settings, count = args.speculative_config, args.draft_tokens
     wider = {COUNT: lengths.LONGEST, DRAFT_TABLE: lengths.table_of(count, [])}
@@ -37,17 +37,17 @@ def with_draft_lengths(
         (others and f"--speculative-config sets {others[0]}")
         or (args.enforce_eager and "--enforce-eager leaves them no graphs")
         or (0 < chunk <= lengths.LONGEST + 1 and "--max-num-batched-tokens leaves no room")
-        or _memory_obstacle(args, varied, model, gpu)
+        or _why_too_costly(args, varied, model, gpu)
     )
     return (args, [f"MTP keeps to {count} drafts: {cause}"]) if cause else (varied, [])
 
 
-def _memory_obstacle(fixed: ServeArgs, varied: ServeArgs, model: Model, gpu: Gpu) -> str | None:
+def _why_too_costly(fixed: ServeArgs, varied: ServeArgs, model: Model, gpu: Gpu) -> str | None:
     try:
         config = read_config(model.require_folder())
         before, after = (memory.plan_memory(config, gpu, each) for each in (fixed, varied))
-    except (GlmpatchError, memory.NotCoveredError):
-        # Elsewhere vLLM sets scores aside for every draft of every seat, without limit.
+    except (GlmpatchError, memory.UnsupportedError):
+        # Elsewhere vLLM sets scores aside for every draft of every request, without limit.
         return None if gpu.generation == BLACKWELL else "only vLLM can tell what more would cost"
     context = before.context or before.largest_context()
     had, left = before.cache_tokens(context), after.cache_tokens(context)

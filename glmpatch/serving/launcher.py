@@ -14,8 +14,8 @@ from glmpatch.serving import bundle
 from glmpatch.serving.arguments import ServeArgs
 from glmpatch.serving.config import HOOKS, ServeConfig, resolve
 from glmpatch.serving.environment import offline_environment, use_own_venv
-from glmpatch.serving.obstacles import obstacle_lines
 from glmpatch.serving.start import start, vllm_program
+from glmpatch.serving.unsupported import unsupported_lines
 
 _HELP = """\
 usage: glmpatch serve [MODEL] [ARGUMENT ...]
@@ -60,7 +60,7 @@ def launch(words: Sequence[str], env: Env | None = None) -> int:
     gpus = [gpu._replace(free_bytes=None) if is_dry_run else gpu for gpu in visible_gpus()]
     config, fallback = _for_this_vllm(resolve(args, gpus))
     _ = config.address  # A dry run needs PORT too.
-    for line in (*config.notes, *obstacle_lines(config.obstacles)):
+    for line in (*config.notes, *unsupported_lines(config.unsupported)):
         say(line)
     if not is_dry_run:
         return start(config, fallback)

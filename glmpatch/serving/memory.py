@@ -38,7 +38,7 @@ _OUR_GRAPHS_PER_LAYER = 0.4 * _GIB / 79
 _DRAFT_LENGTHS_PER_LAYER = 0.5 * _GIB / 79
 
 
-class NotCoveredError(Exception):
+class UnsupportedError(Exception):
     """The arguments ask for something that this arithmetic does not know."""
 
 
@@ -102,9 +102,9 @@ def tightest(gpus: Sequence[Gpu], args: ServeArgs) -> Gpu:
 
 
 def plan_memory(config: Config, gpu: Gpu, args: ServeArgs) -> Memory:
-    """What a server with these arguments needs. Raises NotCoveredError rather than guess."""
-    if cause := _not_covered(config, args):
-        raise NotCoveredError(cause)
+    """What a server with these arguments needs. Raises UnsupportedError rather than guess."""
+    if cause := _unsupported_reason(config, args):
+        raise UnsupportedError(cause)
     drafts = args.draft_tokens
     layers = range(config["num_hidden_layers"] + bool(drafts))
     batched, sequences = args.max_num_batched_tokens or 8192, args.max_num_seqs or 1024
@@ -151,7 +151,7 @@ def check_fit(memory: Memory) -> Finding | None:
     return Finding(surely, message)
 
 
-def _not_covered(config: Config, args: ServeArgs) -> str | None:
+def _unsupported_reason(config: Config, args: ServeArgs) -> str | None:
     """What moves weights or cache in a way that the arithmetic here does not follow."""
     causes = {
         "--pipeline-parallel-size": args.pipeline_parallel_size > 1,

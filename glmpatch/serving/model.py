@@ -9,7 +9,6 @@ from typing import Any
 from glmpatch.checkpoint import files, generated
 from glmpatch.checkpoint.presets import is_hub_id, pinned_revision
 from glmpatch.errors import GlmpatchError
-from glmpatch.host.files import read_json
 from glmpatch.serving.arguments import ServeArgs
 
 _PUBLISHED_WITHOUT_MTP = ("mapika/glm-5.2-nvfp4",)
@@ -49,7 +48,7 @@ class Model:
         """config.json, with an older export's hf_quant_config.json in it. Empty with no folder."""
         if self.folder is None:
             return {}
-        config = read_json(self.folder / files.CONFIG, "model's config")
+        config = files.read_json(self.folder / files.CONFIG)
         older = self.folder / "hf_quant_config.json"
         if config.get("quantization_config") is None and older.exists():
             config["quantization_config"] = files.read_json(older)
@@ -130,7 +129,6 @@ def find_model(name: str | None, revision: str | None = None) -> Model:
     if is_folder:
         if not (folder / files.CONFIG).is_file():
             raise GlmpatchError(f"MODEL_PATH {folder} has no {files.CONFIG}: it is no checkpoint")
-        files.read_json(folder / files.CONFIG)  # Refuses the encodings that vLLM cannot read.
         return Model(str(folder), folder)
     if folder.exists() or not is_hub_id(name):
         raise GlmpatchError(f"MODEL_PATH {name!r} is neither a folder nor a hub id")

@@ -41,4 +41,4 @@ def needs_tuning(config: ServeConfig) -> bool:
 
 
 def _usable_ops(config: ServeConfig) -> list[str]:
-    return [op for op in OPS if op in config.patches and op not in config.obstacles]
+    return [op for op in OPS if op in config.patches and op not in config.unsupported]

@@ -235,7 +235,7 @@ def test_the_first_check_sees_the_drafts_that_the_node_starts(tmp_path, monkeypa
     generated.write_folder(tmp_path, configs.model_config("rank"))
     seen = []
     monkeypatch.setattr(checks, "check_config", lambda config, **_: seen.append(config))
-    checks.check_outline(tmp_path, ["-tp", "1"], "B200")
+    checks.check_before_download(tmp_path, ["-tp", "1"], "B200")
     assert [config.args.draft_tokens for config in seen] == [7]
 
 

@@ -74,11 +74,11 @@ def test_a_dry_run_names_what_the_arguments_switch_off(model):
     result = launch("-ep", **variables)
     assert result.stdout.count("\n") == 1
     assert re.search("moe, .* will stay stock: --enable-expert-parallel", result.stderr)
-    assert not resolved(model).obstacles
-    assert "--tensor-parallel-size 4 " in resolved(model, "-tp 4").obstacles["sparse_mla"]
+    assert not resolved(model).unsupported
+    assert "--tensor-parallel-size 4 " in resolved(model, "-tp 4").unsupported["sparse_mla"]
     recipe = resolved(model, "--moe-runner-backend flashinfer_cutlass")
-    assert "--moe-backend flashinfer_cutlass " in recipe.obstacles["moe"]
-    assert not resolved(model, "-ep", GLMPATCH="off").obstacles
+    assert "--moe-backend flashinfer_cutlass " in recipe.unsupported["moe"]
+    assert not resolved(model, "-ep", GLMPATCH="off").unsupported
     with pytest.raises(GlmpatchError, match="moe, which will not run: --enable-expert-parallel"):
         resolved(model, "-ep", GLMPATCH_REQUIRE="moe")
 

@@ -206,7 +206,7 @@ def test_the_dry_run_and_the_workers_see_the_same_features(vllm, model, line):
     if feature := FEATURES.get(line):
         option = next(iter(variables), None) or parse_flags(line.split())[0].option
         assert option.removeprefix("--") in reasons[feature]
-        assert command.obstacles
+        assert command.unsupported
 
 
 def test_a_config_file_is_read_as_vllm_reads_it(vllm):

@@ -13,24 +13,19 @@ from glmpatch.serving import memory
 from glmpatch.serving.config import ServeConfig
 from glmpatch.serving.doctor import machine
 from glmpatch.serving.doctor.flashinfer import check_flashinfer
-from glmpatch.serving.doctor.hub import audit_outline
 from glmpatch.serving.overrides import check_overrides, reshaping_keys
 
 # The load formats that read the folder's safetensors files.
 _FROM_FILES = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer")
 
 
-def check_config(config: ServeConfig, *, assumed: bool = False, outline: bool = False) -> None:
-    """Print warnings, and raise GlmpatchError for whatever is sure to ruin this start.
-
-    With `outline`, the model's folder need only hold its config and its index.
-    """
+def check_config(config: ServeConfig, *, assumed: bool = False, audit: Audit | None = None) -> None:
+    """Print warnings, and raise GlmpatchError for whatever is sure to ruin this start."""
     if 0 < len(config.gpus) < len(config.ranks):
         raise GlmpatchError(_too_few_gpus(config))
     if not config.env.doctor:
         return
     errors = []
-    audit = audit_outline(config.model.require_folder()) if outline else None
     for line in (*examine_machine(config.gpus, assumed=assumed), *examine_model(config, audit)):
         if isinstance(line, Finding) and line.is_error:
             errors.append(str(line))
@@ -81,7 +76,7 @@ def examine_model(
         return
     try:
         plan = memory.plan_memory(audit.config, memory.tightest(gpus, args), args)
-    except memory.NotCoveredError as cause:
+    except memory.UnsupportedError as cause:
         yield Finding(False, f"The memory was not checked, because of {cause}.")
         return
     misfit = memory.check_fit(plan)

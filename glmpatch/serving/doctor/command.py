@@ -21,7 +21,7 @@ from glmpatch.serving.doctor.checks import examine_machine, examine_model
 from glmpatch.serving.doctor.machine import node_gpus
 from glmpatch.serving.flags import parse_number
 from glmpatch.serving.model import find_model
-from glmpatch.serving.obstacles import obstacle_lines
+from glmpatch.serving.unsupported import unsupported_lines
 
 
 def _add_options(parser: argparse.ArgumentParser) -> None:
@@ -109,15 +109,15 @@ def _examine_start(
     with contextlib.ExitStack() as stack:
         audit = None
         if not model.is_downloaded():
-            outline = stack.enter_context(hub.fetched_outline(model))
-            asked, audit = asked.changed(model=outline), hub.audit_outline(outline)
+            folder = stack.enter_context(hub.fetched_index(model))
+            asked, audit = asked.changed(model=folder), hub.audit_index(folder)
             yield (
                 f"checkpoint: {model.name} at {model.revision or 'main'}, from its config and "
                 f"index alone. Its tokenizer, shapes and scales can be checked once it is fetched."
             )
         config = resolve(asked, gpus)
         yield from config.notes
-        yield from (Finding(False, line) for line in obstacle_lines(config.obstacles))
+        yield from (Finding(False, line) for line in unsupported_lines(config.unsupported))
         audit = audit or audit_checkpoint(config.model.require_folder())
         yield from examine_model(config, audit, lengths)
         if audit.config:

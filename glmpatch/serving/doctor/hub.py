@@ -13,11 +13,11 @@ from glmpatch.checkpoint.findings import Finding, Use
 from glmpatch.errors import GlmpatchError, printable
 from glmpatch.serving.model import Model
 
-_OPTIONAL = (files.INDEX, "hf_quant_config.json")
+SMALL_FILES = [files.CONFIG, files.INDEX, "hf_quant_config.json"]
 
 
 @contextlib.contextmanager
-def fetched_outline(model: Model) -> Iterator[Path]:
+def fetched_index(model: Model) -> Iterator[Path]:
     """A folder with those files alone. In the cache, they would pass for the whole checkpoint."""
     from huggingface_hub import constants, errors, hf_hub_download
 
@@ -27,11 +27,11 @@ def fetched_outline(model: Model) -> Iterator[Path]:
             "To examine it on the hub, unset HF_HUB_OFFLINE."
         )
     with tempfile.TemporaryDirectory() as folder:
-        for name in (files.CONFIG, *_OPTIONAL):
+        for name in SMALL_FILES:
             try:
                 hf_hub_download(model.name, name, revision=model.revision, local_dir=folder)
             except Exception as error:  # The hub's, the HTTP client's or the disk's.
-                if name in _OPTIONAL and isinstance(error, errors.RemoteEntryNotFoundError):
+                if name != files.CONFIG and isinstance(error, errors.RemoteEntryNotFoundError):
                     continue
                 cause = printable(" ".join(str(error).split()), 400)
                 raise GlmpatchError(
@@ -41,7 +41,7 @@ def fetched_outline(model: Model) -> Iterator[Path]:
         yield Path(folder)
 
 
-def audit_outline(folder: Path) -> Audit:
+def audit_index(folder: Path) -> Audit:
     """As much of an audit as the names of the tensors allow."""
     audit = Audit()
     try:

@@ -18,7 +18,7 @@ from glmpatch.serving.model import is_modelopt
 _GLM_5_2 = GLM_5_2_RANK.unsharded(NODE_GPUS).to_config()
 
 
-def switched_off(
+def unsupported_reasons(
     args: ServeArgs, model_config: Mapping[str, Any], patches: Collection[str], gpus: Sequence[Gpu]
 ) -> dict[str, str]:
     """For each of `patches` that will leave its work to stock, a cause that names the argument."""
@@ -35,9 +35,9 @@ def switched_off(
     return {name: found[name] for name in patches if name in found}
 
 
-def obstacle_lines(obstacles: Mapping[str, str]) -> list[str]:
+def unsupported_lines(reasons: Mapping[str, str]) -> list[str]:
     by_ending: dict[str, list[str]] = {}
-    for name, cause in obstacles.items():
+    for name, cause in reasons.items():
         outcome = "will not run" if name == START_CHECK.name else "will stay stock"
         by_ending.setdefault(f"{outcome}: {cause}", []).append(name)
     return [f"{', '.join(names)} {ending}" for ending, names in by_ending.items()]
