@@ -17,6 +17,9 @@ def hide_in_log(secrets: Sequence[str]) -> None:
         if str(record.name).startswith("vllm"):
             with contextlib.suppress(Exception):  # The handler reports a message that fails.
                 record.msg, record.args = hide(record.getMessage(), secrets), None
+                if record.exc_info:  # Formatters take this in place of their own.
+                    trace = logging.Formatter().formatException(record.exc_info)
+                    record.exc_text = hide(trace, secrets)
         return record
 
     logging.setLogRecordFactory(make_hidden)

@@ -7,20 +7,26 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
+from urllib.parse import unquote
 
 HIDDEN = "***"
 _KEY_FLAGS = ("--api-key", "--hf-token")
 # How a name ends that holds a secret. A word starts after a separator, or at a capital letter.
-_START = r"(?:(?<![a-z])|(?-i:(?<=[a-z])(?=[A-Z]))|api|access|auth|account|private|session)"
+_START = (
+    r"(?:(?<![a-z])|(?-i:(?<=[a-z])(?=[A-Z]))"
+    r"|api|access|auth|account|client|hf|license|master|private|session)"
+)
 _OF_A_MODEL = "".join(
     rf"(?<!{each}[-_])" for each in ("bos", "eos", "pad", "unk", "mask", "end", "per", "first")
 )
 _NAME = (
-    r"(?:(?:secret|passw(?:or)?d|passphrase|credential|authorization)[\w-]{0,40}"
+    r"(?:(?:secret|passw(?:or)?d|passphrase|passcode|credential|authorization)[\w-]{0,40}"
     rf"|{_START}(?:keys?(?:.?id)?|{_OF_A_MODEL}token|auth|pass|cookie|signature|sas|pat|jwt|dsn"
-    r"|bearer|headers|connection.?string)(?:[-_]?\d+)?)"
+    r"|(?-i:[pP]wd)|(?<=_)pwd|creds"  # The shell's own PWD is a folder.
+    r"|bearer|headers|connection.?string)(?:[-_]?(?:\d+|value|header))?)"
 )
 _SECRET_NAME = re.compile(rf"(?i){_NAME}\+?$")
+_FLAG = re.compile(r"(--?[A-Za-z][^=\s]*)(=?)(.*)", re.DOTALL)
 # A name, and what follows it: listed or quoted, as in JSON and a dict's repr, or a bare word.
 _NAMED = re.compile(r"""(?<![\w-])([\w-]++)\\*["']?\s*[:=]""")
 _VALUE = re.compile(
@@ -32,10 +38,13 @@ _VALUE = re.compile(
 _PLACES = [
     re.compile(each)
     for each in (
-        r"""(?i)(\bBearer |\bAuthorization[:=] ?Basic )([\w.~+/=-]+)""",
-        # In a URL: its user and password, and its query.
-        r"""(://)([^\s/"']+|[^\s/:"']*:(?!\d+/)[^\s"']+)(?=@)""",
-        r"""(://[^\s?"']+\?)([^\s"']+)""",
+        r"""(?i)(\bBearer |\bAuthorization[:=] ?(?:Basic|Token) )([\w.~+/=-]+)""",
+        # A line of HTTP or YAML. Only these names, since prose has "key: " too.
+        r"""(?i)((?:\bx-[\w-]{0,30}(?:key|token)|(?<!-)\bapi-key|password|cookie): )([^\s"']+)""",
+        # In a URL: its user and password, with or without a scheme before them, and its query.
+        r"""(://)([^\s/"']{1,9999}|[^\s/:"']*:(?!\d+/)[^\s"]{1,999})(?=@)""",
+        r"""((?<![^\s"'=,])[\w.-]+:)([^\s/"'@]{1,999})(?=@[\w.-]+:\d)""",
+        r"""(://[^\s?"']{1,2000}+\?)([^\s"']+)""",
         # Under any name, by its issuer's prefix.
         r"""(\b)((?:hf|gh[pousr])_[A-Za-z0-9]{30,}|sk-[\w-]{20,}|A[KS]IA[A-Z0-9]{16})""",
     )
@@ -61,12 +70,13 @@ def known_secrets(words: Sequence[str] = (), environ: Mapping[str, str] = os.env
     found: list[str] = []
 
     def note(secret: str) -> str:
-        found.extend([secret, *re.findall(r"[:=]([^:=&]+)", secret)])  # user:password, name=value
+        parts = re.findall(r"[:=]([^:=&]+)", secret)  # user:password, name=value
+        found.extend(dict.fromkeys([secret, *parts, *map(unquote, parts)]))
         return HIDDEN
 
     _masked(dict(environ), note)
     found[:] = [each for each in found if len(each) >= _MIN_LENGTH]
-    _masked_words(words, note)
+    _masked(list(words), note)
     return found
 
 
@@ -87,22 +97,23 @@ def hide_in_json(value: Any) -> Any:
 
 def hide_in_words(words: Sequence[str]) -> list[str]:
     """A command line, fit to be shown or stored."""
-    return _masked_words(words, lambda _: HIDDEN)
+    return _masked_items(words, lambda _: HIDDEN, secret=False)
 
 
 def holds_secret(words: Sequence[str]) -> bool:
     return hide_in_words(words) != list(words)
 
 
-def _masked_words(words: Sequence[str], mask: _Mask) -> list[str]:
-    masked, secret = [], False
-    for word in words:
-        if flag := re.fullmatch(r"(--?[A-Za-z][^=\s]*)(=?)(.*)", word, re.DOTALL):
+def _masked_items(items: Sequence[Any], mask: _Mask, secret: bool) -> list[Any]:
+    """Any list may be a command line, in which a flag names the words up to the next."""
+    masked, named = [], False
+    for item in items:
+        if not secret and isinstance(item, str) and (flag := _FLAG.fullmatch(item)):
             name, equals, value = flag.groups()
-            secret = any(map(is_secret, name.split(".")))
-            masked.append(name + equals + _masked(value, mask, secret))
+            named = any(map(is_secret, name.split(".")))
+            masked.append(name + equals + _masked(value, mask, named))
         else:
-            masked.append(_masked(word, mask, secret))
+            masked.append(_masked(item, mask, secret or named))
     return masked
 
 
@@ -111,9 +122,11 @@ def _masked(value: Any, mask: _Mask, secret: bool = False) -> Any:
     if isinstance(value, dict):
         # An object under "key" is a record's key, as in a plan.
         named = {k for k, v in value.items() if is_secret(str(k)) and (k, type(v)) != ("key", dict)}
-        return {k: _masked(v, mask, secret or k in named) for k, v in value.items()}
+        if is_secret(str(value.get("name"))):  # A variable, as Kubernetes writes one.
+            named.add("value")
+        return {_masked(k, mask): _masked(v, mask, secret or k in named) for k, v in value.items()}
     if isinstance(value, list | tuple):
-        return [_masked(item, mask, secret) for item in value]
+        return _masked_items(value, mask, secret)
     is_count = not isinstance(value, str) and len(str(value)) < _MIN_LENGTH
     if secret and not is_count and str(value).lower() not in ("", "true", "false"):
         return mask(str(value))
@@ -125,7 +138,10 @@ def _masked(value: Any, mask: _Mask, secret: bool = False) -> Any:
             return value if json.dumps(masked) == json.dumps(parsed) else json.dumps(masked)
     for place in _PLACES:
         value = place.sub(lambda found: found[1] + mask(found[2]), value)
-    return _masked_after_names(value, mask)
+    value = _masked_after_names(value, mask)
+    if re.fullmatch(r"--?[A-Za-z]\S* .*", value):  # A command line in one string.
+        return " ".join(_masked_items(value.split(" "), mask, secret=False))
+    return value
 
 
 def _masked_after_names(text: str, mask: _Mask) -> str:
