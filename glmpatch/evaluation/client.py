@@ -11,8 +11,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import requests
-from prometheus_client import Metric
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
 from glmpatch.errors import GlmpatchError, printable
 from glmpatch.host.secrets import hide
@@ -53,10 +53,6 @@ def base_url(url: str) -> str:
         raise GlmpatchError("The URL ends up in reports: give the key with --api-key instead.")
     path = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat")
     return f"{parts.scheme}://{parts.netloc}{path.removesuffix('/v1')}"
-
-
-def is_same_server(one: str, other: str) -> bool:
-    return urlsplit(one.strip().lower())[:2] == urlsplit(other.strip().lower())[:2]
 
 
 @dataclass
@@ -143,32 +139,30 @@ class Client:
                 raise
         return {}
 
-    def events(self, path: str, body: Mapping[str, Any]) -> list[dict[str, Any]]:
-        """The events of a streamed answer, which must end properly."""
+    def choice(self, path: str, body: Mapping[str, Any], *, streamed: bool) -> dict[str, Any]:
+        """The answer as one flat choice with every field. A stream must end properly."""
+        if not streamed:
+            return _merged([self.json(path, body)])
         content = self.request(path, {**body, "stream": True})
         with self._reading(path):
             events = [event for line in content.splitlines() if (event := event_in(line))]
         if not content.rstrip().endswith(_DONE):
             raise ServerError(f"The stream from {self.url}{path} ended without [DONE].")
-        return events
+        return _merged(events)
 
     def counters(self) -> Counter[str]:
         """The counters in /metrics, summed over their labels. Empty if there are none to read."""
         totals: Counter[str] = Counter()
-        for family in self.metrics():
-            for sample in family.samples:
-                if family.type == "counter" and math.isfinite(sample.value):
-                    totals[sample.name] += int(sample.value)
+        for sample in self.samples():
+            if sample.name.endswith("_total"):
+                totals[sample.name] += int(sample.value)
         return totals
 
-    def start_time(self) -> float | None:
-        """When the server's process started, if /metrics says."""
-        families = (each for each in self.metrics() if each.name == "process_start_time_seconds")
-        return next((sample.value for each in families for sample in each.samples), None)
-
-    def metrics(self) -> list[Metric]:
+    def samples(self) -> list[Sample]:
+        """The finite values in /metrics. Empty if there are none to read."""
         with contextlib.suppress(ServerError, ValueError):
-            return list(text_string_to_metric_families(self.request("/metrics").decode()))
+            families = text_string_to_metric_families(self.request("/metrics").decode())
+            return [s for family in families for s in family.samples if math.isfinite(s.value)]
         return []
 
     @contextlib.contextmanager
@@ -192,8 +186,7 @@ def _object_in(content: bytes) -> dict[str, Any]:
     raise ServerError(f"no usable answer: {content.decode(errors='replace')}")
 
 
-def merged_choice(events: Iterable[dict[str, Any]]) -> dict[str, Any]:
-    """A whole answer, or the events of a streamed one, as one flat choice with every field."""
+def _merged(events: Iterable[dict[str, Any]]) -> dict[str, Any]:
     merged: dict[str, Any] = {"text": "", "reasoning": "", "content": "", "finish_reason": None}
     merged |= {"prompt_token_ids": [], "token_ids": [], "tool_calls": []}
     for event in events:

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,6 +54,10 @@ class Prompt:
         """These fields of a request to /v1/chat/completions."""
         messages = self.messages or [{"role": "user", "content": self.text}]
         return {"messages": messages} | ({"tools": self.tools} if self.tools else {})
+
+
+Own = Sequence[Prompt]
+"""The user's own."""
 
 
 def names_a_prompt(keys: Iterable[str]) -> bool:

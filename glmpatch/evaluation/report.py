@@ -13,9 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from glmpatch.errors import GlmpatchError
-from glmpatch.evaluation.benchmark.conditions import our_variables
+from glmpatch.evaluation.benchmark.conditions import PACKAGES, installed_versions, our_variables
 from glmpatch.evaluation.target import RECEIPTS_SUFFIX
-from glmpatch.evaluation.versions import STACK, installed_versions
 from glmpatch.host import secrets
 from glmpatch.host.files import UnreadableFileError, read_json, write_json
 from glmpatch.host.gpus import visible_gpus
@@ -28,7 +27,7 @@ _FORMAT = "glmpatch-report/1"
 _RUNS = Path("runs")
 # Never a recording or a server's log: those hold prompts and answers.
 _RESULTS = ("verify.json", "results.json", "search.json", f"*{RECEIPTS_SUFFIX}")
-_PACKAGES = (*STACK, "flashinfer-cubin", "nvidia-cutlass-dsl", "transformers")
+_PACKAGES = (*PACKAGES, "flashinfer-cubin", "nvidia-cutlass-dsl", "transformers")
 _TEMPLATE_FLAGS = ("--chat-template", "--default-chat-template-kwargs")
 _OUTPUT_LINES = 500
 

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import NoReturn
 from urllib.parse import urlsplit
@@ -18,18 +19,18 @@ from urllib.parse import urlsplit
 from glmpatch.checkpoint.synth import is_synthetic
 from glmpatch.envs import DISABLE, PATCHING, REQUIRE, Env
 from glmpatch.errors import GlmpatchError
-from glmpatch.evaluation.client import Client, is_same_server
-from glmpatch.host import secrets
+from glmpatch.evaluation.client import Client
 from glmpatch.host.exits import exit_code_of
 from glmpatch.host.files import make_writable, write_atomically, write_json
+from glmpatch.host.secrets import hide, hide_in_json, hide_in_words, known_secrets
 from glmpatch.patches import PATCHES
 from glmpatch.patching.receipt_reports import Receipt
-from glmpatch.serving import flags
 from glmpatch.serving.arguments import ServeArgs, parse_port
 from glmpatch.serving.at_work import AtWork, at_work
 from glmpatch.serving.config import resolve
 from glmpatch.serving.doctor import check_config
 from glmpatch.serving.doctor.machine import node_gpus
+from glmpatch.serving.flags import words_of
 from glmpatch.serving.process import ServerStartError, running_server
 from glmpatch.serving.registry import Node, running_nodes
 from glmpatch.serving.settings_file import SettingsFile
@@ -83,14 +84,14 @@ class Target:
     served_name: str | None = None
     vllm_args: Sequence[str] = ()
 
-    @property
+    @cached_property
     def args(self) -> ServeArgs:
         return _parsed(self.vllm_args)
 
-    @property
-    def given(self) -> Sequence[flags.Flag]:
-        """The user's flags, with those of their files."""
-        return self.args.user_flags
+    @cached_property
+    def secrets(self) -> list[str | None]:
+        """All that its servers are given, and so may repeat. A sweep's values hold none."""
+        return [self.api_key, *known_secrets([*words_of(self.args.user_flags), *self.vllm_args])]
 
     def label(self, env: Mapping[str, str] | None = None, args: Sequence[str] = ()) -> str:
         env = env or {}
@@ -103,7 +104,7 @@ class Target:
             words = ["glmpatch", *ours]
         else:
             words = ["stock vLLM"]
-        return self.url or " ".join(secrets.hide_in_words([*words, *args]))
+        return self.url or " ".join(hide_in_words([*words, *args]))
 
     @contextmanager
     def serve(
@@ -125,21 +126,20 @@ class Target:
         if env and self.args.settings:  # The user's file would win over variables.
             SettingsFile(environment=dict(env)).save(last := self.out / f"{name}.variables.json")
             args += ["--settings", str(last)]
-        known = [self.api_key, *secrets.known_secrets([*flags.words_of(self.given), *args])]
         launch = running_server(self.model, port=self.port, args=args, env=env, log_path=log)
         with ExitStack() as stack:
             # vLLM logs its arguments, and may log prompts.
             write_atomically(log, "", private=True)
-            stack.callback(_scrub, log, known)
+            stack.callback(_scrub, log, self.secrets)
             try:
                 url = stack.enter_context(launch).url
             except GlmpatchError as error:  # It quotes the log.
-                raise ServerStartError(secrets.hide(str(error), known)) from None
+                raise ServerStartError(hide(str(error), self.secrets)) from None
             server = Server(Client(url, self.api_key), label)
             try:
                 yield server
             finally:
-                receipts = secrets.hide_in_json(server.receipts())
+                receipts = hide_in_json(server.receipts())
                 write_json(self.out / f"{name}{RECEIPTS_SUFFIX}", {"receipts": receipts})
 
     def _end_dry_run(self, args: Sequence[str]) -> NoReturn:
@@ -160,7 +160,7 @@ class Target:
 def _scrub(log: Path, known: Sequence[str | None]) -> None:
     with suppress(OSError, GlmpatchError):  # It is private, and a result matters more.
         text = log.read_text(errors="replace")
-        write_atomically(log, secrets.hide(text, known), private=True)
+        write_atomically(log, hide(text, known), private=True)
 
 
 def add_arguments(parser: argparse.ArgumentParser, *, running: bool = True) -> None:
@@ -209,8 +209,12 @@ def _key_for(url: str, given: str | None) -> str | None:
     """A variable's key goes only to the server that it was set for."""
     openai, vllm, named = map(os.environ.get, ("OPENAI_API_KEY", "VLLM_API_KEY", "OPENAI_BASE_URL"))
     is_local = Client(url).is_local
-    takes_openai = is_same_server(named, url) if named else is_local
+    takes_openai = _origin(named) == _origin(url) if named else is_local
     return given or (openai if takes_openai else None) or (vllm if is_local else None)
+
+
+def _origin(url: str) -> tuple[str, str]:
+    return urlsplit(url.strip().lower())[:2]
 
 
 def _parsed(vllm_args: Sequence[str]) -> ServeArgs:

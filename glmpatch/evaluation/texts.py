@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable
+from typing import cast
 
 from glmpatch.evaluation.client import Client, ServerError
 
@@ -98,8 +99,8 @@ def write(part: Callable[[random.Random], str], rng: random.Random, characters: 
 
 def join(tokens: Tokens) -> list[int] | str:
     """Return `tokens` as the `prompt` of a request."""
-    ids = [token for token in tokens if isinstance(token, int)]
-    return ids or "".join(map(str, tokens))
+    is_text = not tokens or isinstance(tokens[0], str)
+    return "".join(map(str, tokens)) if is_text else cast(list[int], tokens)
 
 
 def tokenize(client: Client, text: str) -> Tokens:

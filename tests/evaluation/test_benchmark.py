@@ -17,6 +17,8 @@ from glmpatch.evaluation.benchmark.streams import Request, Stream
 from glmpatch.evaluation.benchmark.workloads import Workload
 from glmpatch.evaluation.client import Client, ServerError
 from glmpatch.evaluation.gate import recorder, sanity
+from glmpatch.evaluation.prompt_layouts import Prompt
+from glmpatch.serving.settings_file import SettingsFile
 from support import modelled_load, stand_in_launcher
 from support.launching import write_model
 from support.openai_server import serving
@@ -208,7 +210,7 @@ def test_a_rival_or_an_earlier_result_can_be_the_baseline(monkeypatch):
     assert not set(prompts_sent(ours)) & set(prompts_sent(rival))
     for folder in ("out", "again"):
         assert list(stored(folder)["comparisons"][ours.url]["workloads"]) == ["single"]
-    assert "took turns with its baseline" in Path("out/report.html").read_text()
+    assert "alternated with its baseline" in Path("out/report.html").read_text()
     assert "the drift is unknown" in Path("again/report.html").read_text()
 
 
@@ -252,7 +254,7 @@ def test_results_of_the_first_format_serve_as_a_baseline_but_are_not_added_to(ca
     ],
 )
 def test_a_chat_that_ends_early_is_not_measured(options):
-    (workload,) = workloads.select(["own"], ["Name a prime."], quick=False)
+    (workload,) = workloads.select(["own"], [Prompt("Name a prime.")], quick=False)
     with serving(**options) as server, pytest.raises(GlmpatchError, match="broke off"):
         load.measure(Client(server.url), workload, workload.requests(1, 4.0))
 
@@ -321,7 +323,7 @@ def test_the_better_of_two_stock_servers_runs_before_and_after(monkeypatch, caps
     assert closing == (published if published_ms < 150 else same)
     printed = capsys.readouterr().out
     assert re.search(rf"glmpatch is faster than .*: {min(published_ms, 150) / 100:.2f}x", printed)
-    assert "At work in glmpatch: kernels: moe (1 to 64 tokens)" in printed
+    assert "Active in glmpatch: kernels: moe (1 to 64 tokens)" in printed
     assert stored()["environment"]["glmpatch"] == glmpatch.__version__
     assert command.main(words) == 0
     assert len(launches.started) == 4
@@ -381,6 +383,7 @@ def test_a_running_server_is_resumed_only_if_it_has_not_restarted(capsys):
         ["--", "--api-k=SECRET"],
         ["--", "--hf_tok", "SECRET"],
         ["--", "--config", "c.yaml"],
+        ["--", "--settings", "s.json"],
         ["--", "--model-loader-extra-config", '{"s3_secret_access_key": "SECRET"}'],
         ["--", "--model-loader-extra-config.password", "SECRET"],
         ["--", "--otlp-traces-endpoint", "https://me:SECRET@127.0.0.1/?sig=SECRET"],
@@ -393,6 +396,8 @@ def test_no_key_reaches_a_file_or_a_message(monkeypatch, capsys, words):
     launches = stand_in_launcher.install(monkeypatch)
     monkeypatch.setenv("VLLM_API_KEY", "SECRET" if words[0] != "--" else "another")
     Path("c.yaml").write_text("api-key: SECRET")
+    stored_variables = {"GLMPATCH_MIRROR": "https://me:SECRET@127.0.0.1/", "GLMPATCH_KEY": "SECRET"}
+    SettingsFile(environment=stored_variables).save(Path("s.json"))
     for folder in ("out", "failed"):
         with contextlib.suppress(SystemExit):
             command.main(["--model", "m", *SINGLE, "--out", folder, *words])

@@ -8,6 +8,7 @@ import pytest
 
 from glmpatch.evaluation.benchmark.results import Results
 from glmpatch.evaluation.gate import command as verify
+from glmpatch.evaluation.gate import prompts
 from glmpatch.evaluation.gate.prompts import LONG_BEYOND
 from glmpatch.evaluation.gate.recording import Recording
 from glmpatch.evaluation.optimize import budget, search
@@ -134,7 +135,7 @@ def test_what_the_user_set_is_not_searched(launches, monkeypatch):
     [
         (80, True, "Stock vLLM wins"),
         (101, True, "No gain was shown"),
-        (150, False, "No patch is at work"),
+        (150, False, "No patch is active"),
     ],
 )
 def test_without_a_gain_it_says_so_and_writes_the_better_stock(
@@ -163,10 +164,13 @@ def test_long_contexts_are_gated_and_nothing_to_search_costs_no_start(
         return 2.0 if context > LONG_BEYOND else 0.002
 
     modelled_load.install(monkeypatch, lambda client: 100)
+    monkeypatch.setattr(prompts, "_BATCH_SIZES", (3,))  # Each long prompt is 300 kB of JSON.
     launches.stock = CORRECT | {"context": 70_000}
     launches.patched = launches.stock | {"error": wrong_when_long}
     assert optimize.main([*WORDS, "--search", "moe=on", "--", *PINNED]) == 1
     assert "failed the gate" in capsys.readouterr().err
+    failures = json.loads(Path("out/verify.json").read_text())["gate"]["failures"]
+    assert all(f"over {LONG_BEYOND}" in failure for failure in failures)
     assert [side for side, _ in launches.started] == ["stock", "stock", "patched"]
     assert any(batch.is_long for batch in Recording.load(Path("out")).prompt_set.batches)
 

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 WORDS = range(97, 109)
@@ -68,8 +68,13 @@ def _logprobs(behaviour, tokens, context, decode, batch):
     """Of every word, the likeliest first."""
     key = (tokens[context - 1], tokens[max(0, context - 2)], context % 7)
     size = behaviour.error(context, decode, batch)
-    noise = _normal(behaviour.seed, (context * 31 + key[0]) % 997)
-    logits = [behaviour.spread * z + size * e for z, e in zip(_normal(*key), noise, strict=True)]
+    return _ranked(key, behaviour.spread, size, (behaviour.seed, (context * 31 + key[0]) % 997))
+
+
+@lru_cache(maxsize=50_000)
+def _ranked(key, spread, size, noise_key):
+    noise = _normal(*noise_key)
+    logits = [spread * z + size * e for z, e in zip(_normal(*key), noise, strict=True)]
     total = math.log(sum(map(math.exp, logits)))
     ranked = sorted(zip(WORDS, logits, strict=True), key=lambda pair: -pair[1])
     return {token: logit - total for token, logit in ranked}

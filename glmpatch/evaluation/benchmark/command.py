@@ -51,13 +51,12 @@ def _run(args: argparse.Namespace) -> int:
         raise GlmpatchError("--sweep and --baseline stock launch servers: give --model instead.")
     url = base_url(args.baseline) if "://" in (args.baseline or "") else None
     remote = Target(target.out, url=url, api_key=args.baseline_api_key) if url else None
-    stored = args.baseline and not (against_stock or remote)
-    earlier = _load_baseline(Path(args.baseline)) if stored else None
     names = args.workloads or (_SWEEP_WORKLOADS if args.sweep else None)
     session = Session.new(args, target, own, names, remote)
     session.resume()
 
-    adopted = _adopt(session, earlier, args.baseline) if earlier else None
+    stored = args.baseline and not (against_stock or remote)
+    earlier = _stored_baseline(session, args.baseline) if stored else None
     for point in points:
         ours = Variant.at(target, point)
         if against_stock:
@@ -68,28 +67,25 @@ def _run(args: argparse.Namespace) -> int:
             if session.results.sides[theirs.name].error:
                 break  # Spend no GPU time on comparisons that cannot be made.
         else:
-            ours.side(session).baseline = adopted
+            ours.side(session).baseline = earlier
             variants.measure(session, ours)
     session.publish()
     return int(any(side.error for side in session.results.sides.values()))
 
 
-def _load_baseline(path: Path) -> Results:
-    results = Results.load(path)
-    if sum(not (side.is_baseline or side.error) for side in results.sides.values()) != 1:
-        raise GlmpatchError(f"{path} must hold one measured server to serve as a baseline.")
-    return results
-
-
-def _adopt(session: Session, earlier: Results, source: str) -> str:
-    """Copy in the one server that `earlier` measured, and return its name."""
+def _stored_baseline(session: Session, source: str) -> str:
+    """Copy in the one server that the results in `source` measured, and return its name."""
+    earlier = Results.load(Path(source))
+    measured = [(n, s) for n, s in earlier.sides.items() if not (s.is_baseline or s.error)]
+    if len(measured) != 1:
+        raise GlmpatchError(f"{source} must hold one measured server to serve as a baseline.")
     for key in ("quick", "prompts"):
         if earlier.settings.get(key) != session.results.settings[key]:
             raise GlmpatchError(f"{source} was measured with a different --{key}.")
     for workload in session.chosen:
         if earlier.workloads.get(workload.name, str(workload)) != str(workload):
             raise GlmpatchError(f"In {source}, the workload {workload.name} was another.")
-    name, side = next((n, s) for n, s in earlier.sides.items() if not (s.is_baseline or s.error))
+    ((name, side),) = measured
     if not any(side.runs.get(workload.name) for workload in session.chosen):
         raise GlmpatchError(f"{source} holds none of the chosen workloads.")
     name = f"{name} (from {source})"

@@ -2,59 +2,58 @@
 
 import contextlib
 import hashlib
+import importlib.metadata
 import importlib.util
 import json
 import os
 import shlex
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from glmpatch import __version__
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation.benchmark.results import Results
 from glmpatch.evaluation.client import Client
-from glmpatch.evaluation.gate.prompts import Own
-from glmpatch.evaluation.prompt_layouts import Prompt
+from glmpatch.evaluation.prompt_layouts import Own, Prompt
 from glmpatch.evaluation.target import Target, is_dry_run
-from glmpatch.evaluation.versions import installed_versions
 from glmpatch.host import secrets
 from glmpatch.host.gpus import describe_gpus
 from glmpatch.patching.activation import submission_folder
+from glmpatch.serving.flags import words_of
 from glmpatch.serving.model import find_model
 
+PACKAGES = ("vllm", "torch", "triton", "flashinfer-python")
 _NOT_THE_SERVERS = ("GLMPATCH_MODAL_", "GLMPATCH_TEST_")
 _STACK = ("VLLM_", "NCCL_", "CUDA_", "FLASHINFER_", "TRITON_", "TORCH_", "PYTORCH_")
 
 
-def our_variables() -> dict[str, str]:
+def our_variables(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
     """The GLMPATCH settings in the environment that bear on a server."""
-    found = _variables(("GLMPATCH",))
+    found = _variables(environ, ("GLMPATCH",))
     return {name: value for name, value in found.items() if not name.startswith(_NOT_THE_SERVERS)}
 
 
 def of_launches(target: Target) -> dict[str, Any]:
     """The settings of the servers that `target` launches, with no key among them."""
     args = target.args
-    given, ours = args.user_flags, our_variables()
-    values = [value for each in given for value in each.values]
-    ours |= {name: value for name, value in args.env.variables.items() if os.getenv(name) != value}
-    ours.pop("PORT", None)
+    values = [value for each in args.user_flags for value in each.values]
     named = [Path(value) for value in values if os.path.isfile(value)]
     return {
         "server": secrets.hide(target.model or ""),
         "checkpoint": _checkpoint(target.model, args.revision),
-        "arguments": shlex.join(secrets.hide_in_words([w for f in given for w in f.words()])),
-        "patches": ours,
-        "variables": _variables(_STACK),
+        "arguments": shlex.join(secrets.hide_in_words(words_of(args.user_flags))),
+        "patches": our_variables(args.env.variables),
+        "variables": _variables(os.environ, _STACK),
         "files": digest(path.read_bytes() for path in named) if named else None,
     }
 
 
 def of_running(clients: Sequence[Client]) -> dict[str, float | None]:
     """When each server started. Nothing else shows that one still has the settings that it had."""
-    return {client.url: None if is_dry_run() else client.start_time() for client in clients}
+    return {client.url: None if is_dry_run() else _start_time(client) for client in clients}
 
 
 def environment(*, launching: bool) -> dict[str, str]:
@@ -62,6 +61,14 @@ def environment(*, launching: bool) -> dict[str, str]:
     found = {"date": time.strftime("%Y-%m-%d")}
     if launching:
         found |= {"GPUs": describe_gpus(), **installed_versions(), "source": _source()}
+    return found
+
+
+def installed_versions(packages: Sequence[str] = PACKAGES) -> dict[str, str]:
+    found = {"glmpatch": __version__}
+    for package in packages:
+        versions = [each.version for each in importlib.metadata.distributions(name=package)]
+        found[package] = versions[0] if versions else "not installed"
     return found
 
 
@@ -84,7 +91,8 @@ def can_resume(earlier: Results, new: Results, path: Path) -> bool:
 
 
 def prompts(own: Own) -> str | None:
-    plain = [each if isinstance(each, str) else _plain(each) for each in own]
+    """A bare text has the digest that it has in results of the first format."""
+    plain = [each.text if each == Prompt(each.text) else asdict(each) for each in own]
     return hashlib.sha256(json.dumps(plain).encode()).hexdigest() if own else None
 
 
@@ -92,15 +100,14 @@ def digest(parts: Iterable[bytes]) -> str:
     return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]
 
 
-def _plain(prompt: Prompt) -> object:
-    """A bare text has the digest that it has in results of the first format."""
-    return prompt.text if prompt == Prompt(prompt.text) else asdict(prompt)
+def _start_time(client: Client) -> float | None:
+    return {each.name: each.value for each in client.samples()}.get("process_start_time_seconds")
 
 
-def _variables(prefixes: tuple[str, ...]) -> dict[str, str]:
+def _variables(environ: Mapping[str, str], prefixes: tuple[str, ...]) -> dict[str, str]:
     return {
         name: secrets.hide(value)
-        for name, value in sorted(os.environ.items())
+        for name, value in sorted(environ.items())
         if name.startswith(prefixes) and not secrets.is_secret(name)
     }
 

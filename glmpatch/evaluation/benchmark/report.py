@@ -54,7 +54,7 @@ only where its whole confidence interval lies on one side of 1. All but the head
 allow for their number.{% endif %} Latency is the time from sending a request to its last token.
 TTFT is the time to the first token, TPOT the time per later token, and ITL the gap between two
 streamed chunks, each of which may hold several tokens.</p>
-<h2>What was at work</h2>
+<h2>Active patches</h2>
 {% for name, lines in patches.items() %}<h3>{{ name }}</h3>
 <ul>{% for line in lines %}<li>{{ line }}</li>{% endfor %}</ul>{% endfor %}
 {% if images %}<h2>Plots</h2>{% endif %}

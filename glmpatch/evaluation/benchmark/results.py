@@ -162,8 +162,6 @@ def _samples(side: Side, workloads: Sequence[str], metric: str) -> Samples:
 def _spread(side: Side, baseline: Side, workloads: Sequence[str], metric: str) -> Ratio:
     above, below = (side, baseline) if COMPARED[metric] else (baseline, side)
     ratios = [spread(above.values(w, metric), below.values(w, metric)) for w in workloads]
-    if len(ratios) == 1:
-        return ratios[0]
     return Ratio(
         median=statistics.geometric_mean(each.median for each in ratios),
         low=statistics.geometric_mean(each.low for each in ratios),

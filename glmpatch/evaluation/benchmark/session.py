@@ -14,10 +14,10 @@ from glmpatch.evaluation.benchmark import conditions, load, report, tables, work
 from glmpatch.evaluation.benchmark.results import FILE, HEADLINE, Patches, Results, Run, Side
 from glmpatch.evaluation.benchmark.workloads import Workload
 from glmpatch.evaluation.client import Client, ServerError
-from glmpatch.evaluation.gate.prompts import Own
+from glmpatch.evaluation.prompt_layouts import Own
 from glmpatch.evaluation.target import Server, Target
 from glmpatch.host.files import write_atomically, write_json
-from glmpatch.host.secrets import hide, known_secrets
+from glmpatch.host.secrets import hide
 
 _PRICE_PER_HOUR = 50.0
 REPEATS = 6
@@ -100,8 +100,7 @@ class Session:
             environment=conditions.environment(launching=not target.url),
             workloads={workload.name: str(workload) for workload in chosen},
         )
-        words = [word for each in target.given for word in each.words()]
-        secrets = [*known_secrets(words), *(each.api_key for each in targets)]
+        secrets = [secret for each in targets for secret in each.secrets]
         return cls(target.out, chosen, args.repeats, results, secrets)
 
     def resume(self) -> None:

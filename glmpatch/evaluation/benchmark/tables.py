@@ -51,7 +51,7 @@ def headlines(results: Results) -> Iterator[Cell]:
         baseline, ratio = results.sides[name].baseline, comparison.geometric_mean.get(HEADLINE)
         if any(each.stock_with_itself for each in comparison.geometric_mean.values()):
             yield Cell(
-                f"No patch was at work in {name}, so this compares stock vLLM with itself. "
+                f"No patch was active in {name}, so this compares stock vLLM with itself. "
                 "It shows no gain."
             )
         elif ratio is None:
@@ -98,7 +98,7 @@ def overview(results: Results) -> Iterator[Table]:
 
 
 def search_tables(results: Results) -> Iterator[Table]:
-    yield from _servers("The search, in order: rough figures that only steer it", results.search)
+    yield from _servers("The search, in order: rough figures that only guide it", results.search)
 
 
 def notes(results: Results) -> Iterator[str]:
@@ -131,7 +131,7 @@ def notes(results: Results) -> Iterator[str]:
 
 
 def patches(results: Results) -> dict[str, list[str]]:
-    """For each measured server, what was at work in it, and why the rest was not."""
+    """For each measured server, what was active in it, and why the rest was not."""
     found = {}
     for name, side in results.sides.items():
         if side.patches:
@@ -170,7 +170,7 @@ def as_text(results: Results) -> str:
         lines += ["  ".join([r[0].ljust(first), *map(str.rjust, r[1:], widths)]) for r in rows]
     remarks = [""]
     for name, (summary, *details) in patches(results).items():
-        remarks += [f"At work in {name}: {summary}", *(f"  {line}" for line in details)]
+        remarks += [f"Active in {name}: {summary}", *(f"  {line}" for line in details)]
     remarks += ["", *notes(results), *(cell.text for cell in headlines(results)), *results.outcome]
     return "\n".join(
         lines + [printable(line, 600) for text in remarks for line in text.split("\n")]
@@ -222,7 +222,7 @@ def _overall(comparison: Comparison) -> Ratio:
 def _method(ratio: Ratio) -> str:
     interval = f"The headline has a {1 - RISK:.0%} confidence interval"
     if ratio.method == "alternated":
-        return f"it took turns with its baseline, run by run. {interval}."
+        return f"it alternated with its baseline, run by run. {interval}."
     if ratio.method == "bracketed":
         return (
             f"its baseline ran before and after it, and drifted by {ratio.drift:.1%}. "
@@ -230,7 +230,7 @@ def _method(ratio: Ratio) -> str:
         )
     return (
         "the drift is unknown, so no difference is called. That takes two runs or more, with a "
-        "baseline that takes turns with it or runs before and after it."
+        "baseline that alternates with it or runs before and after it."
     )
 
 

@@ -64,7 +64,7 @@ def measure(
             if beside and not is_dry_run():  # First, so that its failure costs no start.
                 starting = beside.name
                 server = stack.enter_context(beside.serve("baseline"))
-                print(f"Taking turns with {server.client.model} at {beside.name}")
+                print(f"Alternating with {server.client.model} at {beside.name}")
                 servers.append((server, sides[beside.name]))
             starting = variant.name
             server = stack.enter_context(variant.serve(f"{session.log_name}-{number}"))

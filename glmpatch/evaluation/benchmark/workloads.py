@@ -10,8 +10,7 @@ from typing import Any
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation import texts
 from glmpatch.evaluation.benchmark.streams import Request
-from glmpatch.evaluation.gate.prompts import Own
-from glmpatch.evaluation.prompt_layouts import Prompt
+from glmpatch.evaluation.prompt_layouts import Own, Prompt
 
 LONG_PREFILLS = "long-prefills"
 OWN = "own"
@@ -135,13 +134,12 @@ class Workload:
             ]
 
 
-def _replayed(given: str | Prompt, opening: str, workload: Workload) -> Request:
-    prompt = Prompt(given) if isinstance(given, str) else given
+def _replayed(prompt: Prompt, opening: str, workload: Workload) -> Request:
     chat = copy.deepcopy(prompt.chat())
     messages, tools = chat["messages"], chat.get("tools", [])
     messages[0]["content"] = opening + messages[0]["content"]
     if tools:  # Chat templates put them first.
-        function = tools[0].get("function", {})
+        function = tools[0]["function"]
         function["description"] = f"{opening}{function.get('description') or ''}"
     logged = min(prompt.max_tokens or 0, _MAX_LOGGED * workload.output_tokens)
     length = logged or workload.output_tokens

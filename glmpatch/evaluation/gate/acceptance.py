@@ -51,8 +51,8 @@ class AcceptanceRow:
 def read_counters(client: Client) -> Counters:
     """vLLM's counts of drafts, by name and position. Empty with no MTP or no /metrics."""
     found: Counters = Counter()
-    for sample in (each for family in client.metrics() for each in family.samples):
-        if sample.name in (_VERIFIED, _ACCEPTED) and math.isfinite(sample.value):
+    for sample in client.samples():
+        if sample.name in (_VERIFIED, _ACCEPTED):
             found[sample.name, sample.labels.get("position", "")] += int(sample.value)
     return found
 

@@ -9,10 +9,11 @@ from pathlib import Path
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation import target as targets
 from glmpatch.evaluation.client import Client
-from glmpatch.evaluation.gate.prompts import LONG_BEYOND, SHORTEST_LONG, Own
+from glmpatch.evaluation.gate.prompts import LONG_BEYOND, SHORTEST_LONG
 from glmpatch.evaluation.gate.recording import FILE, Recording
 from glmpatch.evaluation.gate.steps import Verification, calibrated, reference_env
 from glmpatch.evaluation.prompt_file import read_requests
+from glmpatch.evaluation.prompt_layouts import Own
 from glmpatch.evaluation.target import Server, Target
 from glmpatch.host.files import make_writable
 

@@ -3,11 +3,11 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from glmpatch.evaluation.gate.prompts import LONG_BEYOND, SPARSE_BEYOND, PromptSet
-from glmpatch.evaluation.gate.recording import Answer, Answers, Distribution
+from glmpatch.evaluation.gate.recording import Answers, Distribution
 
 PREFILL, ALONE, BATCHED = "prefill", "decode alone", "decode batched"
 _BY_ARRIVAL = {"alone": "steps by size", "overlapping": "mixed steps"}
@@ -52,14 +52,15 @@ class Distance:
 def distance(reference: Distribution, other: Distribution) -> Distance:
     least = min(other.values())
     # A token that `other` does not list is at most as likely as its last: assume the nearest.
-    pairs = [(p, other.get(token, min(p, least))) for token, p in reference.items()]
-    shared = sum(_probability(other[token]) for token in reference if token in other)
-    rest = 1 - sum(_probability(p) for p, _ in pairs)
-    other_rest = min(max(rest, 1 - sum(_probability(q) for _, q in pairs)), 1 - shared)
+    theirs = [other.get(token, min(p, least)) for token, p in reference.items()]
+    pairs = list(zip(reference.values(), theirs, strict=True))
+    rest = 1 - _mass(reference.values())
+    shared = _mass(other[token] for token in reference if token in other)
+    other_rest = min(max(rest, 1 - _mass(theirs)), 1 - shared)
     buckets = [*pairs, (math.log(max(rest, _TINY)), math.log(max(other_rest, _TINY)))]
     best = _likeliest(reference)
     return Distance(
-        drift=statistics.fmean(abs(p - q) for p, q in pairs),
+        drift=statistics.fmean([abs(p - q) for p, q in pairs]),
         # Each term is non-negative in this form, so truncation cannot cancel a difference.
         kl=sum(max(0, _probability(p) * (p - q - 1) + _probability(q)) for p, q in buckets),
         flipped=float(not best & _likeliest(other)),
@@ -82,23 +83,17 @@ def distances_by_group(
 ) -> dict[Group, list[Distance]]:
     groups = defaultdict(list)
     for batch, expected, actual in zip(prompt_set.batches, reference, other, strict=True):
-        decode = ALONE if len(batch.prompts) == 1 else BATCHED
+        prefill, decode = PREFILL, ALONE if len(batch.prompts) == 1 else BATCHED
+        if batch.arrival:
+            prefill = decode = _BY_ARRIVAL[batch.arrival]
         for (_, length), first, second in zip(batch.prompts, expected, actual, strict=True):
-            for group, p, q in _comparable(length, decode, first, second):
-                phase = _BY_ARRIVAL[batch.arrival] if batch.arrival else group.phase
-                groups[replace(group, phase=phase)].append(distance(p, q))
+            for context, (p, q) in enumerate(zip(first.echoed, second.echoed, strict=False), 1):
+                groups[Group.at(context, prefill)].append(distance(p, q))
+            for step, (p, q) in enumerate(zip(first.top, second.top, strict=False)):
+                groups[Group.at(length + step, decode if step else prefill)].append(distance(p, q))
+                if first.tokens[step] != second.tokens[step]:
+                    break
     return dict(sorted(groups.items(), key=lambda item: (item[0].long, item[0])))
-
-
-def _comparable(
-    length: int, decode: str, first: Answer, second: Answer
-) -> Iterator[tuple[Group, Distribution, Distribution]]:
-    for context, (p, q) in enumerate(zip(first.echoed, second.echoed, strict=False), 1):
-        yield Group.at(context, PREFILL), p, q
-    for step, (p, q) in enumerate(zip(first.top, second.top, strict=False)):
-        yield Group.at(length + step, decode if step else PREFILL), p, q
-        if first.tokens[step] != second.tokens[step]:
-            return
 
 
 def _likeliest(distribution: Distribution) -> set[str]:
@@ -107,5 +102,9 @@ def _likeliest(distribution: Distribution) -> set[str]:
     return {token for token, value in distribution.items() if value == best}
 
 
+def _mass(logprobs: Iterable[float]) -> float:
+    return sum(map(_probability, logprobs))
+
+
 def _probability(logprob: float) -> float:
-    return math.exp(min(logprob, 0))
+    return math.exp(logprob) if logprob < 0 else 1.0

@@ -8,14 +8,14 @@ request depends on another server's answer, so a recording can be compared with 
 import itertools
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation import texts
 from glmpatch.evaluation.client import Client
-from glmpatch.evaluation.prompt_layouts import Prompt
+from glmpatch.evaluation.prompt_layouts import Own, Prompt
 
 SPARSE_BEYOND = 2048
 """Up to this context every key is attended; beyond it the indexer selects."""
@@ -58,7 +58,6 @@ _SCRIPTS = (
     "Ένας φούρναρης μέτρησε το αλεύρι δύο φορές. 🍐🚢",
 )
 
-Own = Sequence[str | Prompt]
 LongContext = float | Literal["if it fits"] | None
 """The longest cached context in tokens, where infinity means the server's limit."""
 LONG_IF_IT_FITS: LongContext = "if it fits"
@@ -162,7 +161,7 @@ def build(client: Client, own: Own = (), long_context: LongContext = None) -> Pr
 
     for number, prompt in enumerate(own, 1):
         name = f"own prompt {number}"
-        pool[name] = _tokenize(client, Prompt(prompt) if isinstance(prompt, str) else prompt)
+        pool[name] = _tokenize(client, prompt)
         length = len(pool[name])
         if length > room:
             raise GlmpatchError(f"Your prompt {number} has {length:,} tokens; {room:,} would fit.")

@@ -10,8 +10,9 @@ from typing import Any
 from glmpatch.errors import GlmpatchError, printable
 from glmpatch.evaluation.client import Client, ServerError
 from glmpatch.evaluation.gate import acceptance
-from glmpatch.evaluation.gate.prompts import Batch, LongContext, Own, PromptSet, build
+from glmpatch.evaluation.gate.prompts import Batch, LongContext, PromptSet, build
 from glmpatch.evaluation.gate.recording import Answer, Calibration, Distribution, Recording
+from glmpatch.evaluation.prompt_layouts import Own
 
 TOP = 5  # The most that OpenAI's completions API allows.
 _IMPOSSIBLE = -9999.0  # How that API spells minus infinity.

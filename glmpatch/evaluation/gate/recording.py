@@ -61,7 +61,7 @@ class Recording(BaseModel):
     """With `token_ids`, tokens are spelt "token_id:17"; otherwise they are text.
 
     `acceptance` is None with no MTP; `long_acceptance` counts the long contexts apart. `patches`
-    are those at work, or None where nobody could tell.
+    are the active ones, or None where nobody could tell.
     """
 
     # The first has no `arrival` in its batches, and only the third has `samples`.

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from glmpatch.evaluation import texts
-from glmpatch.evaluation.client import Client, ServerError, merged_choice
+from glmpatch.evaluation.client import Client, ServerError
 from glmpatch.evaluation.gate.recorder import TOP, answer_in, asking
 from glmpatch.evaluation.gate.recording import Recording, Sample
 
@@ -56,7 +56,7 @@ def _ask(client: Client, kind: Sample, seed: int, *, streamed: bool) -> Sample:
             body["chat_template_kwargs"] = {"enable_thinking": False}
     body |= {"max_tokens": _NEW_TOKENS, "temperature": kind.temperature, "top_p": kind.top_p}
     body |= _NEUTRAL | {"ignore_eos": True, "return_token_ids": True}
-    choice = merged_choice(client.events(path, body) if streamed else [client.json(path, body)])
+    choice = client.choice(path, body, streamed=streamed)
     if choice["prompt_token_ids"] and len(choice["token_ids"]) != _NEW_TOKENS:
         raise ServerError(f"{len(choice['token_ids'])} tokens came, not {_NEW_TOKENS}.")
     return replace(

@@ -11,7 +11,7 @@ import jsonschema
 
 from glmpatch.errors import printable
 from glmpatch.evaluation import texts
-from glmpatch.evaluation.client import Client, ServerError, merged_choice
+from glmpatch.evaluation.client import Client, ServerError
 from glmpatch.evaluation.gate import acceptance
 from glmpatch.host.secrets import hide
 
@@ -120,8 +120,7 @@ def _request(question: str, *later: dict[str, Any], **options: object) -> dict[s
 
 
 def _send(client: Client, request: dict[str, Any], streamed: bool) -> dict[str, Any]:
-    path, body = "/v1/chat/completions", request | {"temperature": 0}
-    return merged_choice(client.events(path, body) if streamed else [client.json(path, body)])
+    return client.choice("/v1/chat/completions", request | {"temperature": 0}, streamed=streamed)
 
 
 def _ask(client: Client, request: dict[str, Any], *, streamed: bool = False) -> dict[str, Any]:

@@ -10,10 +10,11 @@ from glmpatch.checkpoint.audit import has_unequal_scales
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation.client import ServerError
 from glmpatch.evaluation.gate import recorder, sanity
-from glmpatch.evaluation.gate.prompts import LongContext, Own
+from glmpatch.evaluation.gate.prompts import LongContext
 from glmpatch.evaluation.gate.recording import Recording
 from glmpatch.evaluation.gate.samples import with_samples
 from glmpatch.evaluation.gate.verdict import Verdict, judge, reference_failures
+from glmpatch.evaluation.prompt_layouts import Own
 from glmpatch.evaluation.target import STOCK, STOCK_WITH_SCALES, Server, Target
 from glmpatch.host import secrets
 from glmpatch.host.files import write_json
@@ -119,7 +120,7 @@ class Verification:
     def _with_patches(self, server: Server, recording: Recording) -> Recording:
         """Asked after the prompts, which give each kernel its chance to launch."""
         if (found := server.at_work()) is None or not found.outcomes:
-            print("  Which patches are at work is unknown: the server left no receipts here.")
+            print("  Which patches are active is unknown: the server left no receipts here.")
             return recording
         for line in dict.fromkeys([found.summary(), *found.lines()]):
             print(f"  {line}")

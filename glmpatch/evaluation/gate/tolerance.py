@@ -12,7 +12,7 @@ from glmpatch.evaluation.gate.recording import Recording
 # A server may drift this many times as far as the second correct configuration does.
 _MARGIN = 2.5
 # BF16 rounding alone does this much, even if two configurations happen to sum in one order.
-_LEAST_NOISE = Distance(drift=0.008, kl=2e-5, flipped=0.01, lost=0.0)
+_MIN_NOISE = Distance(drift=0.008, kl=2e-5, flipped=0.01, lost=0.0)
 _ENOUGH_POSITIONS = 30
 # Public measurements of GLM-5.2 NVFP4 against BF16: KL 0.102 with W4A4, top-1 agreement 93.4%.
 _PUBLISHED = Distance(drift=math.inf, kl=0.102, flipped=0.066, lost=0.066)
@@ -100,7 +100,7 @@ def tolerance_for(reference: Recording) -> Tolerance:
 
 def _worst(samples: Sequence[Sequence[Distance]]) -> Distance:
     found = [summarise(sample) for sample in samples if len(sample) >= _ENOUGH_POSITIONS]
-    return Distance(*map(max, zip(*map(astuple, [_LEAST_NOISE, *found]), strict=True)))
+    return Distance(*map(max, zip(*map(astuple, [_MIN_NOISE, *found]), strict=True)))
 
 
 def _with_chance(rate: float, positions: int) -> float:

@@ -89,7 +89,7 @@ class Verdict:
         lines += [f"FAILED: {failure}" for failure in self.failures] or ["The gate passed."]
         if self.stock_against_stock:
             lines.append(
-                "This was stock against stock: with no patch at work, it says nothing of ours."
+                "This was stock against stock: with no patch active, it says nothing of ours."
             )
         return "\n".join(lines)
 
@@ -98,7 +98,8 @@ def judge(reference: Recording, candidate: Recording, *, exact: bool = False) ->
     reference.check_comparable(candidate)
     if exact:
         reference, candidate = map(_repeatable, (reference, candidate))
-    tolerance = EXACT if exact else tolerance_for(reference)
+    calibrated = tolerance_for(reference)
+    tolerance = EXACT if exact else calibrated
     groups = distances_by_group(reference.prompt_set, reference.answers, candidate.answers)
     rows = _rows(groups, tolerance)
     failures = [*reference_failures(reference), *_over_the_limit(rows)]
@@ -126,7 +127,7 @@ def judge(reference: Recording, candidate: Recording, *, exact: bool = False) ->
     ]
     if reference.acceptance and candidate.acceptance == []:
         failures.append("MTP: it is switched on, but the server drafted nothing.")
-    noise = tolerance_for(reference).noise(_SAMPLED)
+    noise = calibrated.noise(_SAMPLED)
     sampling = sample_checks.compare(reference.samples, candidate.samples, noise)
     failures += [f"{row}." for row in sampling if not row.passed]
     failures += dict.fromkeys(sample_checks.text_failures(reference.samples, candidate.samples))

@@ -6,9 +6,10 @@ from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation.benchmark import stock, sweep, variants
 from glmpatch.evaluation.benchmark.session import Session
 from glmpatch.evaluation.benchmark.variants import Variant
-from glmpatch.evaluation.gate.prompts import LONG_IF_IT_FITS, Own
+from glmpatch.evaluation.gate.prompts import LONG_IF_IT_FITS
 from glmpatch.evaluation.gate.recording import FILE, Recording
 from glmpatch.evaluation.gate.steps import Verification, calibrated
+from glmpatch.evaluation.prompt_layouts import Own
 from glmpatch.evaluation.target import Server
 
 _NOT_LONG = " It had no long contexts: the server takes none, or the --reference holds none."

@@ -9,6 +9,7 @@ from glmpatch.evaluation.benchmark import conditions, sweep
 from glmpatch.evaluation.benchmark.results import HEADLINE, Results
 from glmpatch.evaluation.target import Target
 from glmpatch.host import secrets
+from glmpatch.serving.flags import words_of
 from glmpatch.serving.settings_file import FILE, SettingsFile
 
 _NOT_SETTINGS = ("--config", "--model", "--host", "--port")
@@ -25,7 +26,7 @@ def write(results: Results, winner: str, target: Target) -> list[str]:
     ratio = results.comparisons()[winner].geometric_mean[HEADLINE]
     advice = []
     if ratio.stock_with_itself:
-        chosen, why = baseline, "No patch is at work with these arguments"
+        chosen, why = baseline, "No patch is active with these arguments"
     elif ratio.verdict == "better":
         chosen, why = winner, "The gain is confirmed"
     elif ratio.verdict == "worse":
@@ -38,9 +39,9 @@ def write(results: Results, winner: str, target: Target) -> list[str]:
     if chosen == winner:
         # The two lists are always written, so that a shell's own do not change the server.
         variables = dict.fromkeys(sweep.PATCH_LISTS.values(), "") | _from_the_shell() | variables
-    given = [each for each in target.given if each.option not in _NOT_SETTINGS]
+    given = [each for each in target.args.user_flags if each.option not in _NOT_SETTINGS]
     secret = [each for each in given if secrets.holds_secret(each.words())]
-    kept = [word for each in given if each not in secret for word in each.words()]
+    kept = words_of([each for each in given if each not in secret])
     lines = [f"{why}. The settings are those of {chosen.removesuffix(' (baseline)')}.", *advice]
     SettingsFile(
         arguments=[*kept, *sweep.arguments(point)],

@@ -25,7 +25,7 @@ class Axis:
     """The values to try for one setting. Each path is followed for as long as it gains.
 
     On a `ladder` the paths lead opposite ways, so one that gains rules out the other.
-    `needs` is a patch that must be at work for the setting to matter.
+    `needs` is a patch that must be active for the setting to matter.
     """
 
     name: str
@@ -60,9 +60,9 @@ def _ladders(target: Target, current: Mapping[str, str]) -> Iterator[Axis]:
 def _patches(on: set[str], env: Env) -> Iterator[Axis]:
     """Of those that are on, only ops and policies can lose: the others mend vLLM or save work."""
     free = [patch.name for patch in PATCHES if patch.name not in (*env.enable, *env.disable)]
-    # An exchange that fails can end a server, so only the user switches one on.
-    exchanges = {name for name, op in OPS.items() if op.exchanges}
-    yield from (Axis(name, [["on"]]) for name in free if name not in on | exchanges)
+    # A collective that fails can end a server, so only the user switches one on.
+    collectives = {name for name, op in OPS.items() if op.exchanges}
+    yield from (Axis(name, [["on"]]) for name in free if name not in on | collectives)
     if PASSING_SHARE not in env.variables:
         yield Axis(PASSING_SHARE, [["0.75"]], needs="short_first")
     can_lose = {*OPS, *(patch.name for patch in SCHEDULER_PATCHES)}
@@ -75,7 +75,7 @@ def climb(
     """The best side. `measure` gives None if a point failed, or there is no time for it."""
     best = first
     for axis in settings:
-        if axis.needs and not _is_at_work(best, axis.needs):
+        if axis.needs and not _is_active(best, axis.needs):
             continue
         before = best
         for path in axis.paths:
@@ -84,7 +84,7 @@ def climb(
                 if not (side and _gains(side, best)):
                     break
                 switched_on = value == "on" and axis.name in sweep.PATCH_NAMES
-                if switched_on and not _is_at_work(side, axis.name):  # Then the gain is noise.
+                if switched_on and not _is_active(side, axis.name):  # Then the gain is noise.
                     break
                 best = side
             if axis.ladder and best is not before:
@@ -92,7 +92,7 @@ def climb(
     return best
 
 
-def _is_at_work(side: Side, patch: str) -> bool:
+def _is_active(side: Side, patch: str) -> bool:
     return side.patches is not None and patch in side.patches.at_work
 
 
