@@ -110,6 +110,9 @@ def _table_records(text: str, path: Path) -> _Records:
             io.StringIO(text), delimiter=separator, strict=True, skipinitialspace=True
         )
         header = next(rows)
+        asked = [name.strip().lower() for name in header if names_a_prompt([name])]
+        if len(set(asked)) < len(asked):
+            raise csv.Error("two columns of prompts have one name, so one would be lost")
         for row in rows:
             if any(cell.strip() for cell in row[len(header) :]):
                 raise csv.Error(f"line {rows.line_num} has more cells than the first: quote them")

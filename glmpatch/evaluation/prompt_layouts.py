@@ -236,7 +236,7 @@ def _call(call: Json) -> Json:
 
 def _tool(tool: Json) -> Json:
     if "function" in tool:
-        return {"type": "function", "function": tool["function"]}
+        return {"type": "function", "function": dict(tool["function"].items())}
     function = {
         "name": tool["name"],
         "description": tool.get("description"),

@@ -217,3 +217,17 @@ def test_a_length_is_read(tmp_path, cell, max_tokens):
 def test_a_length_that_is_not_plain_is_refused(tmp_path, cell):
     with pytest.raises(GlmpatchError, match="line 2: write the output length in digits"):
         read_requests(table_with_length(tmp_path, cell))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.csv", "prompt,Prompt\none,two", "two columns of prompts have one name"),
+        ("a.jsonl", '{"prompt": "a", "tools": [{"function": "ls"}]}', "tool is malformed"),
+        ("a.jsonl", '{"prompt": "a", "tools": [{"function": null}]}', "tool is malformed"),
+    ],
+)
+def test_what_would_be_lost_or_fail_after_a_start_is_refused(tmp_path, name, text, message):
+    (path := tmp_path / name).write_text(text)
+    with pytest.raises(GlmpatchError, match=message):
+        read_requests(path)
