@@ -28,7 +28,7 @@ from glmpatch.evaluation.benchmark.session import REPEATS, positive
 from glmpatch.evaluation.client import Client
 from glmpatch.evaluation.target import Server
 from glmpatch.host.files import make_writable
-from glmpatch.host.secrets import hide_in_words
+from glmpatch.host.secrets import hide_in_results
 from glmpatch.serving.process import running_server
 from glmpatch.serving.supervisor import exit_on_signals
 from glmpatch.tuning.case import first_gpu
@@ -156,7 +156,7 @@ def run(
         closing(groups(start, list(baselines), together=args.together)) as every,
     ):
         for row in compare(every, chosen, args.repeats):
-            row["vllm_args"] = hide_in_words(args.vllm_args)
+            row["vllm_args"] = hide_in_results(args.vllm_args)
             recording.record(args.out, rank.results_name(benchmark, args.layers), gpu.name, row)
     return 0
 

@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
         ],
         "runs": [{"folder": name, "files": files} for name, files in runs.items() if files],
     }
-    cleaned = secrets.hide_in_json(_cleaned(report, secrets.known_secrets()))
+    cleaned = secrets.hide_in_results(_cleaned(report, secrets.known_secrets()))
     write_json(args.out, {"format": _FORMAT} | cleaned)
     counts = ", ".join(f"{part}: {len(report[part])}" for part in ("plans", "servers", "runs"))
     print(f"Wrote {args.out} ({counts}). Nothing has been sent.")
@@ -137,5 +137,5 @@ def _arguments(text: str) -> str:
         kept = [
             each._replace(values=()) if each.option in _TEMPLATE_FLAGS else each for each in given
         ]
-        return shlex.join(secrets.hide_in_words(words_of(kept)))
+        return shlex.join(secrets.hide_in_results(words_of(kept)))
     return secrets.HIDDEN

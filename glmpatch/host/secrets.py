@@ -26,6 +26,8 @@ _NAME = (
     r"|bearer|headers|connection.?string)(?:[-_]?(?:\d+|value|header))?)"
 )
 _SECRET_NAME = re.compile(rf"(?i){_NAME}\+?$")
+# vLLM hands these to plugins, whose names for a secret nobody knows.
+_FREE_FORM = re.compile(r"(extra|additional)[-_]config$|runtime[-_]env$")
 _FLAG = re.compile(r"(--?[A-Za-z][^=\s]*)(=?)(.*)", re.DOTALL)
 # A name, and what follows it: listed or quoted, as in JSON and a dict's repr, or a bare word.
 _NAMED = re.compile(r"""(?<![\w-])([\w-]++)\\*["']?\s*[:=]""")
@@ -55,6 +57,7 @@ _LONG = 8
 _MIN_LENGTH = 5
 
 _Mask = Callable[[str], str]
+_Names = Callable[[str], object]
 
 
 @lru_cache(maxsize=4096)
@@ -97,36 +100,48 @@ def hide_in_json(value: Any) -> Any:
 
 def hide_in_words(words: Sequence[str]) -> list[str]:
     """A command line, fit to be shown or stored."""
-    return _masked_items(words, lambda _: HIDDEN, secret=False)
+    return hide_in_json(list(words))
+
+
+def hide_in_results(value: Any) -> Any:
+    """As `hide_in_json`, for what is only read: it also loses all text in a plugin's settings."""
+
+    def numbers_only(text: str) -> str:
+        return text if re.fullmatch(r"[\d.]+", text) else HIDDEN
+
+    return _masked(hide_in_json(value), numbers_only, names=_FREE_FORM.search)
 
 
 def holds_secret(words: Sequence[str]) -> bool:
     return hide_in_words(words) != list(words)
 
 
-def _masked_items(items: Sequence[Any], mask: _Mask, secret: bool) -> list[Any]:
+def _masked_items(items: Sequence[Any], mask: _Mask, secret: bool, names: _Names) -> list[Any]:
     """Any list may be a command line, in which a flag names the words up to the next."""
     masked, named = [], False
     for item in items:
         if not secret and isinstance(item, str) and (flag := _FLAG.fullmatch(item)):
             name, equals, value = flag.groups()
-            named = any(map(is_secret, name.split(".")))
-            masked.append(name + equals + _masked(value, mask, named))
+            named = any(map(names, name.split(".")))
+            masked.append(name + equals + _masked(value, mask, named, names))
         else:
-            masked.append(_masked(item, mask, secret or named))
+            masked.append(_masked(item, mask, secret or named, names))
     return masked
 
 
-def _masked(value: Any, mask: _Mask, secret: bool = False) -> Any:
-    """`secret`: the value stands under a name that says so."""
+def _masked(value: Any, mask: _Mask, secret: bool = False, names: _Names = is_secret) -> Any:
+    """`secret`: the value stands under one of `names`."""
     if isinstance(value, dict):
         # An object under "key" is a record's key, as in a plan.
-        named = {k for k, v in value.items() if is_secret(str(k)) and (k, type(v)) != ("key", dict)}
+        named = {k for k, v in value.items() if names(str(k)) and (k, type(v)) != ("key", dict)}
         if is_secret(str(value.get("name"))):  # A variable, as Kubernetes writes one.
             named.add("value")
-        return {_masked(k, mask): _masked(v, mask, secret or k in named) for k, v in value.items()}
+        return {
+            _masked(k, mask): _masked(v, mask, secret or k in named, names)
+            for k, v in value.items()
+        }
     if isinstance(value, list | tuple):
-        return _masked_items(value, mask, secret)
+        return _masked_items(value, mask, secret, names)
     is_count = not isinstance(value, str) and len(str(value)) < _MIN_LENGTH
     if secret and not is_count and str(value).lower() not in ("", "true", "false"):
         return mask(str(value))
@@ -134,13 +149,13 @@ def _masked(value: Any, mask: _Mask, secret: bool = False) -> Any:
         return value
     with contextlib.suppress(ValueError, RecursionError):
         if isinstance(parsed := json.loads(value), dict | list):
-            masked = _masked(parsed, mask)
+            masked = _masked(parsed, mask, names=names)
             return value if json.dumps(masked) == json.dumps(parsed) else json.dumps(masked)
     for place in _PLACES:
         value = place.sub(lambda found: found[1] + mask(found[2]), value)
     value = _masked_after_names(value, mask)
     if re.fullmatch(r"--?[A-Za-z]\S* .*", value):  # A command line in one string.
-        return " ".join(_masked_items(value.split(" "), mask, secret=False))
+        return " ".join(_masked_items(value.split(" "), mask, False, names))
     return value
 
 

@@ -6,7 +6,14 @@ import logging
 import pytest
 
 from glmpatch.host.log_secrets import hide_in_log
-from glmpatch.host.secrets import hide, hide_in_words, holds_secret, is_secret, known_secrets
+from glmpatch.host.secrets import (
+    hide,
+    hide_in_results,
+    hide_in_words,
+    holds_secret,
+    is_secret,
+    known_secrets,
+)
 
 KEY = "harbour-4f9a"
 STORE = "--kv-transfer-config"
@@ -70,6 +77,21 @@ def test_a_secret_is_hidden_on_a_command_line_and_where_a_log_repeats_it(words):
     assert shown[-2:] == ["--max-num-seqs", "8"]
     log = f"INFO non-default args: {words!r}"
     assert KEY not in hide(log, known_secrets(words, {}))
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        [STORE, json.dumps({"kv_connector_extra_config": {"licence": KEY, "bytes": 123456}})],
+        [f"{STORE}.kv_connector_extra_config.licence={KEY}", "--cpu-offload-gb=123456"],
+        ["--model-loader-extra-config", json.dumps({"send": ["Authorization", KEY, 123456]})],
+        ["--additional_config", json.dumps({"key": {"value": KEY}}), "--seed", "123456"],
+    ],
+)
+def test_a_result_keeps_no_text_of_a_plugins_settings_whatever_its_name(words):
+    shown = " ".join(hide_in_results([*words, "--kv-cache-dtype", "fp8"]))
+    assert KEY not in shown
+    assert "123456" in shown and shown.endswith("--kv-cache-dtype fp8")
 
 
 def test_other_words_stay_as_they_were_written():

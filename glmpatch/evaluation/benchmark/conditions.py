@@ -44,7 +44,7 @@ def of_launches(target: Target) -> dict[str, Any]:
     return {
         "server": secrets.hide(target.model or ""),
         "checkpoint": _checkpoint(target.model, args.revision),
-        "arguments": shlex.join(secrets.hide_in_words(words_of(args.user_flags))),
+        "arguments": shlex.join(secrets.hide_in_results(words_of(args.user_flags))),
         "patches": our_variables(args.env.variables),
         "variables": _variables(os.environ, _STACK),
         "files": digest(path.read_bytes() for path in named) if named else None,
