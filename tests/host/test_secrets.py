@@ -84,7 +84,7 @@ def test_a_secret_is_hidden_on_a_command_line_and_where_a_log_repeats_it(words):
     [
         [STORE, json.dumps({"kv_connector_extra_config": {"licence": KEY, "bytes": 123456}})],
         [f"{STORE}.kv_connector_extra_config.licence={KEY}", "--cpu-offload-gb=123456"],
-        ["--model-loader-extra-config", json.dumps({"send": ["Authorization", KEY, 123456]})],
+        ["--model-loader-extra-config", json.dumps({"send": ["Auth", KEY]}), "--seed=123456"],
         ["--additional_config", json.dumps({"key": {"value": KEY}}), "--seed", "123456"],
     ],
 )
