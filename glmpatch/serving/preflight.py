@@ -34,10 +34,16 @@ def claimed(address: tuple[str, int] | None) -> Iterator[None]:
         yield
 
 
-def wait_until_free(address: tuple[str, int] | None, before: Sequence[gpus.Gpu]) -> None:
-    """The driver frees a dead try's memory after its processes have gone. Raises for the port."""
+def wait_until_free(
+    address: tuple[str, int] | None, before: Sequence[gpus.Gpu], share: float
+) -> None:
+    """The driver frees a dead try's memory after its processes have gone. Raises for the port.
+
+    The next needs `share` of each GPU. Other servers may have taken the rest.
+    """
     deadline = time.monotonic() + _RELEASE_S
-    while any(map(_holds_more, gpus.visible_gpus(), before)):
+    needed = [min((gpu.free_bytes or 0) - _NOISE_BYTES, share * gpu.total_bytes) for gpu in before]
+    while any(map(_lacks, gpus.visible_gpus(), needed)):
         if time.monotonic() > deadline:
             say(f"warning: after {_RELEASE_S:g} s, the GPUs still have less free than at first")
             break
@@ -46,8 +52,8 @@ def wait_until_free(address: tuple[str, int] | None, before: Sequence[gpus.Gpu])
         _check_bind(*address)
 
 
-def _holds_more(now: gpus.Gpu, before: gpus.Gpu) -> bool:
-    return now.free_bytes is not None and now.free_bytes < (before.free_bytes or 0) - _NOISE_BYTES
+def _lacks(gpu: gpus.Gpu, needed_bytes: float) -> bool:
+    return gpu.free_bytes is not None and gpu.free_bytes < needed_bytes
 
 
 def _check_bind(host: str, port: int) -> None:

@@ -69,7 +69,8 @@ def _serve(config: ServeConfig, own: registry.Registration) -> int:
                 recovery.drop(error.failure, has_time_for_two=budget.fits(2, attempt.watch))
             own.forget_try()
             config = recovery.config()
-            preflight.wait_until_free(config.address, config.gpus)
+            share = config.args.gpu_memory_utilization or 1
+            preflight.wait_until_free(config.address, config.gpus, share)
 
 
 def _ask_the_doctor(config: ServeConfig) -> None:

@@ -268,7 +268,8 @@ def test_a_try_that_drags_on_gives_way_only_if_stock_can_be_in_time(
     assert budget.must_give_up(watch) == gives_up
 
 
-def test_the_next_try_waits_for_the_gpus_and_needs_the_port(monkeypatch):
+@pytest.mark.parametrize(("share", "spared"), [(0.92, 0), (0.1, 1)])
+def test_the_next_try_waits_for_the_gpus_and_needs_the_port(monkeypatch, share, spared):
     before = gpus.ASSUMABLE["b200"]._replace(free_bytes=2**37)
     answers = [[before], [before._replace(free_bytes=2**36)], [before._replace(free_bytes=0)]]
     monkeypatch.setattr(gpus, "visible_gpus", answers.pop)
@@ -277,5 +278,5 @@ def test_the_next_try_waits_for_the_gpus_and_needs_the_port(monkeypatch):
         socket.create_server(address := ("127.0.0.1", free_port())),
         pytest.raises(GlmpatchError, match="in use"),
     ):
-        preflight.wait_until_free(address, [before])
-    assert not answers
+        preflight.wait_until_free(address, [before], share)
+    assert len(answers) == spared
