@@ -8,7 +8,7 @@ import pytest
 
 from bench import host, rank, serve, servers
 from bench.scheduler import agents, agents_served
-from bench.scheduler.calls import Call, Outcome
+from bench.scheduler.workloads import Call, Outcome
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation.benchmark import sweep
 from glmpatch.evaluation.client import Client

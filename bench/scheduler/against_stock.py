@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from bench.scheduler.calls import Call, Outcome
 from bench.scheduler.random_loads import Load, random_load
 from bench.scheduler.simulation import BLOCK, Engine, only_patches
+from bench.scheduler.workloads import Call, Outcome
 
 # Fixed before any run.
 MAX_PREFILL = 1.03

@@ -8,8 +8,7 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
-from bench.scheduler.calls import Call, Outcome, fresh_tokens
-from bench.scheduler.workloads import LARGEST_CHUNK, Setting
+from bench.scheduler.workloads import LARGEST_CHUNK, Call, Outcome, Setting, fresh_tokens
 from glmpatch.errors import GlmpatchError
 
 # The load and its limits were fixed before any run. A request meets the limits or not as a whole.
@@ -19,7 +18,6 @@ _OUTPUT_TOKEN_LIMIT_S = 0.1  # the mean, after the first
 
 CACHE_TOKENS = {"agents": 960_000, "agents_tight": 320_000}
 """By load. The first holds every conversation, and the second about half of them."""
-MAX_MODEL_LEN = 131_072
 _DRAFTS = 3
 _SYSTEM_TOKENS = 12_000
 _TASKS = 10

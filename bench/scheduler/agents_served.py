@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from bench import rank, recording, servers
 from bench.scheduler import agents, workloads
-from bench.scheduler.calls import Call, Outcome, fresh_tokens
+from bench.scheduler.workloads import Call, Outcome, fresh_tokens
 from glmpatch.checkpoint import configs
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation.benchmark.streams import send
@@ -57,7 +57,7 @@ def point_of(setting: workloads.Setting, config: configs.Config) -> dict[str, st
     switches = {p.name: "on" if p.name in setting.patches else "off" for p in SCHEDULER_PATCHES}
     return switches | servers.server_flags(
         config,
-        max_model_len=agents.MAX_MODEL_LEN,
+        max_model_len=workloads.MAX_MODEL_LEN,
         cache_tokens=agents.CACHE_TOKENS["agents"],
         max_num_seqs=workloads.MAX_REQUESTS,
         max_num_batched_tokens=setting.chunk,

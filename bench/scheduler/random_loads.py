@@ -4,8 +4,7 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from bench.scheduler.calls import Call, fresh_tokens
-from bench.scheduler.workloads import Setting
+from bench.scheduler.workloads import Call, Setting, fresh_tokens
 
 _TOKENS_PER_S = 9000  # about what the modelled GPU prefills
 # A load's longest fresh prompt, and the chunks that it is served with.

@@ -16,18 +16,16 @@ from unittest import mock
 import torch
 from vllm import SamplingParams
 from vllm import config as configs
-from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup, MLAAttentionSpec
-from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
 import glmpatch
-from bench.scheduler import agents, step_costs, workloads
-from bench.scheduler.calls import Call, Outcome
-from bench.scheduler.workloads import Setting, Trace
+from bench.scheduler import step_costs, workloads
+from bench.scheduler.workloads import Call, Outcome, Setting, Trace
 from glmpatch import envs
 from glmpatch.checkpoint.configs import model_config
 from glmpatch.patches.scheduler import SCHEDULER_PATCHES
@@ -54,13 +52,13 @@ def _model() -> tuple[Any, object]:
     """Also returns the model's folder, which lasts as long as a reference to it."""
     folder = tempfile.TemporaryDirectory()
     Path(folder.name, "config.json").write_text(json.dumps(model_config("rank")))
-    length = max(workloads.MAX_MODEL_LEN, agents.MAX_MODEL_LEN)
+    length = workloads.MAX_MODEL_LEN
     return configs.ModelConfig(folder.name, skip_tokenizer_init=True, max_model_len=length), folder
 
 
 def build_config(
     setting: Setting,
-    offload_gib: float | None = None,
+    cache_options: dict[str, Any] | None = None,
     usual_drafts: int = 0,
     **scheduler_options: Any,
 ) -> Any:
@@ -92,7 +90,7 @@ def build_config(
         attention_config=configs.AttentionConfig(sparse_mla_force_mqa=True),
         device_config=configs.DeviceConfig("cpu"),
         cache_config=configs.CacheConfig(
-            block_size=BLOCK, enable_prefix_caching=True, kv_offloading_size=offload_gib
+            block_size=BLOCK, enable_prefix_caching=True, **cache_options or {}
         ),
         scheduler_config=configs.SchedulerConfig(
             max_model_len=model.max_model_len, is_encoder_decoder=False, **options
@@ -140,10 +138,9 @@ class Engine:
         cache = KVCacheConfig(
             blocks, [], [group], hash_block_size=BLOCK, cache_hit_alignment_tokens=BLOCK
         )
-        with mock.patch.dict(os.environ, {envs.PASSING_SHARE: setting.passing_share}):
-            self.scheduler = config.scheduler_config.get_scheduler_cls()(
-                config, cache, StructuredOutputManager(config), BLOCK, collect_stats=True
-            )
+        self.scheduler = config.scheduler_config.get_scheduler_cls()(
+            config, cache, StructuredOutputManager(config), BLOCK, collect_stats=True
+        )
         self.scheduler.clock = lambda: self.now
         init_none_hash(_quick_hash)
         self._hasher = get_request_block_hasher(
@@ -154,10 +151,10 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._queue) or self.scheduler.has_requests()
 
-    def add(self, trace: Trace, prompt: list[int] | None = None, priority: int = 0) -> Any:
+    def add(self, trace: Trace, prompt: list[int], priority: int = 0) -> Any:
         request = Request(
             str(len(self.traces)),
-            prompt or trace.prompt(),
+            prompt,
             SamplingParams(max_tokens=trace.output_tokens, ignore_eos=True),
             None,
             arrival_time=self.now,
@@ -259,14 +256,4 @@ class Engine:
             # The output leaves before the step drafts.
             drafting = 0 if scheduled.skip_drafts else scheduled.num_spec_tokens_to_schedule
             self._gpu_free_at = done_at + step_costs.DRAFT_S * drafting
-        output = ModelRunnerOutput(names, sampled)
-        if (copies := scheduled.kv_connector_metadata) is not None:
-            output.kv_connector_output = _copied(copies)
-        return done_at, scheduled, output
-
-
-def _copied(copies: Any) -> KVConnectorOutput:
-    """The worker's report on offloading, whose copies end within their step and cost nothing."""
-    done = OffloadingWorkerMetadata(dict.fromkeys([*copies.load_jobs, *copies.store_jobs], 1))
-    loaded = {job.req_id for job in copies.load_jobs.values() if not job.sync}
-    return KVConnectorOutput(finished_recving=loaded, kv_connector_worker_meta=done)
+        return done_at, scheduled, ModelRunnerOutput(names, sampled)

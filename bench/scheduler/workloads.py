@@ -1,10 +1,13 @@
 """The settings and the requests that the simulation and the GPU run share."""
 
+import random
 from dataclasses import dataclass, field
 
 import numpy as np
 
-MAX_MODEL_LEN = 66_560
+from glmpatch.evaluation.benchmark.streams import Request
+
+MAX_MODEL_LEN = 131_072
 MAX_REQUESTS = 32
 LARGEST_CHUNK = 8192
 _GRAPHS = (16, 32, 64, *range(128, 1025, 64), 1536, 2048, 4096, LARGEST_CHUNK)
@@ -25,7 +28,6 @@ class Setting:
     drafts: int = 0
     adaptive: bool = False  # the threshold rises to a fair share of the chunk
     window: int = 0  # of cache-aware admission, which is then on however empty the cache is
-    passing_share: str = ""  # GLMPATCH_PASSING_SHARE
 
     @property
     def graphs(self) -> list[int]:
@@ -41,7 +43,34 @@ class Trace:
     output_tokens: int
     times: list[float] = field(default_factory=list)  # one for each step that gave tokens
 
-    def prompt(self) -> list[int]:
-        """Different for every request, so that nothing is cached."""
-        seed = (round(self.arrival * 1e9), self.prompt_tokens, self.output_tokens)
-        return np.random.default_rng(seed).integers(300, 2000, self.prompt_tokens).tolist()
+
+@dataclass(frozen=True)
+class Call(Request):
+    """With what only the simulation heeds."""
+
+    prompt: list[int]
+    priority: int = 0
+    patience: float | None = None  # seconds after which the client hangs up
+
+
+@dataclass
+class Outcome:
+    """Times are seconds from the start of the load."""
+
+    arrival: float
+    first_token: float | None  # None if the client hung up before it
+    end: float
+    prefill_tokens: int  # computed for it, a second time after a preemption too
+
+    @property
+    def wait(self) -> float:
+        return (self.end if self.first_token is None else self.first_token) - self.arrival
+
+    @property
+    def latency(self) -> float:
+        return self.end - self.arrival
+
+
+def fresh_tokens(rng: random.Random, count: float) -> list[int]:
+    """Token ids that no other prompt has in this order."""
+    return np.random.default_rng(rng.getrandbits(64)).integers(300, 2000, int(count)).tolist()

@@ -15,25 +15,27 @@ from glmpatch_kernels.checking import TOLERANCE
 
 
 class KernelTrial(ABC):
-    """A `Trial`. Its constructor raises `Declined` if the op does not cover the layers.
+    """What the tuner asks of an op. The constructor raises `Declined` for unsupported layers.
 
     Both sides call the same method of vLLM's layers. Ours does so inside `serving`, and then
     reaches the kernels through the op's adapter, as a server does.
+    Configs pass through JSON, here and in the plan: a tuple comes back as a list.
     """
 
     op: str
     config_type: Callable[..., Any]
     slot: Slot[Any]
 
-    owns_layout = False
-    tolerance = TOLERANCE
+    owns_layout = False  # Stock cannot read its weights, so it serves every size or none.
+    tolerance = TOLERANCE  # the largest `error` that counts as right
 
     def __init__(self, layers: Layers, compiler: Compiler) -> None:
         self._layers, self._compiler = layers, compiler
 
     @staticmethod
     @abstractmethod
-    def candidates(tokens: int) -> list[Config]: ...
+    def candidates(tokens: int) -> list[Config]:
+        """Likeliest first: the last are dropped if time runs short."""
 
     @staticmethod
     @abstractmethod
@@ -86,5 +88,6 @@ class KernelTrial(ABC):
         return 0.0
 
     def prepare(self, cases: Sequence[tuple[int, Config]]) -> None:
+        """Compiles these (tokens, config) pairs in parallel. It only saves time, and may fail."""
         shape, cache_format = self._layers.shape, self._layers.cache_format
         self._compiler.finish(self.rehearsal(shape, cache_format, *case) for case in cases)

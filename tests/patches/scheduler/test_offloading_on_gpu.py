@@ -6,7 +6,7 @@ import statistics
 
 import pytest
 
-from bench.scheduler.calls import fresh_tokens
+from bench.scheduler.workloads import fresh_tokens
 from glmpatch.evaluation.client import Client
 from glmpatch.serving.at_work import at_work
 from glmpatch.serving.process import running_server

@@ -15,16 +15,14 @@ from vllm.v1.request import RequestStatus
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 import glmpatch
-from bench.scheduler.agents import MAX_MODEL_LEN
-from bench.scheduler.calls import Call
-from bench.scheduler.simulation import Engine, build_config, only_patches
+from bench.scheduler.simulation import build_config, only_patches
 from bench.scheduler.step_costs import DRAFT_S
-from bench.scheduler.workloads import ACCEPTANCE, Setting, Trace
+from bench.scheduler.workloads import ACCEPTANCE, MAX_MODEL_LEN, Call, Setting, Trace
 from glmpatch.patches.scheduler import SCHEDULER_PATCHES
 from glmpatch.patches.scheduler import adapter as scheduler
 from glmpatch.patches.scheduler import graphs as scheduler_graphs
 from glmpatch.patching.features import Features
-from support.scheduling import engine_with, steps
+from support.scheduling import Engine, engine_with, steps
 
 ALL = ("short_first", "draft_length")
 LAUNCHERS_DEFAULT = {"setting": Setting(["draft_length"], drafts=7), "usual_drafts": 3}
@@ -243,7 +241,7 @@ def test_without_mtp_the_draft_length_says_so_and_the_others_work():
 
 def test_only_vllms_own_offloading_leaves_the_patches_on(monkeypatch):
     monkeypatch.setenv("GLMPATCH_ENABLE", "draft_length")
-    config = build_config(Setting(drafts=3), offload_gib=1)
+    config = build_config(Setting(drafts=3), {"kv_offloading_size": 1})
     assert refusals(config) == {}
     config.scheduler_config.max_num_inflight_kv_loads = 4
     assert list(refusals(config)) == ["short_first"]

@@ -9,8 +9,7 @@ from vllm.v1.request import RequestStatus
 from vllm.v1.structured_output.request import StructuredOutputRequest
 
 from bench.scheduler.against_stock import compare, ratios
-from bench.scheduler.calls import Call, Outcome, fresh_tokens
-from bench.scheduler.workloads import Trace
+from bench.scheduler.workloads import Call, Outcome, Trace, fresh_tokens
 from support.scheduling import engine_with, steps
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from bench.scheduler.calls import fresh_tokens
+from bench.scheduler.workloads import fresh_tokens
 from glmpatch.evaluation.client import Client
 from glmpatch.serving.process import running_server
 from support import gpu_serving
