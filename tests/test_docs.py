@@ -16,7 +16,7 @@ from support.launching import ROOT, run, write_model
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 MODEL = "/models/GLM-5.2-NVFP4"
-NOT_OURS = {".", "cd", "docker", "git", "hf", "kubectl", "pip", "vllm"}
+NOT_OURS = {".", "cd", "cp", "docker", "git", "hf", "kubectl", "pip", "vllm"}
 
 
 def commands():
@@ -89,6 +89,11 @@ def test_a_command_is_taken_as_it_is_written(words, variables, model, monkeypatc
             program = [sys.executable, "-m", "glmpatch", "serve"]
             program = ["bash", ROOT / words[1]] if words[0] == "bash" else program
             done = run([*program, *rest], DRY_RUN="1", **variables)
+            assert done.returncode == 0, done.stderr
+        case ["bash", script] if script.endswith("/submission/launch_server.sh"):  # a bundle's copy
+            bundled = run([sys.executable, "-m", "glmpatch", "bundle", tmp_path, "--no-settings"])
+            assert bundled.returncode == 0, bundled.stderr
+            done = run(["bash", tmp_path / "submission/launch_server.sh"], DRY_RUN="1", **variables)
             assert done.returncode == 0, done.stderr
         case ["glmpatch", *rest]:
             parse_only(["-m", "glmpatch", *rest], monkeypatch)
