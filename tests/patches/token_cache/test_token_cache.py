@@ -154,7 +154,7 @@ def test_the_ids_are_exactly_stocks(model, model_folder, monkeypatch):
     message = messages_of(text)
     # Short pieces bring many cuts into a short conversation.
     monkeypatch.setattr(splitting, "MIN_PIECE", 5)
-    monkeypatch.setattr(adapter, "_LEAST_TEXT", 1)
+    monkeypatch.setattr(adapter, "_MIN_TEXT", 1)
 
     @settings(max_examples=12, deadline=None, suppress_health_check=list(HealthCheck))
     @given(st.data())
@@ -238,7 +238,7 @@ def test_routes_that_take_no_salt_leave_nothing_behind(server):
 
 def test_concurrent_requests_get_their_own_ids_from_a_cache_that_thrashes(server):
     tokenizer = server.renderer.tokenizer
-    cache = TokenCache(tokenizer, most_bytes=40_000)
+    cache = TokenCache(tokenizer, max_bytes=40_000)
     chats = [conversation(turns, seed) for seed in range(4) for turns in (1, 2, 3)] * 4
     prompts = [tokenizer.apply_chat_template(each, tokenize=False) for each in chats]
     with ThreadPoolExecutor(8) as pool:
@@ -249,7 +249,7 @@ def test_concurrent_requests_get_their_own_ids_from_a_cache_that_thrashes(server
 
 @pytest.mark.parametrize("letter", ["a", "😀"])
 def test_memory_stays_within_the_bound(server, letter):
-    cache = TokenCache(server.renderer.tokenizer, most_bytes=50_000)
+    cache = TokenCache(server.renderer.tokenizer, max_bytes=50_000)
     cache.encode("warm", ())
     tracemalloc.start()
     for number in range(60):
