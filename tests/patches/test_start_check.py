@@ -129,7 +129,8 @@ def test_rounding_and_near_ties_pass():
 def test_the_limit_follows_the_models_own_noise_up_to_a_ceiling():
     assert judge(noisy(0.1)) is not None
     assert judge(noisy(0.1), noise=0.05) is None
-    assert "against 0.7" in judge(noisy(1.0), noise=0.9)
+    assert "against 0.7" in judge(noisy(1.0), noise=0.3)
+    assert judge(noisy(0.8), noise=0.8) is None
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ from glmpatch.serving.flags import words_of
 from glmpatch.serving.model import find_model
 
 PACKAGES = ("vllm", "torch", "triton", "flashinfer-python")
-_NOT_THE_SERVERS = ("GLMPATCH_MODAL_", "GLMPATCH_TEST_")
+_NOT_THE_SERVERS = ("GLMPATCH_MODAL_", "GLMPATCH_TEST_", "GLMPATCH_COMMIT")
 _STACK = ("VLLM_", "NCCL_", "CUDA_", "FLASHINFER_", "TRITON_", "TORCH_", "PYTORCH_")
 
 

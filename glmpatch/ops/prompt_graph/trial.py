@@ -35,7 +35,7 @@ from glmpatch_kernels.sparse_mla import layout as mla
 _STREAMS = [(4096, cases.DECODE)] * 4
 _CACHED, _SYSTEM_PROMPT, _LONGEST_PROMPT, _LONGEST_TURN = 32_768, 128, 1536, 1024
 # The indexer of the largest graph has room for this context.
-_LONG, _MAX_LONG_STREAMS = 49_152, 64
+_LONG, _MAX_LONG_STREAMS = 40_960, 64
 _PAGES = 8 * _LONG // mla.PAGE
 _CHECKED_ROWS = 24
 

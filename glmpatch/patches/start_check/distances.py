@@ -11,9 +11,9 @@ import torch
 FLOOR = 0.02
 """A distance that rounding explains in any model."""
 
-# Unrelated rows are at least 1 apart.
-_CEILING = 0.7
 _TIMES_THE_NOISE = 4
+# Unrelated rows are at least 1 apart, so only stock's own noise takes a limit past this.
+_CEILING, _MIN_TIMES_THE_NOISE = 0.7, 1.5
 # A router's near-tie moves a single row far, so only the middle of this many is judged.
 _MIN_ROWS = 6
 
@@ -61,14 +61,15 @@ def objection(found: Mapping[str, float], noise: Mapping[str, float]) -> str | N
     """Names what is furthest beyond its limit. `noise` has the distances between stock's runs."""
     # One figure may be small by chance. None at all means that stock repeats to the bit.
     typical = statistics.median([each for each in noise.values() if each] or [0])
-    limits = {
-        what: min(max(_TIMES_THE_NOISE * max(each, typical), FLOOR), _CEILING) if each else FLOOR
-        for what, each in noise.items()
-    }
+    limits = {what: _limit(each and max(each, typical)) for what, each in noise.items()}
     worst = max(found, key=lambda what: found[what] / limits[what])
     if found[worst] <= limits[worst]:
         return None
     return f"it differs from stock in {worst}, by {found[worst]:.2g} against {limits[worst]:.2g}"
+
+
+def _limit(noise: float) -> float:
+    return max(FLOOR, min(_TIMES_THE_NOISE * noise, _CEILING), _MIN_TIMES_THE_NOISE * noise)
 
 
 def _apart(ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
