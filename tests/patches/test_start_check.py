@@ -131,6 +131,7 @@ def test_the_limit_follows_the_models_own_noise_up_to_a_ceiling():
     assert judge(noisy(0.1), noise=0.05) is None
     assert "against 0.7" in judge(noisy(1.0), noise=0.3)
     assert judge(noisy(0.8), noise=0.8) is None
+    assert "by inf" in judge(noisy(math.nan), noise=math.nan)
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,7 @@ def objection(found: Mapping[str, float], noise: Mapping[str, float]) -> str | N
 
 
 def _limit(noise: float) -> float:
+    noise = min(noise, 1)  # A NaN of ours may have spread to stock's next run.
     return max(FLOOR, min(_TIMES_THE_NOISE * noise, _CEILING), _MIN_TIMES_THE_NOISE * noise)
 
 
