@@ -9,6 +9,7 @@ from glmpatch.patches.scheduler import SCHEDULER_PATCHES
 from glmpatch.patches.start_check import START_CHECK
 from glmpatch.patches.step_graph import STEP_GRAPH
 from glmpatch.patches.token_cache import TOKEN_CACHE
+from glmpatch.patches.turns import TURNS
 from glmpatch.patching.features import Feature
 from glmpatch.patching.record import Patch, Target
 
@@ -108,4 +109,4 @@ KERNEL_PATCHES = (
     STEP_GRAPH,
     START_CHECK,
 )
-PATCHES: tuple[Patch, ...] = (*KERNEL_PATCHES, *SCHEDULER_PATCHES, TOKEN_CACHE)
+PATCHES: tuple[Patch, ...] = (*KERNEL_PATCHES, *SCHEDULER_PATCHES, TOKEN_CACHE, TURNS)
