@@ -30,7 +30,7 @@ LOADER = Patch(
 
 RECEIPTS = Patch(
     name="receipts",
-    reason="Has the engine and each worker report its phases, and what the patches did.",
+    reason="Has each process of a server report its phases, and what the patches did.",
     targets=(
         Target(
             "vllm.engine.arg_utils",
@@ -68,6 +68,12 @@ RECEIPTS = Patch(
                 "include_finished_set",
             ),
             "glmpatch.patching.receipt_reports:after_engine_start",
+        ),
+        Target(
+            "vllm.renderers.base",
+            "BaseRenderer.warmup",
+            ("self", "chat_params"),
+            "glmpatch.patching.receipt_reports:after_api_warm_up",
         ),
     ),
     remove_when="No patch is left.",

@@ -1,4 +1,4 @@
-"""The engine and each worker hand the launcher a receipt, and the launcher judges them."""
+"""Each process of a server hands the launcher a receipt, and the launcher judges them."""
 
 import contextlib
 import json
@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
-from glmpatch import envs
 from glmpatch.patching import blame
 from glmpatch.patching.activation import status
 
@@ -36,10 +35,12 @@ def after_engine_start(original: Callable[..., None]) -> Callable[..., None]:
     return start
 
 
-def publish_api_server(rank: int) -> None:
-    """For a patch that runs in an API server, which otherwise leaves no receipt."""
-    if os.environ.get(envs.RECEIPTS):
-        _publish("api", rank)
+def after_api_warm_up(original: Callable[..., None]) -> Callable[..., None]:
+    def warmup(renderer: Any, *args: Any, **kwargs: Any) -> None:
+        original(renderer, *args, **kwargs)
+        _publish("api", renderer.api_process_rank)
+
+    return warmup
 
 
 def _publish(role: str, rank: int | None) -> None:

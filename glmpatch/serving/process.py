@@ -46,7 +46,7 @@ class RunningServer:
         return f"http://{LOOPBACK}:{self.port}"
 
     def receipts(self) -> list[Receipt]:
-        """The engine's and each worker's, at most a second old."""
+        """Each process's, at most a second old."""
         return (node_named(self._node.name) or self._node).receipts()
 
     @property

@@ -24,6 +24,8 @@ import glmpatch
 from glmpatch.checkpoint import configs, generated
 from glmpatch.patches.turns import TURNS
 from glmpatch.patching import activation
+from glmpatch.serving.at_work import at_work
+from support.launcher_channel import launcher_node
 
 pytestmark = pytest.mark.filterwarnings("ignore:max_tokens is deprecated")
 ROUTES = ("chat/completions", "messages", "responses")
@@ -337,3 +339,13 @@ def test_the_grammar_and_where_it_starts_are_as_in_stock(app):
         stock = constraints()
     assert ours[0] != stock[0]
     assert ours[1:] == stock[1:]
+
+
+def test_the_api_server_reports_this_patch_with_no_other_on(app):
+    try:
+        with launcher_node() as node:
+            activation.activate([TURNS])
+            App(app.engine.model_config.model)
+        assert at_work(node.receipts()).patches == ["turns"]
+    finally:
+        activation.activate([TURNS])

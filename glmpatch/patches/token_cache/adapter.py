@@ -19,7 +19,6 @@ from glmpatch.patches.token_cache.cache import Salts, TokenCache
 from glmpatch.patches.token_cache.splitting import MIN_PIECE, InexactSplitError
 from glmpatch.patching import receipts
 from glmpatch.patching.features import Features
-from glmpatch.patching.receipt_reports import publish_api_server
 
 _MIN_TEXT = 4 * MIN_PIECE
 _PLAIN_OPTIONS = {"add_special_tokens", "truncation", "max_length"}
@@ -56,7 +55,6 @@ def _open_cache(renderer: Any) -> TokenCache | None:
 def _with_cache(renderer: Any, params: Any, options: dict[str, Any]) -> Any:
     if renderer not in _caches:  # vLLM's warm-up comes here, before the server is ready.
         _caches[renderer] = _open_cache(renderer)
-        publish_api_server(renderer.api_process_rank)
     # Routes that only count tokens take no salt, and must not publish a salted client's text.
     unsalted_route = options.get("skip_mm_cache") or _only_counting.get()
     if (cache := _caches[renderer]) is None or unsalted_route or type(params) is not TokenizeParams:

@@ -19,7 +19,7 @@ import glmpatch
 from bench.frontend import front_end
 from glmpatch.patches.token_cache import TOKEN_CACHE, adapter, splitting
 from glmpatch.patches.token_cache.cache import TokenCache
-from glmpatch.patching import activation, receipts
+from glmpatch.patching import activation, builtin, receipts
 from glmpatch.serving.at_work import at_work
 from glmpatch.serving.status import receipt_lines
 from support.launcher_channel import launcher_node
@@ -38,7 +38,7 @@ TOOL = {"type": "function", "function": {"name": "read", "parameters": {"type": 
 
 @pytest.fixture(scope="module", autouse=True)
 def only_this_patch():
-    activation.activate([TOKEN_CACHE])
+    activation.activate([TOKEN_CACHE], [builtin.RECEIPTS])
     yield
     glmpatch.activate()
 
