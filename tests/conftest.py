@@ -8,6 +8,7 @@ Plain `pytest` runs the rest, and the kernels on a GPU. `make test` runs both.
 import dataclasses
 import gc
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -34,6 +35,12 @@ _LONGEST = """
     patching/test_activation patching/test_start_up test_serve_benchmarks test_docs
 """
 _MAX_WORKERS = 4  # Each takes about 2 GiB.
+
+# `nohup` and `&` ignore these, and so would the children that tests stop with them. A child
+# inherits no handler.
+for _signal in (signal.SIGHUP, signal.SIGINT):
+    if signal.getsignal(_signal) == signal.SIG_IGN:
+        signal.signal(_signal, lambda *_: None)
 
 os.environ.update(HF_HUB_OFFLINE="1", FLASHINFER_NO_DOWNLOAD="1", VLLM_NO_USAGE_STATS="1")
 if _INTERPRETED or "PYTEST_XDIST_WORKER" in os.environ:
