@@ -17,6 +17,7 @@ from support.public_checkpoints import PRESETS
 CONTEXTS = {"5": 202_752, "5.1": 202_752, "5.2": 1_000_000, "5.3": 1_000_000}
 EVERY_PATCH = [patch.name for patch in PATCHES if patch.name != "draft_length"]
 ONLY_AT_TP8 = {"moe", "sparse_mla", "split_attention", "projections", "prompt_graph"}
+BESIDE_A_CONNECTOR = {"prompt_graph", "step_graph", "short_first", "draft_length"}
 
 
 def start(folder, gpu, arguments="", config=None):
@@ -81,7 +82,8 @@ def test_a_gpus_recipe_fits(gpu, arguments, context, cache, drafts, tmp_path):
         ("--tensor-parallel-size 8", set(), True, True),
         ("--tensor-parallel-size 4", ONLY_AT_TP8, True, True),
         ("--tensor-parallel-size 16 --nnodes 2", ONLY_AT_TP8, True, True),
-        ("--enable-expert-parallel", set(OPS), True, True),
+        ("--enable-expert-parallel", {"moe"}, True, True),
+        ("--enable-expert-parallel --enable-eplb", set(OPS), True, True),
         ("--decode-context-parallel-size 2", set(OPS), False, True),
         ("--prefill-context-parallel-size 2", set(OPS), False, True),
         ("--pipeline-parallel-size 2", set(OPS), True, False),
@@ -95,3 +97,22 @@ def test_which_patches_a_parallelism_leaves_on(
     assert off & set(OPS) == stock_ops
     assert ("draft_graph" not in off) == draft_graph
     assert {patch.name not in off for patch in SCHEDULER_PATCHES} == {scheduler}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stock"),
+    [
+        ("--enable-expert-parallel", {"moe", "draft_nvfp4"}),
+        ("--kv-offloading-size 200", set()),
+        ("--kv-transfer-config.kv_connector OffloadingConnector", set()),
+        ("--kv-transfer-config.kv_connector MultiConnector", BESIDE_A_CONNECTOR),
+        ("--kv-offloading-size 200 --kv-offloading-backend lmcache", BESIDE_A_CONNECTOR),
+        (
+            "--kv-offloading-size 200 --kv-transfer-config.kv_connector_module_path mine",
+            BESIDE_A_CONNECTOR,
+        ),
+        ("-ac.sparse_mla_shard_q_min_tokens=256 -ac.sparse_mla_force_mqa=true", set()),
+    ],
+)
+def test_a_deployment_loses_only_what_it_must(arguments, stock, tmp_path):
+    assert start(tmp_path, "b200", arguments)[1] == stock

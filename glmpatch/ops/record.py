@@ -14,7 +14,7 @@ DECODE_TOKENS = (1, 2, 4, 6, 8, 16, 32, 64, 96)
 KERNELS_REFUSE = frozenset(
     {
         *(Feature.OTHER_MODEL, Feature.OTHER_DTYPE, Feature.LORA, Feature.BATCH_INVARIANCE),
-        *(Feature.EXPERT_PARALLEL, Feature.DATA_PARALLEL, Feature.PIPELINE_PARALLEL),
+        *(Feature.EXPERT_BALANCING, Feature.DATA_PARALLEL, Feature.PIPELINE_PARALLEL),
         *(Feature.CONTEXT_PARALLEL, Feature.MICRO_BATCHING, Feature.COMPILE),
         *(Feature.WEIGHT_OFFLOADING, Feature.WEIGHT_CACHE),
     }

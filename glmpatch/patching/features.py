@@ -72,6 +72,7 @@ class Feature(Enum):
     OTHER_DTYPE = _When("dtype", lambda name: name not in ("auto", "bfloat16"))
     LORA = _When("enable_lora")
     EXPERT_PARALLEL = _When("enable_expert_parallel")
+    EXPERT_BALANCING = _When("enable_eplb")
     DATA_PARALLEL = _When("data_parallel_size", _several)
     PIPELINE_PARALLEL = _When("pipeline_parallel_size", _several)
     CONTEXT_PARALLEL = _When("decode_context_parallel_size prefill_context_parallel_size", _several)
@@ -89,8 +90,7 @@ class Feature(Enum):
 
     OTHER_KV_DTYPE = _When("kv_cache_dtype", lambda name: name not in FP8_CACHES)
     HISPARSE = _derived("hisparse", "HiSparse, in --kv-transfer-config or --attention-config,")
-    KV_OFFLOADING = _derived("kv_offloading")  # vLLM's own, to CPU memory
-    OTHER_KV_CONNECTOR = _derived("other_connector")
+    OTHER_KV_CONNECTOR = _derived("other_connector")  # than vLLM's own `OffloadingConnector`
     KV_LOAD_LIMIT = _derived("load_limit")
     NO_PREFIX_CACHING = _When("enable_prefix_caching", not_)
 
@@ -187,22 +187,20 @@ class Features:
 
 def _connector(flags: Mapping[str, Any]) -> dict[str, str | None]:
     """vLLM makes a connector of --kv-offloading-size only after it has sized the graphs."""
-    other = None
+    transfer, other = flags.get("kv_transfer_config") or {}, None
     if flags.get("kv_offloading_size") is not None:
-        option = "--kv-offloading-size"
         if (backend := flags["kv_offloading_backend"]) != "native":
             other = f"--kv-offloading-backend {backend}"
         elif flags.get("VLLM_USE_SIMPLE_KV_OFFLOAD"):
             other = "VLLM_USE_SIMPLE_KV_OFFLOAD"
-    elif transfer := flags.get("kv_transfer_config"):
-        option = "--kv-transfer-config"
-        if (name := transfer.get("kv_connector")) not in (None, "OffloadingConnector"):
-            other = f"{name} in {option}"
-    else:
+    elif not transfer:
         return {}
+    elif (name := transfer.get("kv_connector")) not in (None, "OffloadingConnector"):
+        other = f"{name} in --kv-transfer-config"
+    if transfer.get("kv_connector_module_path"):  # That module's class may have any name.
+        other = other or "kv_connector_module_path in --kv-transfer-config"
     limits = ("max_num_inflight_kv_loads", "max_async_kv_loads_per_step")
     return {
-        "kv_offloading": None if other else option,
         "other_connector": other,
         "load_limit": next((_argument(n, flags[n]) for n in limits if flags.get(n)), None),
     }

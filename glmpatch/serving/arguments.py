@@ -89,6 +89,7 @@ class ServeArgs(_Sources):
     decode_context_parallel_size: int = 1
     prefill_context_parallel_size: int = 1
     enable_expert_parallel: bool = False
+    enable_eplb: bool = False
     enable_dbo: bool = False
     ubatch_size: int | None = None
     distributed_executor_backend: str | None = None
@@ -249,7 +250,8 @@ class ServeArgs(_Sources):
             self.tensor_parallel_size,
             self.kv_cache_dtype,
             self.attention_backend,
-            self.moe_backend,
+            # Trials split each expert among the ranks, which some such backends refuse.
+            "auto" if self.enable_expert_parallel else self.moe_backend,
         )
 
 

@@ -158,6 +158,7 @@ def _unsupported_reason(config: Config, args: ServeArgs) -> str | None:
         "--data-parallel-size": args.data_parallel_size > 1,
         "--decode-context-parallel-size": args.decode_context_parallel_size > 1,
         "--prefill-context-parallel-size": args.prefill_context_parallel_size > 1,
+        "--enable-eplb": args.enable_eplb,
         "--cpu-offload-gb": args.cpu_offload_gb,
         "--offload-group-size": args.offload_group_size,
         "--num-gpu-blocks-override": args.num_gpu_blocks_override,

@@ -73,7 +73,7 @@ def test_a_dry_run_names_what_the_arguments_switch_off(model):
     variables = {"DRY_RUN": 1, "PORT": 80, "MODEL_PATH": model}
     result = launch("-ep", **variables)
     assert result.stdout.count("\n") == 1
-    assert re.search("moe, .* will stay stock: --enable-expert-parallel", result.stderr)
+    assert re.search("glmpatch: moe will stay stock: --enable-expert-parallel", result.stderr)
     assert not resolved(model).unsupported
     assert "--tensor-parallel-size 4 " in resolved(model, "-tp 4").unsupported["sparse_mla"]
     recipe = resolved(model, "--moe-runner-backend flashinfer_cutlass")

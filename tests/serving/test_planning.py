@@ -27,7 +27,16 @@ def test_the_tuner_gets_the_parsed_command(model, monkeypatch):
     assert setup.backends == {"attention": "flashmla_sparse", "moe": "flashinfer_cutlass"}
     assert (setup.tensor_parallel_size, setup.kv_cache_dtype, setup.config["a"]) == (4, "fp8", 1)
     assert "sparse_mla" not in ops
-    assert not planning.plan_for_command(resolved(model, "-ep")) and len(asked) == 1
+    assert not planning.plan_for_command(resolved(model, "-dcp 8")) and len(asked) == 1
+
+
+def test_expert_parallelism_tunes_the_other_ops_as_without_it(model, monkeypatch):
+    asked = []
+    monkeypatch.setattr(startup, "entries_for", lambda *arguments: asked.append(arguments))
+    for words in ("", "-ep --moe-backend flashinfer_moe_ep_cutedsl"):
+        planning.plan_for_command(resolved(model, words))
+    (plain, every_op, *_), (setup, ops, *_) = asked
+    assert setup == plain and set(every_op) ^ set(ops) == {"moe"}
 
 
 def test_a_required_op_that_the_plan_leaves_to_stock_ends_the_start_early(model, monkeypatch):

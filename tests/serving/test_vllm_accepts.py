@@ -68,9 +68,11 @@ CONFLICTS = {
     "-pp 2": {"tp": 4},
     "-dp 2": {"tp": 4},
 }
-# Lines with a feature that a patch may refuse. The last uses none.
+OFFLOADING = "vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector"
+# Lines with a feature that a patch may refuse, or with none.
 FEATURES = {
     "-ep": Feature.EXPERT_PARALLEL,
+    "--enable-eplb -ep": Feature.EXPERT_BALANCING,
     "-pp 2": Feature.PIPELINE_PARALLEL,
     "-dp 2": Feature.DATA_PARALLEL,
     "-dcp 8": Feature.CONTEXT_PARALLEL,
@@ -87,10 +89,13 @@ FEATURES = {
     "--enable-prompt-embeds": Feature.PROMPT_EMBEDS,
     "--enable-batch-sharded-sampling": Feature.SHARDED_SAMPLING,
     "--kv-cache-dtype bfloat16": Feature.OTHER_KV_DTYPE,
-    "--kv-offloading-size 10 --cache-aware-admission-window 4": Feature.KV_OFFLOADING,
+    "--kv-offloading-size 10 --cache-aware-admission-window 4": None,
     "--max-num-inflight-kv-loads 2 --kv-offloading-size 10": Feature.KV_LOAD_LIMIT,
     "VLLM_USE_SIMPLE_KV_OFFLOAD=1 --kv-offloading-size 10": Feature.OTHER_KV_CONNECTOR,
     '--kv-transfer-config {"kv_connector":"NixlConnector","kv_role":"kv_both"}': (
+        Feature.OTHER_KV_CONNECTOR
+    ),
+    f"--kv-transfer-config.kv_connector_module_path {OFFLOADING} --kv-offloading-size 10": (
         Feature.OTHER_KV_CONNECTOR
     ),
     "--no-enable-prefix-caching": Feature.NO_PREFIX_CACHING,
@@ -207,6 +212,8 @@ def test_the_dry_run_and_the_workers_see_the_same_features(vllm, model, line):
         option = next(iter(variables), None) or parse_flags(line.split())[0].option
         assert option.removeprefix("--") in reasons[feature]
         assert command.unsupported
+    elif line in FEATURES:
+        assert not command.unsupported.keys() - {"draft_length"}
 
 
 def test_a_config_file_is_read_as_vllm_reads_it(vllm):

@@ -2,8 +2,11 @@
 
 import os
 import time
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from unittest import mock
 
+from glmpatch.checkpoint import configs
 from glmpatch.checkpoint.synth import write_checkpoint
 from glmpatch.host.gpus import is_blackwell
 
@@ -24,15 +27,26 @@ def output_folder(tmp_path_factory, name):
     return folder
 
 
-def checkpoint(tmp_path_factory, size):
+@contextmanager
+def two_layers(size):
+    """Inside, a checkpoint of that size has one dense layer and one with experts."""
+    with (
+        mock.patch.dict(configs._SIZES[size], num_hidden_layers=2),
+        mock.patch.object(configs, "_DENSE_LAYERS", 1),
+    ):
+        yield
+
+
+def checkpoint(tmp_path_factory, size, shallow=False):
     """The folder in GLMPATCH_TEST_MINI_RANK or GLMPATCH_TEST_MINI, or a new, accepting one."""
     if given := os.environ.get(f"GLMPATCH_TEST_{size.upper().replace('-', '_')}"):
         return Path(given)
     import torch
 
     folder = tmp_path_factory.mktemp(size)
-    # On Blackwell, stock drops up's global scale, and could not be the reference.
-    write_checkpoint(folder, size, unequal_scales=not is_blackwell(), accepting=True)
+    with two_layers(size) if shallow else nullcontext():
+        # On Blackwell, stock drops up's global scale, and could not be the reference.
+        write_checkpoint(folder, size, unequal_scales=not is_blackwell(), accepting=True)
     torch.cuda.empty_cache()
     say(f"wrote {size}")
     return folder

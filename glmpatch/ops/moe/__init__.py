@@ -34,7 +34,7 @@ _PATCH = Patch(
             ("num_tokens",),
         ),
     ),
-    unsupported=KERNELS_REFUSE | {Feature.ROUTED_EXPERTS},
+    unsupported=KERNELS_REFUSE | {Feature.EXPERT_PARALLEL, Feature.ROUTED_EXPERTS},
 )
 
 OP = Op(

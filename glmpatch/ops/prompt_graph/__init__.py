@@ -32,10 +32,10 @@ _PATCH = Patch(
             f"{__name__}.sizes:capture_longer_prompts",
         ),
     ),
-    # A KV connector may read stock's metadata.
     unsupported=CACHE_READERS_REFUSE
     | {Feature.EAGER, Feature.OTHER_DRAFTS, Feature.ADAPTIVE_VERIFICATION}
-    | {Feature.KV_OFFLOADING, Feature.OTHER_KV_CONNECTOR},
+    # It may read stock's metadata, or wait in each layer. vLLM's own offloading does neither.
+    | {Feature.OTHER_KV_CONNECTOR},
 )
 
 OP = Op(

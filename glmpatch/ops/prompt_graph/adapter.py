@@ -39,12 +39,11 @@ class Step:
     rows: layout.Rows
     config: PromptConfig
     longest: int  # context
-    is_draft: bool = False
+    cache_only: bool = False  # A short prompt then reads even this step's keys from the cache.
 
     @property
     def cached(self) -> torch.Tensor:
-        # The later drafts reuse the first one's selection, so that has to hold every key.
-        return self.rows.contexts if self.is_draft else self.rows.cached
+        return self.rows.contexts if self.cache_only else self.rows.cached
 
 
 _step: ContextVar[Step | None] = ContextVar("step", default=None)
@@ -155,7 +154,7 @@ def kernel_arguments(
         cache_scale=float(layer._k_scale_float),
     )
     own = None
-    if not step.is_draft:
+    if not step.cache_only:
         heads = layer.kv_b_proj(kv_c)[0].view(tokens, layer.num_local_heads, -1)
         own = layout.OwnKeys(heads, k_pe, step.rows.first)
     return layout.Queries(q_nope, ql_nope, q_rope), cached, own, layer.W_UV, float(layer.scale)

@@ -30,7 +30,9 @@ class _ModelGraphs:
         states = list(filter(None, map(STATE.get, layers)))
         require(len(states) == len(layers), f"it has not adopted {type(model).__name__}")
         self._choices, self._indexer = states[0], layers[0].indexer
-        self._model, self._is_draft = model, is_draft
+        self._model, attention = model, runner.vllm_config.attention_config
+        # The later drafts reuse the first one's selection, so that has to hold every key.
+        self._cache_only = is_draft or attention.sparse_mla_force_mqa
         self._buffers, self._decode_tokens = runner.input_buffers, runner.decode_query_len
         # The first call at a size captures, and later ones replay.
         self.run = BreakableCUDAGraphWrapper(self._forward, runner.vllm_config)
@@ -47,7 +49,7 @@ class _ModelGraphs:
         tokens, buffers = len(inputs["positions"]), self._buffers
         starts, selected = buffers.query_start_loc, self._indexer.topk_tokens
         rows = Rows.of(starts, buffers.seq_lens, tokens, self._decode_tokens, selected)
-        with by_token(Step(rows, config, self.longest[tokens], self._is_draft)):
+        with by_token(Step(rows, config, self.longest[tokens], self._cache_only)):
             return self._model(**inputs)
 
 

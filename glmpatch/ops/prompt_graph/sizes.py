@@ -4,15 +4,18 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from glmpatch.ops.prompt_graph import OP
+from glmpatch.patching.features import Features
+
 # Beyond it the GPU bounds a step there, and padding to a graph's size would add up to a quarter.
 _LARGEST_GRAPH = 1024
 
 
 def capture_longer_prompts(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     def get_cudagraph_capture_defaults(platform: Any, vllm_config: Any) -> Any:
-        defaults, model = original(platform, vllm_config), vllm_config.model_config
-        is_glm = model is not None and model.hf_config.model_type == "glm_moe_dsa"
-        if not is_glm or defaults.max_prefill_tokens is not None:
+        defaults = original(platform, vllm_config)
+        refusal = Features.from_vllm_config(vllm_config).refusal(OP.patch.unsupported)
+        if refusal or defaults.max_prefill_tokens is not None:
             return defaults
         return replace(
             defaults,

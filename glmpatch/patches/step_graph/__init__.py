@@ -57,6 +57,8 @@ STEP_GRAPH = Patch(
     remove_when="vLLM captures these itself.",
     unsupported=KERNELS_REFUSE
     | {Feature.NO_MTP, Feature.EAGER, Feature.ADAPTIVE_VERIFICATION}
-    | {Feature.KV_OFFLOADING, Feature.OTHER_KV_CONNECTOR, Feature.HISPARSE}
+    # vLLM's own offloading is safe. The runner calls it between the methods above, its copies wait
+    # for the stream that replays, and the only graph before its wait for them writes no keys.
+    | {Feature.OTHER_KV_CONNECTOR, Feature.HISPARSE}
     | {Feature.SLEEP_MODE, Feature.PROMPT_EMBEDS, Feature.SHARDED_SAMPLING},
 )

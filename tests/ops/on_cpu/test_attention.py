@@ -1,9 +1,11 @@
-"""The projections, indexer, sparse_mla and o_proj patches on vLLM's own attention layer."""
+"""The ops that work in and around attention, on vLLM's own attention layer."""
 
 import contextlib
 import inspect
+import itertools
 from dataclasses import asdict, replace
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -17,13 +19,18 @@ from vllm.forward_context import set_forward_context
 from vllm.models.deepseek_v32 import attention as vllm_attention
 from vllm.models.deepseek_v32.common.kernels import fused_norm_rope
 from vllm.models.deepseek_v32.nvidia.ops import fused_q_cutedsl
+from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.mla import indexer as vllm_indexer
+from vllm.v1.attention.ops.shardq import build_shardq_split
+from vllm.v1.worker.gpu.input_batch import InputBuffers
 from vllm.v1.worker.workspace import current_workspace_manager
 
 from glmpatch.ops import OPS
 from glmpatch.ops.choices import Choices
 from glmpatch.ops.o_proj.trial import OutputTrial
 from glmpatch.ops.projections import adapter as projections
+from glmpatch.ops.prompt_graph import adapter as prompt_graph
+from glmpatch.ops.prompt_graph import graphs
 from glmpatch.ops.sparse_mla import adapter as sparse_mla
 from glmpatch.plan import Row
 from glmpatch_kernels.checking import TOLERANCE, worst_row_error
@@ -35,6 +42,7 @@ from glmpatch_kernels.projection import op as projection_op
 from glmpatch_kernels.projection.config import GemmConfig, QueryConfig
 from glmpatch_kernels.projection.layout import CacheSlots
 from glmpatch_kernels.projection.reference import read_index_keys
+from glmpatch_kernels.prompt_attention.config import PromptConfig
 from glmpatch_kernels.sparse_mla.config import SparseMlaConfig
 from glmpatch_kernels.sparse_mla.layout import PAGE
 from glmpatch_kernels.sparse_mla.reference import decode_rows
@@ -218,6 +226,20 @@ def test_the_whole_layer_matches_fp32(tmp_path, chip):
         assert worst_row_error(out, expected_output(attention)) <= limit
 
 
+@pytest.mark.parametrize("settings", [{"enable_expert_parallel": True}, {"kv_offloading_size": 1}])
+def test_a_deployment_finds_the_plan_of_a_plain_server(tmp_path, monkeypatch, settings):
+    for adapter in (projections, sparse_mla, prompt_graph):
+        monkeypatch.setattr(adapter, "_check", lambda *_: None)
+    configs, model = CONFIGS | {"prompt_graph": PromptConfig()}, {"index_topk": 2048}
+    with rank(tmp_path, model=model) as r:
+        for op, config in configs.items():
+            r.plan(op, {TOKENS: config}, "fp8_ds_mla")
+    with rank(tmp_path, model=model, **settings) as r:
+        Attention(r, WITH_INDEXER)
+        assert {op: receipt(op)["declined"] for op in configs} == {op: [] for op in configs}
+        assert all(receipt(op)["chosen"] for op in configs)
+
+
 def test_a_wrong_kernel_leaves_only_its_own_patch_stock(tmp_path, monkeypatch):
     monkeypatch.setattr(projection_op, "linear", lambda x, weight, config: x @ weight.T * 1.02)
     with rank(tmp_path) as r:
@@ -356,6 +378,74 @@ def test_the_indexer_selects_for_a_request_with_a_draft(tmp_path, monkeypatch):
         assert 2 * 2199 <= prefill_buffer.view(torch.int32).count_nonzero() <= 2 * 2240
         found = layer.topk_indices_buffer
         assert index_reference.error(query, shares.float(), keys, found) <= TOLERANCE
+
+
+@pytest.fixture
+def prompt_graphs(tmp_path, monkeypatch):
+    """For an attention config: a layer, a runner's parts, and graphs that are not captured."""
+    monkeypatch.setattr(prompt_graph, "_check", lambda *_: None)  # minutes in the interpreter
+    monkeypatch.setattr(torch.cpu, "graph_pool_handle", lambda: None, raising=False)
+
+    @contextlib.contextmanager
+    def built(**attention_config):
+        options = {"max_model_len": 4096, "max_num_seqs": 4, "max_num_batched_tokens": 2048}
+        model = {"index_topk": 2048, "max_position_embeddings": 4096}
+        with rank(tmp_path, model=model, attention_config=attention_config, **options) as r:
+            r.plan("prompt_graph", {TOKENS: PromptConfig()}, "fp8_ds_mla")
+            attention, manager = Attention(r, WITH_INDEXER), mock.Mock(use_breakable_cg=True)
+            runner = SimpleNamespace(
+                vllm_config=r.config,
+                model=attention.layer,
+                input_buffers=InputBuffers(1, TOKENS, "cpu"),
+                block_tables=SimpleNamespace(block_sizes=[PAGE]),
+                cudagraph_manager=manager,
+                attn_groups=[],
+                speculator=None,
+                decode_query_len=1,
+            )
+            both = graphs._Graphs(runner)
+            both.models[manager].longest = {TOKENS: 4096, 2048: 4096}
+            yield attention, runner, both
+
+    return built
+
+
+@pytest.mark.parametrize("force_mqa", [False, True])
+def test_a_short_prompt_reads_its_keys_where_stock_does(prompt_graphs, monkeypatch, force_mqa):
+    monkeypatch.setattr(index_op, "select", lambda *given: fp32_selection(*given[:5]))
+    with prompt_graphs(sparse_mla_force_mqa=force_mqa) as (attention, runner, both):
+        attention.positions, attention.table = torch.arange(TOKENS), attention.table[[0, 0]]
+        attention.slots = attention.table[0, 0] * PAGE + attention.positions
+        runner.input_buffers.query_start_loc[1] = runner.input_buffers.seq_lens[0] = TOKENS
+        with attention.step():
+            inputs = {"positions": attention.positions, "hidden_states": attention.x}
+            out = both.models[runner.cudagraph_manager].run(PromptConfig(), **inputs)
+        from_cache = (attention.layer.topk_indices_buffer >= 0).sum(1).tolist()
+        assert from_cache == ([1, 2] if force_mqa else [0, 0])
+        if force_mqa:
+            assert worst_row_error(out, expected_output(attention)) <= TOLERANCE
+
+
+@pytest.mark.parametrize("threshold", [256, 1024])
+def test_no_graph_of_ours_serves_a_step_that_vllm_shards(prompt_graphs, threshold):
+    sizes = (1, 2, threshold // 2, threshold - 1, threshold)
+    requests = [(new, context) for new in sizes for context in (2048, 2049)]
+    with prompt_graphs(sparse_mla_shard_q_min_tokens=threshold) as (_, runner, both):
+        for step in itertools.combinations_with_replacement(requests, 2):
+            new, contexts = torch.tensor(sorted(step), dtype=torch.int32).T
+            starts = torch.nn.functional.pad(new.cumsum(0), (1, 0))
+            metadata = CommonAttentionMetadata(
+                *(starts, starts, contexts, len(new), int(new.sum()), int(new.max()), 2049),
+                block_table_tensor=None,
+                slot_mapping=None,
+                seq_lens_cpu_upper_bound=contexts,
+            )
+            batch = SimpleNamespace(
+                num_tokens_after_padding=2048,
+                num_scheduled_tokens=new.numpy(),
+                seq_lens_cpu_upper_bound=contexts,
+            )
+            assert both.serves(batch) == (not build_shardq_split(metadata, runner.vllm_config))
 
 
 @pytest.mark.parametrize(

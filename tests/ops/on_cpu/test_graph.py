@@ -1,5 +1,7 @@
 """The sizes of the graphs for prompts and for each draft length, in vLLM's own config."""
 
+import inspect
+import pkgutil
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +11,7 @@ from support.vllm_layers import rank
 
 # isort: split
 from vllm.config import CUDAGraphMode
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
 from vllm.v1.attention.backends.mla.indexer import get_max_prefill_buffer_size
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 
@@ -16,6 +19,7 @@ from glmpatch.ops.prompt_graph import OP, adapter, trial
 from glmpatch.ops.testbed import engine
 from glmpatch.patches.scheduler import lengths
 from glmpatch.patches.scheduler.graphs import skip_unused_drafts
+from glmpatch.patches.step_graph import STEP_GRAPH
 from glmpatch.patches.step_graph.steps import shapes_of
 from glmpatch.patching.features import DRAFT_TABLE
 from glmpatch_kernels.prompt_attention.config import candidates
@@ -33,6 +37,29 @@ def test_only_hoppers_default_sizes_grow(tmp_path, major, named, largest):
         sizes = r.config.compilation_config.prefill_cudagraph_capture_token_sizes
     assert max(sizes) == largest
     assert named in (None, sizes)
+
+
+@pytest.mark.parametrize(
+    ("settings", "largest"),
+    [
+        ({"kv_offloading_size": 1}, 1024),
+        ({"enable_expert_parallel": True}, 1024),
+        ({"kv_cache_dtype": "bfloat16"}, 512),
+    ],
+)
+def test_the_sizes_grow_only_where_the_patch_may_run(tmp_path, settings, largest):
+    with rank(tmp_path, model=LONG, **BUDGET | {"max_num_seqs": 256}, **settings) as r:
+        assert max(r.config.compilation_config.prefill_cudagraph_capture_token_sizes) == largest
+
+
+def test_a_replay_skips_no_call_of_the_offloading_connector():
+    """The runner's methods that call it are not replaced, and it has no work within a layer."""
+    for target in (*STEP_GRAPH.targets, *OP.patch.targets):
+        source = inspect.getsource(pkgutil.resolve_name(str(target)))
+        assert ("connector" in source) == target.attribute.endswith("capture_model"), target
+    unset = object.__new__(OffloadingConnector)  # Any work would need its worker.
+    unset.wait_for_layer_load("layer")
+    unset.save_kv_layer("layer", None, None)
 
 
 @pytest.mark.parametrize("tokens", OP.tokens)

@@ -178,6 +178,26 @@ def test_trtllm_gets_our_order_and_both_global_scales(tmp_path):
         assert receipt("gate_up_scales")["notes"] == {"corrected": True}
 
 
+def test_experts_that_ranks_hold_whole_stay_stock_and_keep_both_scales(tmp_path):
+    interleave_scales_on_cpu()
+
+    def run(index, two):
+        two |= {"enable_expert_parallel": True, "model": {"moe_intermediate_size": 256}}
+        with rank(tmp_path, major=10, index=index, **two) as r:
+            r.plan("moe", {1: QUICK})
+            block = Block(r)
+            r.finish_loading(block.model)
+            kernel, stored = block.experts.quant_method.moe_kernel.fused_experts, block.stored
+            up = stored["w13_weight_scale_2"][:, 1] * stored["w13_input_scale"].max()
+            expected = up / stored["w2_input_scale"].max()
+            torch.testing.assert_close(kernel.g1_scale_c, expected, rtol=1e-6, atol=0)
+            # `all_reduce` and `draft_rows` take the block's output for a partial sum.
+            return len(up), block.mlp.experts.moe_config.skip_final_all_reduce, reason()
+
+    expected = (EXPERTS // 2, True, "--enable-expert-parallel is not supported")
+    assert on_two_ranks(run) == (expected, expected)
+
+
 def test_other_backends_get_ups_scale_in_down(tmp_path):
     with rank(tmp_path, **OWN_ORDER) as r:
         block = Block(r)
