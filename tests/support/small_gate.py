@@ -20,7 +20,7 @@ ARGS = [
     '--speculative-config={"method": "mtp", "moe_backend": "triton"}',
     "--spec-tokens=3",
 ]
-STOCK_ARGS = [*ARGS, "--tensor-parallel-size=1", "--enforce-eager"]
+STOCK_ARGS = [*ARGS, "--tensor-parallel-size=1", "--max-model-len=8192", "--enforce-eager"]
 
 
 def recorded(server, name, prompts):
@@ -35,8 +35,7 @@ def stock_reference(folder, out, prompts):
 
     def record(name, args):
         options = {"log_path": out / f"{name}.log", "timeout_s": gpu_serving.START_TIMEOUT_S}
-        args = [*STOCK_ARGS, f"--max-model-len={prompts.context_needed + 64}", *args]
-        with running_server(str(folder), args=args, env=STOCK, **options) as server:
+        with running_server(str(folder), args=[*STOCK_ARGS, *args], env=STOCK, **options) as server:
             return recorded(server, name, prompts)
 
     with ThreadPoolExecutor(2) as pool:

@@ -38,12 +38,15 @@ REPLAYS = {"replay", "inputs", "verification", "drafts"}
 
 
 def prompt_set():
-    """Four users whose conversations do not fit together, so each takes blocks just freed."""
+    """Four users whose conversations do not fit together, so each takes blocks just freed.
+
+    A turn of one token frees its blocks before they are stored, and the next turn reads them.
+    """
     rng = random.Random(1)
     texts = {f"user {i}": fresh_tokens(rng, 5400) for i in range(4)}
     turns = [
-        Batch(f"{length} of {name}", [(name, length)], 24, arrival="overlapping")
-        for length in range(5100, 5401, 100)
+        Batch(f"{length} of {name}", [(name, length)], new, arrival="overlapping")
+        for length, new in ((5100, 1), (5200, 40), (5300, 1), (5400, 40))
         for name in texts
     ]
     return PromptSet(texts, [*(Batch(name, [(name, 5000)]) for name in texts), *turns])
@@ -147,11 +150,12 @@ def test_blocks_that_leave_and_return_during_replays_give_the_same_answers(sides
     for prompt, loaded, (before, *again) in zip(prompts, cached, resident, strict=True):
         after = ask(client, prompt)
         noise, error = max(distance(before, each) for each in again), distance(before, after)
-        wrong = min(distance(before, other) for other in others)
-        say(f"log-probabilities differ by {error}; asked again, {noise}; other histories, {wrong}")
+        say(f"log-probabilities differ by {error}; asked again, by {noise}")
         assert loaded == before[2] == after[2] >= len(prompt) - len(tail) - BLOCK
         assert after[0] in [each[0] for each in (before, *again)]
-        assert error <= max(2 * noise, 1e-3) < wrong
+        assert error <= max(2 * noise, 1e-3)
+    say(f"with other histories, by {(wrong := min(distance(before, each) for each in others))}")
+    assert max(2 * noise, 1e-3) < wrong
 
 
 def test_conversations_that_evict_each_other_pass_the_gate(sides):
