@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from bench import rank, servers
+from bench import rank, recording, servers
 from bench.servers import DRAFTS, SHARED_TOKENS, call_worker, prompt
 from glmpatch import envs
 from glmpatch.errors import GlmpatchError
@@ -78,15 +78,22 @@ CASES = {
     "host/short_prompt": Case(4, 256),
     "host/decode": Case(1),
 }
+OFFLOADING_CASES = {"host/cached_turn_offloading": CASES["host/cached_turn"]}
 # Those of a B200's sizes that the timed steps use.
 GRAPHS = {"prefill_graphs": [320, 640], "decode_graphs": [1, 4]}
+OFFLOADING = {"kv_offloading_size": 8}  # GiB, which hold about three times the GPU's cache
 # On a B200, stock replays the drafts as one graph by itself.
 _OTHERS = ",".join(each.name for each in PATCHES if each.name != "draft_graph")
 BASELINES = {"draft_graph": rank.PATCHED | {envs.DISABLE: _OTHERS}}
 
 
 def main() -> int:
-    return servers.run("host", servers.parser(__doc__).parse_args(), CASES, BASELINES, GRAPHS)
+    args = servers.parser(__doc__).parse_args()
+    chosen = recording.matching(CASES | OFFLOADING_CASES, args.cases)
+    for cases, options in ((CASES, GRAPHS), (OFFLOADING_CASES, GRAPHS | OFFLOADING)):
+        if cases.keys() & chosen:
+            servers.run("host", args, cases, BASELINES, options)
+    return 0
 
 
 if __name__ == "__main__":

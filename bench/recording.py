@@ -64,7 +64,7 @@ def show(row: Row) -> None:
     line = f"{row['case']:24} stock {row['stock_us']:9.1f} us  ours {row['glmpatch_us']:9.1f}"
     line += f"  {row['stock_us'] / row['glmpatch_us']:5.2f}x"
     for key, form in _SHOWN.items():
-        line += form.format(**row) if key in row else ""
+        line += form.format(**row) if row.get(key) else ""
     print(line, flush=True)
 
 

@@ -47,6 +47,9 @@ class Case:
 
     def measure(self, client: Client, repeat: int) -> Metrics:
         self._cache_shared(client)
+        return self._timed(client, repeat)
+
+    def _timed(self, client: Client, repeat: int) -> Metrics:
         before = client.counters()
         answers = send(client, self.load(repeat), self.users)
         counters = client.counters() - before

@@ -48,7 +48,7 @@ _SERVED: dict[str, Any] = {
     "max_num_seqs": 64,
 }
 # The doctor would find the GPU full. Development mode opens /collective_rpc.
-_VARIABLES = {envs.DOCTOR: "off", "VLLM_SERVER_DEV_MODE": "1"}
+VARIABLES = {envs.DOCTOR: "off", "VLLM_SERVER_DEV_MODE": "1"}
 _SPARE_BYTES = 2**30
 _WORDS = tokenizer.word_ids(rank.CONFIG["vocab_size"])
 _BEGAN = time.monotonic()
@@ -82,8 +82,9 @@ def prompt(seed: str, length: int) -> list[int]:
     return random.Random(seed).choices(_WORDS, k=length)
 
 
-def call_worker(client: Client, method: str) -> Any:
-    result = client.json("/collective_rpc", {"method": method})["results"][0]
+def call_worker(client: Client, method: str, *args: Any) -> Any:
+    """Every worker runs it, and the first one's result is returned."""
+    result = client.json("/collective_rpc", {"method": method, "args": args})["results"][0]
     return json.loads(result) if isinstance(result, str) else result  # A number comes as text.
 
 
@@ -108,7 +109,7 @@ def started(
         launch = running_server(
             str(model),
             args=[*sweep.arguments(variants[name]), *words],
-            env=_VARIABLES | rank.environment(variants[name]),
+            env=VARIABLES | rank.environment(variants[name]),
             log_path=Path(f"{log}-{name}.log"),
             cancel=cancel,
         )
@@ -132,15 +133,30 @@ def run(
     cases: Mapping[str, Case],
     baselines: Mapping[str, sweep.Point],
     options: Mapping[str, Any],
+    *,
+    config: configs.Config | None = None,
+    marks: Mapping[str, Any] | None = None,
+    afterwards: Callable[[Server], object] = lambda server: None,
 ) -> int:
-    """Measure and record the chosen cases. `options` are those of `server_flags`."""
+    """Measure and record the chosen cases.
+
+    Args:
+        benchmark: The name of the results and the logs.
+        args: From `parser`.
+        cases: By name.
+        baselines: By name, what each adds to the servers' settings.
+        options: Those of `server_flags`.
+        config: Another model than `rank`, with its widths on each GPU.
+        marks: What every row says besides.
+        afterwards: Gets each server once it has been timed.
+    """
     if not (chosen := {name: cases[name] for name in recording.matching(cases, args.cases)}):
         return 0
     gpu, log = first_gpu(), make_writable(args.logs) / benchmark
-    config = configs.model_config("rank", layers=args.layers)
+    config = config or configs.model_config("rank", layers=args.layers)
     common, variants = server_flags(config, **options), {OURS: _OURS, **baselines}
     exit_on_signals()
-    rank.tuned_plan(config)
+    rank.tuned_plan(rank.CONFIG)
 
     @contextmanager
     def start(names: Sequence[str]) -> Iterator[list[Server]]:
@@ -150,13 +166,15 @@ def run(
                 for case in reversed(chosen.values()):  # The first then finds its prefix cached.
                     case.warm_up(server.client)
             yield servers
+            for server in servers:
+                afterwards(server)
 
     with (
         rank.model_folder(config) as model,
         closing(groups(start, list(baselines), together=args.together)) as every,
     ):
         for row in compare(every, chosen, args.repeats):
-            row["vllm_args"] = hide_in_results(args.vllm_args)
+            row |= {"vllm_args": hide_in_results(args.vllm_args), **(marks or {})}
             recording.record(args.out, rank.results_name(benchmark, args.layers), gpu.name, row)
     return 0
 

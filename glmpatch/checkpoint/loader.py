@@ -7,6 +7,7 @@ step look faster than it is. These keep activations near variance 1 through all 
 from typing import TYPE_CHECKING, Any
 
 import torch
+from vllm.distributed import get_tensor_model_parallel_world_size
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 from glmpatch.checkpoint.configs import MARKER
@@ -43,8 +44,10 @@ class GeneratedLoader(BaseModelLoader):
 
 
 def _gain(name: str) -> float:
-    writes_residual = any(part in name for part in (".o_proj.", ".down_proj.", ".w2_"))
-    return _RESIDUAL_GAIN if writes_residual else 1.0
+    if not any(part in name for part in (".o_proj.", ".down_proj.", ".w2_")):
+        return 1.0
+    # Every rank draws the same values, so their sum grows with the ranks and not with its root.
+    return _RESIDUAL_GAIN / get_tensor_model_parallel_world_size()
 
 
 def _copy_scales(tensor: torch.Tensor, scales: torch.Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Runs the GPU tests and the one-GPU benchmarks, each in a process of its own."""
+"""Runs the GPU tests and the benchmarks on generated weights, each in a process of its own."""
 
 import json
 import subprocess
@@ -12,9 +12,9 @@ from pathlib import Path
 from glmpatch.cloud.jobs import run_child, save_files
 
 # Each is a module of `bench`, and the first word of its cases. `bench.layers` has all other cases.
-_ON_A_RANK = ("step", "serve", "host", "ranks")
-_ONLY_IF_NAMED = ("ranks",)  # Its figures are modelled.
-_WITH_SERVERS = ("serve", "host")
+_ON_A_RANK = ("step", "serve", "host", "ranks", "node")
+_ONLY_IF_NAMED = ("ranks", "node")  # On one GPU their figures are modelled.
+_WITH_SERVERS = ("serve", "host", "node")
 
 
 def commands(cases: Sequence[str], out: Path, *, tests: bool) -> dict[str, list[str]]:

@@ -521,11 +521,13 @@ def test_cases_choose_the_benchmarks_that_run():
     assert parts() == {"layers": [], "step": [], "serve": [], "host": []}
     assert parts("moe/*") == {"layers": ["moe/*"]}
     assert parts("ranks/*") == {"ranks": ["ranks/*"]}
+    assert parts("node/*") == {"node": ["node/*"]}
     assert parts("serve/c*", "host/decode") == {"serve": ["serve/c*"], "host": ["host/decode"]}
     assert parts("step/b1", "*") == {name: ["*"] for name in parts()} | {"step": ["step/b1", "*"]}
 
 
-def test_kernel_results_come_home_even_if_another_part_fails(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("node", "gpu"), [(False, "H200"), (True, "H200:8")])
+def test_kernel_results_come_home_even_if_another_part_fails(tmp_path, monkeypatch, node, gpu):
     project = tmp_path / "project"
     (project / "bench").mkdir(parents=True)
     (project / "bench/__init__.py").touch()
@@ -539,8 +541,10 @@ def test_kernel_results_come_home_even_if_another_part_fails(tmp_path, monkeypat
     monkeypatch.setattr(kernels, "measure", options)
     monkeypatch.setattr(kernels.resources, "ROOT", project)
     with pytest.raises(SystemExit, match=r"failed: step \(exit code 5\)"):
-        kernels.main(gpu="h200", cases="moe/*,step/*", tests=False, out=str(tmp_path / "home"))
-    assert asked == {"gpu": "H200"}
+        kernels.main(
+            gpu="h200", cases="moe/*,step/*", tests=False, out=str(tmp_path / "home"), node=node
+        )
+    assert asked == {"gpu": gpu}
     assert json.loads((tmp_path / "home/b200.json").read_text()) == [
         {"case": "moe/t1", "commit": "unknown"}
     ]

@@ -1,0 +1,94 @@
+"""A TP=8 node under long contexts, tools and many users: glmpatch against stock at its best.
+
+With eight GPUs it is the whole model. With fewer it is one rank, and the links are modelled.
+"""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from bench import rank, recording, serve, servers
+from bench.node.loads import BehindALongPrompt, Users
+from bench.node.prompts import CONTEXT
+from bench.node.rival import FORCED_MQA, SHARDING, Rivalled
+from bench.node.steps import Decode, StepCase, Turn, by_kernel
+from glmpatch.checkpoint import configs
+from glmpatch.evaluation.target import Server
+from glmpatch.host.exits import exit_code_of
+from glmpatch.host.files import write_json
+from glmpatch.host.gpus import NODE_GPUS, gpu_count
+
+_TURN, _LONG_TURN = Turn(512, CONTEXT), Turn(512, 4 * CONTEXT)
+# Of a prompt that a chunk's edge has cut.
+_PIECES = {FORCED_MQA: Turn(1024, 0), SHARDING: Turn(512, 8192)}
+CASES = {
+    "node/decode_b1_ctx128k": Rivalled(Decode(1, CONTEXT)),
+    "node/prefill8192_ctx0": Rivalled(Turn(8192, 0, streams=0, samples=5)),
+    "node/prefill8192_ctx128k": Rivalled(Turn(8192, CONTEXT, streams=0, samples=5)),
+    "node/turn_4k_ctx128k": Rivalled(Turn(4096, CONTEXT, samples=5)),
+    "node/turn_512_ctx128k": Rivalled(_TURN, {SHARDING: _TURN}),
+    "node/turn_512_ctx512k": Rivalled(_LONG_TURN, {SHARDING: _LONG_TURN}),
+    "node/decode_b8_ctx128k": Rivalled(Decode(8, CONTEXT)),
+    "node/decode_b64_ctx128k": Rivalled(Decode(64, CONTEXT)),
+    "node/decode_b64_ctx16k": Rivalled(Decode(64, 16_384)),
+    "node/decode_b1_tools": Rivalled(Decode(1, CONTEXT, tools=True)),
+    "node/serve_agent_c1": Rivalled(Users(1, 4096, 1024, 2, agent=True), {SHARDING: _TURN}),
+    "node/serve_agent_c8": Rivalled(Users(8, 4096, 1024, 2, agent=True), {SHARDING: _TURN}),
+    "node/serve_chat_c1": Rivalled(Users(1, 256, 128, 4), {FORCED_MQA: Turn(256, 0, streams=0)}),
+    "node/serve_8k_c1": Rivalled(Users(1, 8192, 1024, 2), _PIECES),
+    "node/serve_8k_c16": Rivalled(Users(16, 8192, 1024, 2), _PIECES),
+    "node/serve_8k_c64": Rivalled(Users(64, 8192, 1024, 1), _PIECES),
+    "node/chats_behind_256k": Rivalled(BehindALongPrompt(2 * CONTEXT)),
+}
+OPTIONS: dict[str, Any] = serve.GRAPHS | {
+    "max_model_len": None,  # the launcher's
+    "cache_tokens": 1_130_000,
+    "enable_prompt_tokens_details": True,
+    # A grammar binds only what follows the thinking, which random weights never end.
+    "default_chat_template_kwargs": {"enable_thinking": False},
+}
+
+
+def served(layers: int, *, modelled: bool) -> tuple[configs.Config, dict[str, Any]]:
+    """The model, and the options of `servers.server_flags`."""
+    whole = configs.model_config("full", layers=layers)
+    if not modelled:
+        real = {"tensor_parallel_size": NODE_GPUS, "worker_cls": "bench.node.worker.NodeWorker"}
+        return whole, OPTIONS | real
+    # The launcher and the engine expect one worker, which widens the model for itself.
+    config = configs.model_config("rank", layers=layers) | {"vocab_size": whole["vocab_size"]}
+    return config, OPTIONS | {"worker_cls": "bench.node.worker.ModelledWorker"}
+
+
+def profile(server: Server, names: list[str], logs: Path) -> None:
+    found = {}
+    for name in reversed(names):  # The last contexts may still be cached.
+        if isinstance(step := CASES[name].case, StepCase):
+            CASES[name].set_up(server.client)
+            found[name] = by_kernel(step.profile(server.client))
+            write_json(logs / f"node-{server.label}-kernels.json", found)
+
+
+def main() -> int:
+    parser = servers.parser(__doc__)
+    parser.add_argument(
+        "--profile", action="store_true", help="then write each step's kernels beside the logs"
+    )
+    parser.set_defaults(repeats=1)
+    args, modelled = parser.parse_args(), gpu_count() < NODE_GPUS
+    config, options = served(args.layers, modelled=modelled)
+    names = recording.matching(CASES, args.cases) if args.profile else []
+    return servers.run(
+        "node",
+        args,
+        CASES,
+        {"stock": rank.STOCK},
+        options,
+        config=config,
+        marks={"modelled": modelled},
+        afterwards=lambda server: profile(server, names, args.logs),
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(exit_code_of(main))

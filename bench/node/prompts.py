@@ -1,0 +1,62 @@
+"""Long contexts: as token ids, as an agent's chat with a tool, and how they get into the cache."""
+
+import json
+import random
+import string
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from bench.servers import call_worker
+from glmpatch.evaluation.benchmark.streams import Request, Stream, send
+from glmpatch.evaluation.client import Client
+
+CONTEXT = 131_072
+_SHARED = 98_304
+_TOKENS_A_WORD = 2  # of four letters, in the synthetic tokenizer
+_PARAMETERS = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}
+_TOOLS = [{"type": "function", "function": {"name": "read_file", "parameters": _PARAMETERS}}]
+
+
+def text(seed: str, tokens: int) -> str:
+    letters = "".join(
+        random.Random(seed).choices(string.ascii_lowercase, k=4 * (tokens // _TOKENS_A_WORD))
+    )
+    return "".join(f" {letters[at : at + 4]}" for at in range(0, len(letters), 4))
+
+
+def conversation(agent: int) -> Request:
+    """Of about CONTEXT tokens. All agents share the first three quarters."""
+    messages = [
+        {"role": "system", "content": text("system", _SHARED)},
+        {"role": "user", "content": text(f"agent {agent}", CONTEXT - _SHARED)},
+    ]
+    return Request("", 1, messages=messages, tools=_TOOLS)
+
+
+def after_a_call(before: Request, result: str) -> list[dict[str, Any]]:
+    """The history is scripted, so that every server is asked the same, whatever it answers."""
+    name = f"call_{len(before.messages)}"
+    function = {"name": "read_file", "arguments": json.dumps({"path": f"{name}.txt"})}
+    call = {"id": name, "type": "function", "function": function}
+    return [
+        *before.messages,
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": name, "content": result},
+    ]
+
+
+@contextmanager
+def _prompts_skipped(client: Client) -> Iterator[None]:
+    call_worker(client, "skip_prompts", True)
+    try:
+        yield
+    finally:
+        call_worker(client, "skip_prompts", False)
+
+
+def cache(client: Client, requests: Sequence[Request]) -> list[Stream]:
+    """Puts the prompts into the prefix cache without computing them."""
+    with _prompts_skipped(client):
+        return send(client, [replace(each, output_tokens=1) for each in requests], users=2)
