@@ -1,5 +1,6 @@
 """`bench.node`: its links, its loads, its rival and its kernels' shares."""
 
+import contextlib
 import statistics
 
 import pytest
@@ -62,12 +63,13 @@ def test_the_launcher_keeps_its_context_and_chunk(modelled, ranks):
 def test_only_stock_takes_a_setting_and_only_if_it_gains(monkeypatch, patches, sharded_from):
     settings = {}
 
-    def measure(turn, client, repeat):
+    def timed(turn, client, run):
         return {"us": settings[rival.SHARDING] + 100 * settings[rival.FORCED_MQA]}
 
     monkeypatch.setattr(rival, "call_worker", lambda client, method, new: settings.update(new))
     monkeypatch.setattr(servers, "patches_of", lambda server: patches)
-    monkeypatch.setattr(Turn, "measure", measure)
+    monkeypatch.setattr(Turn, "prepared", lambda turn, client: contextlib.nullcontext())
+    monkeypatch.setattr(Turn, "timed", timed)
     case = rival.Rivalled(Turn(512, 0), dict.fromkeys(rival.DEFAULTS, Turn(512, 0)))
     found = case.measure(rival.Client(f"http://127.0.0.1:{sharded_from}"), 0)
     assert found["us"] == sharded_from

@@ -12,7 +12,7 @@ from glmpatch_kernels._dialect import INTERPRETED
 
 
 @triton.jit
-def _begin(charged, wait_ns):
+def _begin(charged: tl.tensor, wait_ns: tl.tensor) -> tl.tensor:
     """Returns when the exchange ends. All blocks fit the GPU at once, so each can keep time."""
     end = wait_ns.to(tl.int64)
     if not INTERPRETED:
@@ -24,7 +24,7 @@ def _begin(charged, wait_ns):
 
 
 @triton.jit
-def _wait_until(end):
+def _wait_until(end: tl.tensor) -> None:
     if not INTERPRETED:
         while globaltimer() < end:
             pass
@@ -32,19 +32,19 @@ def _wait_until(end):
 
 @triton.jit(do_not_specialize=["wait_ns", "source_size", "size", "run", "turn"])
 def echo(
-    charged,
-    wait_ns,
-    source,
-    source_size,
-    out,
-    size,
-    run,
-    turn,
+    charged: tl.tensor,
+    wait_ns: tl.tensor,
+    source: tl.tensor,
+    source_size: tl.tensor,
+    out: tl.tensor,
+    size: tl.tensor,
+    run: tl.tensor,
+    turn: tl.tensor,
     RANK: tl.constexpr,
     COPIES: tl.constexpr,
     GAIN: tl.constexpr,
     LANE: tl.constexpr,
-):
+) -> None:
     """Each `run` of the source, COPIES times. Each copy but RANK's is rotated by a further `turn`.
 
     Sizes count lanes of LANE elements. A source that is too short begins again.
@@ -65,17 +65,17 @@ def echo(
 
 @triton.jit(do_not_specialize=["wait_ns"])
 def sum_and_norm(
-    charged,
-    wait_ns,
-    partial,
-    residual,
-    weight,
-    eps,
-    normed,
+    charged: tl.tensor,
+    wait_ns: tl.tensor,
+    partial: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    normed: tl.tensor,
     GAIN: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
-):
+) -> None:
     """A block for each row. The new residual takes the place of `partial`."""
     end = _begin(charged, wait_ns)
     column = tl.arange(0, PADDED)

@@ -49,7 +49,8 @@ class Rivalled:
 @functools.cache
 def _gain(url: str, setting: str, probe: Turn) -> float:
     client, times = Client(url), []
-    for value in (DEFAULTS[setting], _TRIED[setting]):
-        call_worker(client, "configure", {**DEFAULTS, setting: value})
-        times.append(replace(probe, samples=4).measure(client, 0)["us"])
+    with probe.prepared(client) as run:
+        for value in (DEFAULTS[setting], _TRIED[setting]):
+            call_worker(client, "configure", {**DEFAULTS, setting: value})
+            times.append(replace(probe, samples=4).timed(client, run)["us"])
     return times[0] / times[1]

@@ -40,10 +40,13 @@ class StepCase(ABC):
 
     def measure(self, client: Client, repeat: int) -> Metrics:
         with self.prepared(client) as run:
-            call_worker(client, "start_timeline")
-            for _ in range(self.samples):
-                run()
-            every = call_worker(client, "stop_timeline")
+            return self.timed(client, run)
+
+    def timed(self, client: Client, run: Callable[[], object]) -> Metrics:
+        call_worker(client, "start_timeline")
+        for _ in range(self.samples):
+            run()
+        every = call_worker(client, "stop_timeline")
         if not (steps := [step for step in every if step["tokens"] == self.tokens]):
             seen = sorted({tuple(step["tokens"]) for step in every})
             raise GlmpatchError(f"{client.url} ran no step of {self}, only of {seen} tokens.")

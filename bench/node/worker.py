@@ -23,8 +23,8 @@ _PAGES_AT_ONCE = 1024
 class _Step:
     tokens: list[int]  # of each request, in rising order
     began: torch.cuda.Event
-    ended: torch.cuda.Event | None = None
-    charged_ns: torch.Tensor | None = None  # by its end, since the start
+    ended: Any = None  # an event too, once the step has been sampled
+    charged_ns: Any = 0  # by its end, since the start
 
 
 class NodeWorker(BenchmarkWorker):
