@@ -3,19 +3,26 @@
 import json
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from glmpatch.evaluation.benchmark import load, stock
 from glmpatch.evaluation.benchmark.results import Results
 from glmpatch.evaluation.gate import command as verify
 from glmpatch.evaluation.gate import prompts
 from glmpatch.evaluation.gate.prompts import LONG_BEYOND
 from glmpatch.evaluation.gate.recording import Recording
-from glmpatch.evaluation.optimize import budget, search
+from glmpatch.evaluation.optimize import budget, collectives, search
 from glmpatch.evaluation.optimize import command as optimize
 from glmpatch.evaluation.target import STOCK_WITH_SCALES, Target
+from glmpatch.host.gpus import ASSUMABLE
+from glmpatch.plan import Row, stalls
+from glmpatch.plan.shape import GLM_5_2_RANK
+from glmpatch.serving.process import ServerStartError
 from glmpatch.serving.settings_file import SettingsFile
 from support import modelled_load, stand_in_launcher
+from support.configuring import resolved
 from support.launching import write_model
 
 WORDS = ["--model", "m", "--out", "out", "--quick", "--workloads", "single"]
@@ -27,6 +34,8 @@ PINNED = [
     "--spec-tokens=3",
     "--kernel-config={}",
 ]
+EXPERTS = "--enable-expert-parallel"
+MQA = "--attention-config.sparse_mla_force_mqa=true"
 DRAFTS = ["--search", "spec-tokens=2"]
 
 
@@ -46,6 +55,28 @@ def reference(tmp_path_factory):
         words = ["--model", write_model(folder / "m"), "--out", folder, "--record", folder / "r"]
         assert verify.main(list(map(str, words))) == 0
     return f"--reference={folder / 'r'}"
+
+
+@pytest.fixture
+def node(launches, monkeypatch, tmp_path):
+    """Eight GPUs. Returns the jobs of the trials, which every collective but split_indexer wins."""
+
+    def tune(job):
+        jobs.append(job)
+        config = None if job.ops == ["split_indexer"] else {"warps": 4}
+        return {job.ops[0]: SimpleNamespace(rows=[Row(4, config, "stock is faster")])}
+
+    jobs = []
+    write_model(Path("m"), **GLM_5_2_RANK.unsharded(8).to_config())
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(stock, "visible_gpus", lambda: [ASSUMABLE["b200"]] * 8)
+    monkeypatch.setattr(collectives, "first_gpu", lambda: ASSUMABLE["b200"])
+    monkeypatch.setattr(collectives, "tune", tune)
+    return jobs
+
+
+def enabled(env):
+    return env.get("GLMPATCH_ENABLE", "").split(",")
 
 
 def is_stock(env):
@@ -155,6 +186,144 @@ def test_without_a_gain_it_says_so_and_writes_the_better_stock(
     written = SettingsFile.load(Path("out"))
     assert written.environment["GLMPATCH"] == "off"
     assert "--max-num-seqs=256" in written.arguments
+    assert Path("out/unproven.json").exists() == kernels
+    if kernels:
+        assert "Hand it in with: glmpatch bundle --settings out/unproven.json" in printed
+        said = SettingsFile.load(Path("out/unproven.json")).about["outcome"]
+        assert said.startswith("Unproven") and ("slower" in said) == (stock_ms == 80)
+        assert "moe" in resolved("m", "--settings out/unproven.json").patches
+
+
+def test_an_unproven_candidate_is_withdrawn_when_it_fails_the_gate(
+    launches, monkeypatch, reference
+):
+    modelled_load.install(monkeypatch, lambda client: 100)
+    words = [*WORDS, "--search", "moe=on"]
+    assert optimize.main([*words, reference, "--", *PINNED]) == 0
+    assert SettingsFile.load(Path("out/unproven.json")).arguments[:2] == PINNED[0].split("=")
+    launches.patched = CORRECT | {"error": lambda context, decode, batch: 0.5}
+    other = Recording.load(Path(reference.partition("=")[2])).model_copy(update={"source": "other"})
+    other.save(Path("other.json"))
+    assert optimize.main([*words, "--reference=other.json", "--", *PINNED]) == 1
+    assert not Path("out/unproven.json").exists()
+
+
+def test_only_what_applies_to_the_node_and_is_not_set_is_searched(node, monkeypatch):
+    def values(*args):
+        found = search.axes(Target(Path(), "m", vllm_args=args), {})
+        return {axis.name: axis.paths for axis in found}
+
+    everything = values()
+    assert next(iter(everything)) == stock.EXPERTS_FLAG
+    assert values("-tp", "4")[stock.CONTEXT_FLAG] == [["4"]]
+    of_a_node = {*stock.NODE_FLAGS, *collectives.COLLECTIVES}
+    for args, left_out in [
+        (["-tp", "1"], of_a_node),
+        (["--no-enable-expert-parallel", "-dcp", "1"], {stock.EXPERTS_FLAG, stock.CONTEXT_FLAG}),
+        (["-ac", '{"sparse_mla_force_mqa": false}'], {stock.MQA_FLAG}),
+        (["-ac.sparse_mla_shard_q_min_tokens=512"], {stock.SHARDING_FLAG}),
+        (["--attention_config.sparse_mla_shard_q", "false"], {stock.SHARDING_FLAG}),
+        (["-ac.use_trtllm_attention=true"], set()),
+    ]:
+        assert everything.keys() - values(*args).keys() == left_out
+    monkeypatch.setattr(stock, "visible_gpus", lambda: [ASSUMABLE["b200"]])
+    assert everything.keys() - values().keys() == of_a_node
+
+
+@pytest.mark.parametrize("stock_ms", [150, 115])
+def test_on_a_node_each_side_gets_the_flags_that_it_gains_by(
+    launches, node, monkeypatch, reference, stock_ms
+):
+    def latency_ms(args, env):
+        if not is_stock(env):
+            return 100 * (1.2 if EXPERTS in args else 1) * (0.9 if MQA in args else 1)
+        published = 0.95 if "--max-num-seqs=256" in args else 1
+        return stock_ms * published * (0.7 if EXPERTS in args else 1) * (1.1 if MQA in args else 1)
+
+    modelled_load.by_settings(monkeypatch, launches, latency_ms)
+    launches.refused = "--decode-context-parallel-size=8"
+    own = ["-ac", '{"use_trtllm_attention": true}']
+    assert optimize.main([*WORDS, reference, "--", *own]) == 0
+    for flag in stock.NODE_FLAGS:
+        assert {side for side, args in launches.started if flag in str(args)} == {
+            "stock",
+            "patched",
+        }
+    results = Results.load(Path("out"))
+    ((winner, comparison),) = results.comparisons().items()
+    assert winner == f"glmpatch {MQA}"
+    ratio = comparison.geometric_mean["latency_mean_ms"].median
+    assert ratio == pytest.approx(stock_ms * 0.95 * 0.7 / 90, rel=0.01)
+
+    served = resolved("m", "--settings out")
+    assert (served.env.patching, served.args.enable_expert_parallel) == (ratio > 1, ratio < 1)
+    assert Path("out/unproven.json").exists() == (ratio < 1)
+    ours = served if ratio > 1 else resolved("m", "--settings out/unproven.json")
+    assert ours.args.attention_config == {
+        "use_trtllm_attention": True,
+        "sparse_mla_force_mqa": True,
+    }
+
+
+def faster_with_collectives(monkeypatch, launches):
+    def latency_ms(args, env):
+        return (
+            150 if is_stock(env) else 100 * 0.9 ** len({*enabled(env)} & {*collectives.COLLECTIVES})
+        )
+
+    modelled_load.by_settings(monkeypatch, launches, latency_ms)
+
+
+@pytest.mark.parametrize("how", ["breaks off", "does not start", "stalled before"])
+def test_a_collective_that_fails_costs_only_its_candidate(
+    launches, node, monkeypatch, capsys, reference, how
+):
+    def measure(client, workload, requests):
+        broken = "all_reduce" in enabled(launches.environments[-1])
+        return (real if broken else modelled)(client, workload, requests)
+
+    def options(args, env):
+        if "all_reduce" in enabled(env) and how == "does not start":
+            raise ServerStartError("the server ended with exit code 1")
+        return {"stream_cut": 1} if "all_reduce" in enabled(env) else {}
+
+    real = load.measure
+    faster_with_collectives(monkeypatch, launches)
+    modelled, launches.options_for = load.measure, options
+    monkeypatch.setattr(load, "measure", measure)
+    if how == "stalled before":
+        stalls.record("all_reduce", 0, 1)
+    asked = [f"--search={name}=on" for name in ("all_reduce", "split_indexer", "split_attention")]
+    assert optimize.main([*WORDS, *asked, reference, "--", *PINNED]) == 0
+    assert enabled(SettingsFile.load(Path("out")).environment) == ["split_attention"]
+    cause = {"breaks off": "broke off", "does not start": "exit code 1"}.get(how, "waited for rank")
+    assert cause in Results.load(Path("out")).search["glmpatch GLMPATCH_ENABLE=all_reduce"].error
+    assert "split_indexer would stay stock: stock is faster" in capsys.readouterr().out
+    assert not any("split_indexer" in enabled(env) for env in launches.environments)
+    assert [job.world_size for job in node] == [8] * (2 if how == "stalled before" else 3)
+
+
+@pytest.mark.parametrize("cause", ["failed the gate", "could not test all_reduce"])
+def test_a_winner_whose_collective_is_not_confirmed_is_served_without_it(
+    launches, node, monkeypatch, capsys, reference, cause
+):
+    def options(args, env):
+        if is_stock(env) and cause != "failed the gate":  # The search has ended by now.
+            stalls.record("all_reduce", 0, 1)
+        is_wrong = "all_reduce" in enabled(env) and cause == "failed the gate"
+        return {"error": lambda context, decode, batch: 0.5} if is_wrong else {}
+
+    faster_with_collectives(monkeypatch, launches)
+    launches.options_for = options
+    words = [*WORDS, "--search=all_reduce=on", reference]
+    for minutes in ("100", "200"):  # A larger budget searches again.
+        assert optimize.main([*words, "--minutes", minutes, "--", *PINNED]) == 0
+        written = SettingsFile.load(Path("out"))
+        assert written.about["outcome"].startswith("The gain is confirmed")
+        assert enabled(written.environment) == [""]
+        assert cause in capsys.readouterr().out
+        sides = ["patched", "patched", "stock", "patched", "patched", "stock"]
+        assert [side for side, _ in launches.started] == sides
 
 
 def test_long_contexts_are_gated_and_nothing_to_search_costs_no_start(
@@ -190,7 +359,7 @@ def test_no_settings_and_no_figures_are_written_when_the_gate_fails(launches, ca
     assert optimize.main([*WORDS, "--repeats", "2", "--search", "moe=on"]) == 1
     assert "failed the gate" in capsys.readouterr().err
     written = {path.name for path in Path("out").iterdir()}
-    assert not {"settings.json", "results.json", "report.html"} & written
+    assert not {"settings.json", "unproven.json", "results.json", "report.html"} & written
     assert not launches.running
 
     # Once it is mended, only the winner and the closing baseline are left to start.
@@ -211,7 +380,13 @@ def test_no_settings_and_no_figures_are_written_when_the_gate_fails(launches, ca
     assert Path("again/reference.json").read_text() == recorded
 
 
-def test_the_search_leaves_time_to_confirm(launches, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    ("on_a_node", "minutes", "untried"),
+    [(False, 95, "max-num-batched-tokens, "), (True, 115, "enable-expert-parallel, spec-tokens, ")],
+)
+def test_the_search_leaves_time_to_confirm(
+    launches, monkeypatch, capsys, request, on_a_node, minutes, untried
+):
     def start(args, env):
         now[0] += 600
         return {}
@@ -220,11 +395,15 @@ def test_the_search_leaves_time_to_confirm(launches, monkeypatch, capsys):
     for module in (budget, optimize):
         monkeypatch.setattr(module, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
     launches.options_for = start
-    modelled_load.by_settings(monkeypatch, launches, lambda args, env: 100)
-    assert optimize.main([*WORDS, "--minutes", "95"]) == 0
+    if on_a_node:
+        request.getfixturevalue("node")
+    modelled_load.by_settings(
+        monkeypatch, launches, lambda args, env: 90 if EXPERTS in args else 100
+    )
+    assert optimize.main([*WORDS, "--minutes", str(minutes)]) == 0
     assert len(Results.load(Path("out")).search) == 3
-    assert "The budget left no time for: max-num-batched-tokens, " in capsys.readouterr().out
-    assert 600 * len(launches.started) <= 95 * 60
+    assert f"The budget left no time for: {untried}" in capsys.readouterr().out
+    assert 600 * len(launches.started) <= minutes * 60
 
 
 def test_the_budget_stops_a_server_and_counts_earlier_attempts(launches, monkeypatch, capsys):

@@ -11,6 +11,9 @@ from glmpatch.checkpoint import configs, generated
 from glmpatch.envs import RECEIPTS
 from glmpatch.evaluation import demo
 from glmpatch.evaluation.benchmark import stock, sweep
+from glmpatch.evaluation.gate import steps
+from glmpatch.evaluation.target import Target
+from glmpatch.host.gpus import ASSUMABLE
 from glmpatch.patching.features import Feature, Features
 from glmpatch.patching.receipt_reports import writer_of
 from glmpatch.serving.flags import parse_flags
@@ -105,6 +108,17 @@ FEATURES = {
     "--skip-tokenizer-init": Feature.NO_TOKENIZER,
     "VLLM_USE_BREAKABLE_CUDAGRAPH=0 -O0 --no-enable-expert-parallel -dp 1 --dtype bfloat16": None,
 }
+# What vLLM must make of each flag that `optimize` tries on a node.
+NODE_FLAGS = {
+    stock.EXPERTS_FLAG: {"features": ["EXPERT_PARALLEL"]},
+    stock.SHARDING_FLAG: {"sharded_from": 256},
+    stock.MQA_FLAG: {"force_mqa": True},
+    stock.CONTEXT_FLAG: {"dcp": 8},
+}
+OWN_ATTENTION = {
+    "JSON": ["-ac", '{"flash_attn_max_num_splits_for_cuda_graph": 7}'],
+    "dotted": ["--attention-config.flash_attn_max_num_splits_for_cuda_graph", "7"],
+}
 CONFIG_FILE = """
 max_model_len: 64K
 attention-config.flash_attn_max_num_splits_for_cuda_graph: 7
@@ -118,6 +132,9 @@ DEFAULTS = {
     "features": [],
     "plain_head": True,
     "splits": 32,
+    "sharded_from": 1024,
+    "force_mqa": False,
+    "dcp": 1,
     "keys": [None],
     "address": ["0.0.0.0", 8123],
     "name": "glm-5.2-nvfp4",
@@ -161,10 +178,22 @@ def command_for(model, line):
     return resolved(model, words, PORT="8123", **variables), variables
 
 
+def lines_of_optimize(model):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(stock, "visible_gpus", lambda: [ASSUMABLE["b200"]] * 8)
+        monkeypatch.setattr(steps, "is_blackwell", lambda: True)
+        point, second = stock.node_flags(Target(model, str(model))), steps.second_configuration()
+    lines = {flag: sweep.arguments({flag: value}) for flag, value in point.items()}
+    return lines | {
+        "JSON": [*OWN_ATTENTION["JSON"], *sweep.arguments(stock.PUBLISHED | point)],
+        "dotted": [*OWN_ATTENTION["dotted"], *sweep.arguments(point), *second],
+    }
+
+
 @pytest.fixture(scope="module")
 def vllm(tmp_path_factory, model, node):
     (config := tmp_path_factory.mktemp("config") / "serve.yaml").write_text(CONFIG_FILE)
-    lines = COMMANDS | {line: line for line in (*CONFLICTS, *FEATURES)}
+    lines = COMMANDS | {line: line for line in (*CONFLICTS, *FEATURES)} | lines_of_optimize(model)
     commands = {"config, by vLLM": ["vllm", "serve", str(model), "--config", str(config)]}
     files = contextlib.ExitStack()
     for name, line in (lines | {"config": ["--config", str(config)]}).items():
@@ -207,6 +236,20 @@ def test_the_dry_run_and_the_workers_see_the_same_features(vllm, model, line):
         option = next(iter(variables), None) or parse_flags(line.split())[0].option
         assert option.removeprefix("--") in reasons[feature]
         assert command.unsupported
+
+
+@pytest.mark.parametrize("flag", stock.NODE_FLAGS)
+def test_a_flag_that_optimize_tries_on_a_node(vllm, flag):
+    found = vllm["configs"][flag]
+    assert {key: found.get(key) for key in NODE_FLAGS[flag]} == NODE_FLAGS[flag], found
+
+
+@pytest.mark.parametrize("form", OWN_ATTENTION)
+def test_those_flags_add_to_each_other_and_to_the_users_attention_config(vllm, form):
+    found = vllm["configs"][form]
+    expected = {"splits": 7, "sharded_from": 256, "force_mqa": True, "dcp": 8}
+    assert {key: found.get(key) for key in expected} == expected, found
+    assert "EXPERT_PARALLEL" in found["features"]
 
 
 def test_a_config_file_is_read_as_vllm_reads_it(vllm):

@@ -6,8 +6,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
+from glmpatch.envs import Env
 from glmpatch.errors import GlmpatchError
+from glmpatch.evaluation.optimize.collectives import COLLECTIVES
 from glmpatch.evaluation.target import STOCK_WITH_SCALES
+from glmpatch.plan import stalls
 from support.openai_server import serving
 
 
@@ -49,14 +52,14 @@ class Launches:
             with serving(port or 0, **options | self.options_for(list(args), env)) as server:
                 port = int(server.url.rpartition(":")[2])
                 node = SimpleNamespace(port=port, problems=list)
-                node.receipts = lambda: [self._receipt(side)]
+                node.receipts = lambda: [self._receipt(side, env)]
                 self.nodes = [*others, node]
                 yield SimpleNamespace(url=server.url)
         finally:
             self.nodes = others
             self.running -= 1
 
-    def _receipt(self, side):
+    def _receipt(self, side, env):
         sizes = [
             {"first": 1, "last": 64, "stock": None},
             {"first": 65, "last": None, "stock": "stock is faster"},
@@ -67,7 +70,11 @@ class Launches:
             "declined": [] if self.kernels else ["expert parallelism is on"],
             "notes": {"sizes": sizes} if self.kernels else {},
         }
-        return {"version": 1, "role": "worker", "rank": 0, "pid": 1, "patches": {"moe": moe}}
+        named = [
+            op for op in Env.read(env).enable if op in COLLECTIVES and not stalls.objection(op)
+        ]
+        patches = dict.fromkeys(["moe", *named], moe)
+        return {"version": 1, "role": "worker", "rank": 0, "pid": 1, "patches": patches}
 
 
 def install(monkeypatch, **sides):

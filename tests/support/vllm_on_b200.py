@@ -105,6 +105,9 @@ def configure(parser, argv):
         "plain_head": config.model_config.quantization == "modelopt_fp4"
         and config.quant_config.is_layer_excluded(head),
         "splits": config.attention_config.flash_attn_max_num_splits_for_cuda_graph,
+        "sharded_from": config.attention_config.sparse_mla_shard_q_min_tokens,
+        "force_mqa": config.attention_config.sparse_mla_force_mqa,
+        "dcp": config.parallel_config.decode_context_parallel_size,
         "address": [args.host, args.port],
         "name": config.model_config.served_model_name,
         "tp": config.parallel_config.tensor_parallel_size,

@@ -41,9 +41,12 @@ def points(sweeps: Sequence[str]) -> list[dict[str, str]]:
 
 
 def arguments(point: Point) -> list[str]:
+    """A dotted name is a key of a JSON option, and so takes true or false as its value."""
     switches = {"true": "--{}", "false": "--no-{}"}
     return [
-        switches[value].format(flag) if value in switches else f"--{flag}={value}"
+        switches[value].format(flag)
+        if value in switches and "." not in flag
+        else f"--{flag}={value}"
         for flag, value in flags(point).items()
     ]
 

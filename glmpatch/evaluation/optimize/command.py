@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -12,18 +13,21 @@ from pydantic import BaseModel
 from glmpatch.envs import Env
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation import target as targets
-from glmpatch.evaluation.benchmark import conditions, sweep, tables, variants, workloads
+from glmpatch.evaluation.benchmark import conditions, stock, sweep, tables, variants, workloads
 from glmpatch.evaluation.benchmark import session as sessions
 from glmpatch.evaluation.benchmark.results import FILE, Results, Side
 from glmpatch.evaluation.benchmark.session import Session
 from glmpatch.evaluation.benchmark.variants import Variant
 from glmpatch.evaluation.gate.recording import Recording
-from glmpatch.evaluation.optimize import outcome, search
+from glmpatch.evaluation.gate.steps import reference_env
+from glmpatch.evaluation.optimize import collectives, outcome, search
 from glmpatch.evaluation.optimize.budget import Budget, OutOfTime
 from glmpatch.evaluation.optimize.confirmation import confirm
 from glmpatch.evaluation.prompt_file import read_requests
+from glmpatch.evaluation.prompt_layouts import Own
 from glmpatch.evaluation.target import Target
 from glmpatch.host.files import read_stored, write_json
+from glmpatch.host.secrets import hide
 
 PROGRESS_FILE = "search.json"
 _MINUTES = 240.0
@@ -33,6 +37,8 @@ _MAX_PROMPTS = 64
 _GATED_PROMPTS = 16
 # Two stock servers, the gate's calibration, the winner and stock again; one more for recording.
 _CONFIRMATION_STARTS = 6
+# On a node, those two stock servers may also be tried with the flags that stock gains by.
+_NODE_BASELINES = 2
 
 
 class Progress(BaseModel):
@@ -46,6 +52,8 @@ class Progress(BaseModel):
     searched: str | None = None
     untried: list[str] = []
     winner: str | None = None
+    stock_flags: dict[str, str] = {}
+    refused: list[str] = []  # Collectives. What failed once may be a race, and pass the next time.
     confirming: str | None = None
     confirmation: Results
 
@@ -108,14 +116,8 @@ def _run(args: argparse.Namespace) -> int:
         if progress.searched != (given := repr((minutes, axes))):
             progress.winner = _search(searching, target, axes, progress, budget, args.repeats)
             progress.searched = given
-        winner = Variant.at(target, progress.tried.sides[progress.winner or ""].point)
-        recorded = reference.model_dump_json() if reference else ""
-        if progress.confirming != (key := conditions.digest([f"{winner.name}{recorded}".encode()])):
-            progress.confirming, progress.confirmation = key, confirming.results
-        confirming.results = progress.confirmation
-        print(f"Confirming {winner.name}, on fresh prompts. Figures follow if it passes the gate.")
         with budget.enforced():
-            confirm(confirming, winner, reference, own[:_GATED_PROMPTS])
+            winner = _confirm(confirming, target, progress, reference, own[:_GATED_PROMPTS])
     except OutOfTime:
         raise GlmpatchError(
             "The budget ran out before a winner was confirmed. What was measured is kept: run "
@@ -165,6 +167,39 @@ def _progress(out: Path, tried: Results, confirmation: Results) -> Progress:
     return Progress(spent_s=earlier.spent_s, tried=tried, confirmation=confirmation)
 
 
+def _confirm(
+    session: Session, target: Target, progress: Progress, reference: Recording | None, own: Own
+) -> Variant:
+    """The search's winner, or if that fails, the same without the collectives that it chose."""
+    recorded = reference.model_dump_json() if reference else ""
+
+    def key() -> str:
+        return conditions.digest([f"{progress.winner}{progress.stock_flags}{recorded}".encode()])
+
+    if progress.confirming != key():
+        progress.confirming, progress.confirmation = key(), session.results
+    results = session.results = progress.confirmation
+    if not results.gate:  # The candidate of an earlier attempt may be the one that fails now.
+        (target.out / outcome.UNPROVEN_FILE).unlink(missing_ok=True)
+    tried = progress.tried.sides[progress.winner or ""]
+    winner = Variant.at(target, tried.point)
+    print(f"Confirming {winner.name}, on fresh prompts. Figures follow if it passes the gate.")
+    try:
+        confirm(session, winner, progress.stock_flags, reference, own)
+    except GlmpatchError:
+        failed, suspects = results.sides.get(winner.name), collectives.switched_on(winner.point)
+        if not (suspects and failed and failed.error):
+            raise
+        tried.error, results.gate = results.sides.pop(winner.name).error, None
+        point = {name: value for name, value in winner.point.items() if name not in suspects}
+        progress.refused += suspects
+        progress.winner = Variant.at(target, point).name
+        progress.tried.sides.setdefault(progress.winner, Side(point=point))
+        progress.confirming = key()  # Stock's runs still hold.
+        return _confirm(session, target, progress, reference, own)
+    return winner
+
+
 def _search(
     session: Session,
     target: Target,
@@ -173,21 +208,24 @@ def _search(
     budget: Budget,
     repeats: int,
 ) -> str:
-    """The name of the best server that there was time to find, with enough left to confirm it."""
+    """The name of the best server that there was time to find, with enough left to confirm it.
+
+    Stock has a search of its own, over the flags that may gain more there than with our patches.
+    """
     untried: list[str] = []
+    progress.stock_flags = {}
     if not axes:  # The confirmation measures the only candidate.
         progress.untried = untried
         (only := Variant.at(target, {})).side(session)
         return only.name
 
-    def measure(point: sweep.Point, keep_s: float) -> Side | None:
+    more_stock = _NODE_BASELINES if any(axis.name in stock.NODE_FLAGS for axis in axes) else 0
+
+    def measure(variant: Variant) -> Side | None:
         began, ready = time.monotonic(), []
-        variant = replace(
-            Variant.at(target, point), on_start=lambda _: ready.append(time.monotonic())
-        )
-        with budget.enforced(keep_s):
-            if not variants.measure(session, variant):
-                return None
+        variant = replace(variant, on_start=lambda _: ready.append(time.monotonic()))
+        if not variants.measure(session, variant):
+            return None
         if ready:
             # The first start also tunes, compiles and reads the weights cold.
             progress.start_s = (ready[0] - began) / (1 if progress.start_s else 2)
@@ -197,25 +235,43 @@ def _search(
         print(f"{variant.name}: about {mean} ms a request", flush=True)
         return side
 
-    def measure_if_there_is_time(point: sweep.Point) -> Side | None:
+    def measure_if_there_is_time(change: str, point: sweep.Point) -> Side | None:
+        if change in progress.refused:
+            return None
         variant = Variant.at(target, point)
         known = session.results.sides.get(variant.name)
         if known and not (known.error or session.remaining([known])):
             return known
-        rounds = 2 * repeats + math.ceil(repeats / 2)
-        keep_s = _CONFIRMATION_STARTS * progress.start_s + rounds * progress.round_s
+        rounds = 2 * repeats + (1 + more_stock) * math.ceil(repeats / 2)
+        keep_s = (_CONFIRMATION_STARTS + more_stock) * progress.start_s + rounds * progress.round_s
         if budget.left_s > keep_s + progress.start_s + session.repeats * progress.round_s:
             try:
-                return measure(point, keep_s)
+                with budget.enforced(keep_s):
+                    if change in collectives.switched_on(point):
+                        collectives.require_trial(variant, change)
+                    return measure(variant)
+            except GlmpatchError as error:
+                variant.side(session).error = hide(str(error), session.secrets)
+                print(f"{variant.name}: {variant.side(session).error}", flush=True)
+                return None
             except OutOfTime:
                 variant.side(session).error = "It took more time than the budget had for it."
-        untried.append(list(point)[-1])
+        untried.append(change)
         return None
 
-    if not (first := measure({}, 0)):
+    with budget.enforced():
+        best = measure(Variant.at(target, {}))
+    if not best:
         raise GlmpatchError(
             "The launcher's defaults could not be measured, so nothing was searched."
         )
-    best = search.climb(axes, first, measure_if_there_is_time)
+    rival = None
+    for axis in axes:
+        if axis.name in stock.NODE_FLAGS:  # Stock first, so that a short budget never favours us.
+            on_stock = partial(measure_if_there_is_time, f"{axis.name} on stock")
+            if rival := rival or on_stock(reference_env(target)):
+                rival = search.climb(axis, rival, on_stock)
+                progress.stock_flags = sweep.flags(rival.point)
+        best = search.climb(axis, best, partial(measure_if_there_is_time, axis.name))
     progress.untried = list(dict.fromkeys(untried))
     return Variant.at(target, best.point).name

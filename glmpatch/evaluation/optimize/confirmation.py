@@ -9,15 +9,22 @@ from glmpatch.evaluation.benchmark.variants import Variant
 from glmpatch.evaluation.gate.prompts import LONG_IF_IT_FITS
 from glmpatch.evaluation.gate.recording import FILE, Recording
 from glmpatch.evaluation.gate.steps import Verification, calibrated
+from glmpatch.evaluation.optimize import collectives
 from glmpatch.evaluation.prompt_layouts import Own
 from glmpatch.evaluation.target import Server
 
 _NOT_LONG = " It had no long contexts: the server takes none, or the --reference holds none."
 
 
-def confirm(session: Session, winner: Variant, reference: Recording | None, own: Own) -> None:
+def confirm(
+    session: Session,
+    winner: Variant,
+    stock_flags: sweep.Point,
+    reference: Recording | None,
+    own: Own,
+) -> None:
     """Raises unless the gate passes and the comparison is whole. With no `reference`, makes one."""
-    baselines = stock.baselines(winner.target, winner.point)
+    baselines = stock.baselines(winner.target, winner.point, stock_flags)
     if not session.results.gate:
         steps = Verification(session.out)
         if reference is None:
@@ -28,6 +35,7 @@ def confirm(session: Session, winner: Variant, reference: Recording | None, own:
         def gate(server: Server) -> None:
             steps.check(server)
             verdict = steps.gate(server, reference, exact=False)
+            collectives.require_at_work(server, winner.point)
             steps.finish()
             session.results.gate = f"The gate passed. {verdict.summary}."
             if not any(batch.is_long for batch in reference.prompt_set.batches):

@@ -12,6 +12,7 @@ from glmpatch.host import secrets
 from glmpatch.serving.flags import words_of
 from glmpatch.serving.settings_file import FILE, SettingsFile
 
+UNPROVEN_FILE = "unproven.json"
 _NOT_SETTINGS = ("--config", "--model", "--host", "--port")
 _OF_THIS_MACHINE = (envs.PLAN, envs.DOCTOR, envs.FALLBACK)
 _UNDECIDED = (
@@ -21,7 +22,10 @@ _UNDECIDED = (
 
 
 def write(results: Results, winner: str, target: Target) -> list[str]:
-    """Write the settings file, and return what to tell the user. A gain must have been shown."""
+    """Write the settings, and return what to tell the user. `winner` has passed the gate.
+
+    Unless its gain was shown, the settings are stock's, and its own are kept beside them.
+    """
     baseline = results.sides[winner].baseline or ""
     ratio = results.comparisons()[winner].geometric_mean[HEADLINE]
     advice = []
@@ -34,24 +38,37 @@ def write(results: Results, winner: str, target: Target) -> list[str]:
     else:
         chosen, why = baseline, "No gain was shown"
         advice = [_UNDECIDED]
-    point = results.sides[chosen].point
-    variables = sweep.environment(point)
-    if chosen == winner:
-        # The two lists are always written, so that a shell's own do not change the server.
-        variables = dict.fromkeys(sweep.PATCH_LISTS.values(), "") | _from_the_shell() | variables
     given = [each for each in target.args.user_flags if each.option not in _NOT_SETTINGS]
     secret = [each for each in given if secrets.holds_secret(each.words())]
     kept = words_of([each for each in given if each not in secret])
-    lines = [f"{why}. The settings are those of {chosen.removesuffix(' (baseline)')}.", *advice]
-    SettingsFile(
-        arguments=[*kept, *sweep.arguments(point)],
-        environment=variables,
-        about={"outcome": lines[0], "workloads": ", ".join(results.sides[chosen].runs)}
-        | results.environment,
-    ).save(path := Path(target.out, FILE))
-    serve = ["serve", secrets.hide(target.model or ""), "--port", "8000"]
-    for what, words in (("Serve it", serve), ("Hand it in", ["bundle"])):
-        lines.append(f"{what} with: {shlex.join(['glmpatch', *words, '--settings', str(path)])}")
+
+    def save(name: str, path: Path, said: str) -> list[str]:
+        side = results.sides[name]
+        variables = sweep.environment(side.point)
+        if name == winner:
+            # The two lists are always written, so that a shell's own do not change the server.
+            lists = dict.fromkeys(sweep.PATCH_LISTS.values(), "")
+            variables = lists | _from_the_shell() | variables
+        SettingsFile(
+            arguments=[*kept, *sweep.arguments(side.point)],
+            environment=variables,
+            about={"outcome": said, "workloads": ", ".join(side.runs)} | results.environment,
+        ).save(path)
+        serve = ["serve", secrets.hide(target.model or ""), "--port", "8000"]
+        return [said] + [
+            f"{what} with: {shlex.join(['glmpatch', *words, '--settings', str(path)])}"
+            for what, words in (("Serve it", serve), ("Hand it in", ["bundle"]))
+        ]
+
+    said = f"{why}. The settings are those of {chosen.removesuffix(' (baseline)')}."
+    lines = save(chosen, target.out / FILE, said)
+    lines[1:1] = advice
+    if chosen == winner or ratio.stock_with_itself:
+        (target.out / UNPROVEN_FILE).unlink(missing_ok=True)
+    else:
+        found = "was slower than stock" if ratio.verdict == "worse" else "showed no gain"
+        said = f"Unproven: {winner}, the best patched candidate, passed the gate but {found}."
+        lines += save(winner, target.out / UNPROVEN_FILE, said)
     if secret:
         names = ", ".join(each.name for each in secret)
         lines.append(f"The file holds no key, so give {names} again.")

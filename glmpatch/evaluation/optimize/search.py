@@ -7,6 +7,7 @@ from glmpatch.envs import PASSING_SHARE, Env
 from glmpatch.evaluation.benchmark import stock, sweep
 from glmpatch.evaluation.benchmark.results import Side
 from glmpatch.evaluation.benchmark.sweep import CHUNK_FLAG, DRAFTS_FLAG
+from glmpatch.evaluation.optimize.collectives import COLLECTIVES
 from glmpatch.evaluation.target import Target
 from glmpatch.ops import OPS
 from glmpatch.patches import PATCHES
@@ -45,8 +46,25 @@ def axes(target: Target, asked: Mapping[str, Sequence[str]]) -> list[Axis]:
             current.pop(DRAFTS_FLAG, None)  # The default varies, so every fixed number is new.
         new = {name: [[v] for v in asked[name] if v != current.get(name)] for name in asked}
         return [Axis(name, paths) for name, paths in new.items() if paths]
-    window = [] if stock.is_pinned(target, _WINDOW_FLAG) else [Axis(_WINDOW_FLAG, [["32"]])]
-    return [*_ladders(target, current), *_patches(on, env), *window]
+    values = stock.node_flags(target)
+    values |= {} if stock.is_pinned(target, _WINDOW_FLAG) else {_WINDOW_FLAG: "32"}
+    free = [patch.name for patch in PATCHES if patch.name not in (*env.enable, *env.disable)]
+    off = [name for name in free if name not in on]
+    if stock.ranks(target) == 1:
+        off = [name for name in off if name not in COLLECTIVES]
+
+    def flags(*names: str) -> list[Axis]:
+        return [Axis(name, [[values[name]]]) for name in names if name in values]
+
+    return [
+        *flags(stock.EXPERTS_FLAG),
+        *_ladders(target, current),
+        *flags(stock.SHARDING_FLAG, stock.MQA_FLAG),
+        *(Axis(name, [["on"]]) for name in off),
+        *flags(stock.CONTEXT_FLAG),  # It gains only where the cache is too small.
+        *_doubtful([name for name in free if name in on], env),
+        *flags(_WINDOW_FLAG),
+    ]
 
 
 def _ladders(target: Target, current: Mapping[str, str]) -> Iterator[Axis]:
@@ -57,38 +75,30 @@ def _ladders(target: Target, current: Mapping[str, str]) -> Iterator[Axis]:
             yield Axis(flag, [up, down], ladder=True)
 
 
-def _patches(on: set[str], env: Env) -> Iterator[Axis]:
+def _doubtful(on: Sequence[str], env: Env) -> Iterator[Axis]:
     """Of those that are on, only ops and policies can lose: the others mend vLLM or save work."""
-    free = [patch.name for patch in PATCHES if patch.name not in (*env.enable, *env.disable)]
-    # A collective that fails can end a server, so only the user switches one on.
-    collectives = {name for name, op in OPS.items() if op.exchanges}
-    yield from (Axis(name, [["on"]]) for name in free if name not in on | collectives)
     if PASSING_SHARE not in env.variables:
         yield Axis(PASSING_SHARE, [["0.75"]], needs="short_first")
     can_lose = {*OPS, *(patch.name for patch in SCHEDULER_PATCHES)}
-    yield from (Axis(name, [["off"]], needs=name) for name in free if name in on & can_lose)
+    yield from (Axis(name, [["off"]], needs=name) for name in on if name in can_lose)
 
 
-def climb(
-    settings: Sequence[Axis], first: Side, measure: Callable[[sweep.Point], Side | None]
-) -> Side:
+def climb(axis: Axis, start: Side, measure: Callable[[sweep.Point], Side | None]) -> Side:
     """The best side. `measure` gives None if a point failed, or there is no time for it."""
-    best = first
-    for axis in settings:
-        if axis.needs and not _is_active(best, axis.needs):
-            continue
-        before = best
-        for path in axis.paths:
-            for value in path:
-                side = measure(best.point | {axis.name: value})
-                if not (side and _gains(side, best)):
-                    break
-                switched_on = value == "on" and axis.name in sweep.PATCH_NAMES
-                if switched_on and not _is_active(side, axis.name):  # Then the gain is noise.
-                    break
-                best = side
-            if axis.ladder and best is not before:
+    best = start
+    if axis.needs and not _is_active(best, axis.needs):
+        return best
+    for path in axis.paths:
+        for value in path:
+            side = measure(best.point | {axis.name: value})
+            if not (side and _gains(side, best)):
                 break
+            switched_on = value == "on" and axis.name in sweep.PATCH_NAMES
+            if switched_on and not _is_active(side, axis.name):  # Then the gain is noise.
+                break
+            best = side
+        if axis.ladder and best is not start:
+            break
     return best
 
 
