@@ -26,6 +26,7 @@ _PROGRAMS = {
     "bundle": ("glmpatch.serving.bundle", "write a self-contained submission/ folder"),
     "verify": ("glmpatch.evaluation.gate.command", "check a server's answers against stock's"),
     "bench": ("glmpatch.evaluation.benchmark.command", "measure a server"),
+    "accuracy": ("glmpatch.evaluation.accuracy.command", "score stock and glmpatch on a task"),
     "optimize": ("glmpatch.evaluation.optimize.command", "find the best settings for this node"),
 }
 

@@ -26,7 +26,7 @@ from glmpatch.tuning.tuner import log_of
 _FORMAT = "glmpatch-report/1"
 _RUNS = Path("runs")
 # Never a recording or a server's log: those hold prompts and answers.
-_RESULTS = ("verify.json", "results.json", "search.json", f"*{RECEIPTS_SUFFIX}")
+_RESULTS = ("verify.json", "results.json", "search.json", "accuracy.json", f"*{RECEIPTS_SUFFIX}")
 _PACKAGES = (*PACKAGES, "flashinfer-cubin", "nvidia-cutlass-dsl", "transformers")
 _TEMPLATE_FLAGS = ("--chat-template", "--default-chat-template-kwargs")
 _OUTPUT_LINES = 500
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         type=Path,
         metavar="DIR",
-        help="the --out of verify, bench or optimize (default: each folder in runs/)",
+        help="the --out of verify, bench, optimize or accuracy (default: each folder in runs/)",
     )
     parser.add_argument(
         "--out",

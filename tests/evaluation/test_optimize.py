@@ -7,8 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation.benchmark import load, stock
 from glmpatch.evaluation.benchmark.results import Results
+from glmpatch.evaluation.benchmark.variants import Variant
 from glmpatch.evaluation.gate import command as verify
 from glmpatch.evaluation.gate import prompts
 from glmpatch.evaluation.gate.prompts import LONG_BEYOND
@@ -21,6 +23,7 @@ from glmpatch.plan import Row, stalls
 from glmpatch.plan.shape import GLM_5_2_RANK
 from glmpatch.serving.process import ServerStartError
 from glmpatch.serving.settings_file import SettingsFile
+from glmpatch.tuning import startup, tuner
 from support import modelled_load, stand_in_launcher
 from support.configuring import resolved
 from support.launching import write_model
@@ -263,6 +266,21 @@ def test_on_a_node_each_side_gets_the_flags_that_it_gains_by(
         "use_trtllm_attention": True,
         "sparse_mla_force_mqa": True,
     }
+
+
+def test_the_trial_is_the_one_that_a_start_looks_for(node, monkeypatch):
+    args = ["-tp", "4", "--kv-cache-dtype", "fp8_ds_mla", "--moe-backend", "marlin"]
+    variant = Variant.at(Target(Path(), "m", vllm_args=args), {"all_reduce": "on"})
+    collectives.require_trial(variant, "all_reduce")
+    config = resolved("m", args, GLMPATCH_ENABLE="all_reduce")
+    start = startup._job(config.setup, ["all_reduce"], config.environ(), ASSUMABLE["b200"])
+    assert (node[0].key("all_reduce"), node[0].paths) == (start.key("all_reduce"), start.paths)
+    assert node[0].time_limit_s > startup.NODE_LIMIT_S
+
+    monkeypatch.setattr(collectives, "tune", tuner.tune)
+    monkeypatch.setattr("glmpatch.host.gpus.visible_gpus", lambda: [ASSUMABLE["b200"]])
+    with pytest.raises(GlmpatchError, match="the node trial needs 4 GPUs"):
+        collectives.require_trial(variant, "all_reduce")
 
 
 def faster_with_collectives(monkeypatch, launches):

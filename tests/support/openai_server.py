@@ -54,6 +54,7 @@ class Behaviour:
     structured: str = '{"stops": ["a", "b", "c", "d"], "by": "ferry"}'
     # Rewrites each completion with log-probabilities before it is sent.
     tamper: Callable[[dict], None] = lambda choice: None
+    reply: Callable[[dict], dict] | None = None  # Makes a chat's message from the request's body.
     requests: list = field(default_factory=list)
     url: str = ""
 
@@ -140,6 +141,8 @@ def _draft_metrics(behaviour):
 
 
 def _reply(behaviour, body):
+    if behaviour.reply:
+        return behaviour.reply(body)
     question = str(body["messages"][-1]["content"])
     if ids := _chat_ids(behaviour, body):
         name = "content" if "chat_template_kwargs" in body else behaviour.thinks_in

@@ -1,0 +1,1 @@
+"""`glmpatch accuracy`: a task of lm-evaluation-harness, on stock and on glmpatch."""
