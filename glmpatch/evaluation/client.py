@@ -16,6 +16,7 @@ from prometheus_client.samples import Sample
 
 from glmpatch.errors import GlmpatchError, printable
 from glmpatch.host.secrets import hide
+from glmpatch.patching.checks import VLLM_VERSION
 
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 _CONNECT_TIMEOUT_S = 10
@@ -94,6 +95,13 @@ class Client:
         """The longest sequence that the server takes, where it says."""
         length = self.card.get("max_model_len")
         return length if isinstance(length, int) else None
+
+    @cached_property
+    def is_our_vllm(self) -> bool:
+        """Whether it is the release that glmpatch supports, whose routes and fields we know."""
+        with contextlib.suppress(ServerError):
+            return str(self.json("/version").get("version")).partition("+")[0] == VLLM_VERSION
+        return False
 
     @property
     def headers(self) -> dict[str, str]:

@@ -9,7 +9,7 @@ import os
 import shlex
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -91,9 +91,15 @@ def can_resume(earlier: Results, new: Results, path: Path) -> bool:
 
 
 def prompts(own: Own) -> str | None:
-    """A bare text has the digest that it has in results of the first format."""
-    plain = [each.text if each == Prompt(each.text) else asdict(each) for each in own]
-    return hashlib.sha256(json.dumps(plain).encode()).hexdigest() if own else None
+    """Bare texts have the digest that they have in results of the first format."""
+    found = hashlib.sha256(b"[")
+    for number, turn in enumerate(turn for each in own for turn in each.turns):
+        body, rest = turn.body(), replace(turn, where="", packed=b"", earlier=())
+        is_text = rest == Prompt("", b"", is_bare=True) and body.get("temperature") == 0
+        value = body["messages"][0]["content"] if is_text and len(body) == 2 else [body, repr(rest)]
+        found.update(b", " * bool(number) + json.dumps(value).encode())
+    found.update(b"]")
+    return found.hexdigest() if own else None
 
 
 def digest(parts: Iterable[bytes]) -> str:

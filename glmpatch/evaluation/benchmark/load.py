@@ -25,7 +25,7 @@ def alternate(runs: Sequence[Callable[[], _Result]], repeat: int) -> list[_Resul
 
 def measure(client: Client, workload: Workload, requests: Sequence[Request]) -> Metrics:
     before = client.counters()
-    answers = streams.send(client, requests, workload.concurrency)
+    answers = streams.send(client, requests, workload.users)
     return timed(answers, workload.long_prefills) | counted(client.counters() - before)
 
 

@@ -4,13 +4,13 @@ import argparse
 import math
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation import texts
-from glmpatch.evaluation.benchmark import conditions, load, report, tables, workloads
+from glmpatch.evaluation.benchmark import conditions, load, replay, report, tables, workloads
 from glmpatch.evaluation.benchmark.results import FILE, HEADLINE, Patches, Results, Run, Side
 from glmpatch.evaluation.benchmark.workloads import Workload
 from glmpatch.evaluation.client import Client, ServerError
@@ -32,13 +32,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help=f"some of: {', '.join(workloads.NAMES)}",
     )
-    group.add_argument("--prompts", type=Path, metavar="FILE", help="your own prompts or chats")
-    group.add_argument(
+    group.add_argument("--prompts", type=Path, metavar="FILE", help="your own prompts or log")
+    arrivals = group.add_mutually_exclusive_group()
+    arrivals.add_argument(
         "--concurrency",
         type=positive(int),
-        default=workloads.OWN_CONCURRENCY,
         metavar="N",
-        help="how many of those are sent at a time (default %(default)s)",
+        help=f"how many of its conversations run at a time (default: as logged, or else "
+        f"{replay.CONCURRENCY})",
+    )
+    arrivals.add_argument(
+        "--rate", type=positive(float), metavar="N", help="begin so many of them a second"
+    )
+    group.add_argument(
+        "--duration",
+        type=positive(float),
+        default=replay.DURATION_S,
+        metavar="SECONDS",
+        help="leave out what is due later than this in a run (default %(default)g)",
     )
     group.add_argument(
         "--repeats", type=positive(int), default=REPEATS, help="runs of each (default %(default)s)"
@@ -87,14 +98,22 @@ class Session:
         targets = [target, *([baseline] if baseline else [])]
         running = [Client(each.url, each.api_key) for each in targets if each.url]
         served = {"server": target.url, "model": target.served_name}
+        chosen = workloads.select(
+            names,
+            own,
+            quick=args.quick,
+            users=args.concurrency,
+            rate=args.rate,
+            duration_s=args.duration,
+        )
         settings = (served if target.url else conditions.of_launches(target)) | {
             "running": conditions.of_running(running),
             "quick": args.quick,
             "prompts": conditions.prompts(own),
-            "concurrency": args.concurrency if own else None,
+            "concurrency": chosen[-1].concurrency if own else None,
+            "pace": asdict(chosen[-1].pace) if own else None,
             "price_per_hour": args.price_per_hour,
         }
-        chosen = workloads.select(names, own, quick=args.quick, users=args.concurrency)
         results = Results(
             settings=settings,
             environment=conditions.environment(launching=not target.url),
@@ -201,6 +220,8 @@ class Session:
         for workload in too_long:
             side.skipped[workload.name] = f"needs a context of {workload.context_needed:,}"
             print(f"  {workload.name:14} skipped: it {side.skipped[workload.name]}")
+        for workload in filter(lambda each: each.own, self.chosen):
+            print(f"  {workload.name:14} {workload}")
         for workload in warm_ups:
             if workload.name not in side.skipped:
                 run(workload)

@@ -1,22 +1,22 @@
 """The benchmark's workloads, and the requests of one run of each."""
 
-import copy
 import json
 import random
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation import texts
+from glmpatch.evaluation.benchmark import replay
+from glmpatch.evaluation.benchmark.replay import Pace
 from glmpatch.evaluation.benchmark.streams import Request
-from glmpatch.evaluation.prompt_layouts import Own, Prompt
+from glmpatch.evaluation.conversations import ANSWER_TOKENS
+from glmpatch.evaluation.prompt_layouts import Own
 
 LONG_PREFILLS = "long-prefills"
 OWN = "own"
-OWN_CONCURRENCY = 4
 _LONG_PROMPT = 32_768
-_MAX_LOGGED = 8  # A logged request keeps its max_tokens, up to this many times the workload's.
 _TURN_OVERHEAD = 128  # The tokens of a tool call, and of the chat template around it.
 _READ_FILE = {
     "name": "read_file",
@@ -30,7 +30,8 @@ class Workload:
     """`count` requests, `concurrency` at a time. Prompt lengths are met to about 2%.
 
     The first `shared_tokens` of every prompt are the same. With `long_prefills`, the requests are
-    streams, and that many long prompts arrive in turn while they run. `own` replaces our text.
+    streams, and that many long prompts arrive in turn while they run. `own` replaces our text,
+    and is sent at its `pace`.
     With `turns`, each of the `count` is an agent's conversation, which grows by `tool_tokens`
     of a tool's output after a pause of about `pause_s`.
     """
@@ -46,16 +47,22 @@ class Workload:
     turns: int = 0
     tool_tokens: int = 0
     pause_s: float = 0.0
+    pace: Pace = field(default_factory=Pace)
+
+    @property
+    def users(self) -> int | None:
+        """None if requests arrive whether or not others have ended."""
+        return None if self.pace.is_open else self.concurrency
 
     @property
     def context_needed(self) -> int:
         longest = _LONG_PROMPT if self.long_prefills else self.shared_tokens + self.input_tokens
-        longest += self.turns * (self.tool_tokens + _TURN_OVERHEAD)
+        longest += max(0, self.turns - 1) * (self.tool_tokens + _TURN_OVERHEAD)
         return int(1.05 * longest) + self.output_tokens
 
     def __str__(self) -> str:
         if self.own:
-            return f"{self.count} of your prompts, {self.concurrency} at a time, as chat"
+            return replay.in_words(self.own[: self.count], self.pace, self.concurrency)
         if self.turns:
             return (
                 f"{self.count} conversations, {self.concurrency} at a time, of {self.turns} turns: "
@@ -84,6 +91,7 @@ class Workload:
             turns=min(self.turns, 3),
             tool_tokens=self.tool_tokens // 8,
             pause_s=self.pause_s / 10,
+            pace=replace(self.pace, short=True),
         )
 
     def requests(self, seed: int, characters_per_token: float) -> list[Request]:
@@ -98,8 +106,8 @@ class Workload:
             return (label() + texts.write(texts.sentence, rng, characters))[:characters]
 
         if self.own:
-            opening = label()  # One for the run: what your prompts share, they still share.
-            return [_replayed(each, opening, self) for each in self.own[: self.count]]
+            own, width = self.own[: self.count], characters_per_token
+            return replay.requests(own, self.pace, self.output_tokens, label(), width)
         shared = prose(self.shared_tokens)
         if self.turns:
             return [turn for n in range(self.count) for turn in self._turns(n, shared, prose)]
@@ -134,18 +142,6 @@ class Workload:
             ]
 
 
-def _replayed(prompt: Prompt, opening: str, workload: Workload) -> Request:
-    chat = copy.deepcopy(prompt.chat())
-    messages, tools = chat["messages"], chat.get("tools", [])
-    messages[0]["content"] = opening + messages[0]["content"]
-    if tools:  # Chat templates put them first.
-        function = tools[0]["function"]
-        function["description"] = f"{opening}{function.get('description') or ''}"
-    logged = min(prompt.max_tokens or 0, _MAX_LOGGED * workload.output_tokens)
-    length = logged or workload.output_tokens
-    return Request("", length, messages=messages, tools=tools, exact=False)
-
-
 _WORKLOADS = (
     Workload("single", 1, 8, 4096, 512),
     Workload("c4", 4, 16, 4096, 512),
@@ -157,18 +153,34 @@ _WORKLOADS = (
     Workload(
         "agent", 8, 8, 16_384, 192, shared_tokens=8192, turns=8, tool_tokens=1536, pause_s=0.5
     ),
+    # Together they grow to 2.9 million tokens. The cache of eight B200s should hold 2.1.
+    Workload("agent-128k", 24, 24, 32_768, 192, 8192, turns=5, tool_tokens=22_528, pause_s=2),
     Workload("context-256k", 1, 2, 270_000, 512),
 )
 NAMES = (*(workload.name for workload in _WORKLOADS), OWN)
 
 
 def select(
-    names: Sequence[str] | None, own: Own, *, quick: bool, users: int = OWN_CONCURRENCY
+    names: Sequence[str] | None,
+    own: Own,
+    *,
+    quick: bool,
+    users: int | None = None,
+    rate: float | None = None,
+    duration_s: float = replay.DURATION_S,
 ) -> list[Workload]:
     """The named workloads, or all; and the user's `own` prompts, if there are any."""
-    if names and OWN in names and not own:
-        raise GlmpatchError(f"The workload {OWN} needs --prompts FILE.")
+    if not own and (rate or (names and OWN in names)):
+        raise GlmpatchError(f"{'--rate' if rate else f'The workload {OWN}'} needs --prompts FILE.")
     chosen = [workload for workload in _WORKLOADS if not names or workload.name in names]
     if own:
-        chosen.append(Workload(OWN, users, len(own), 0, 512, own=own))
+        timed = [each.turns[0].start_s is not None for each in own]
+        as_logged = any(timed) and not (users or rate)
+        if as_logged and not all(timed):
+            raise GlmpatchError(
+                f"Your prompts, {own[timed.index(False)].turns[0].where}: it has no time, and "
+                "others have. Give each a time, or give --concurrency or --rate."
+            )
+        pace, users = Pace(rate, as_logged, duration_s), users or replay.CONCURRENCY
+        chosen.append(Workload(OWN, users, len(own), 0, ANSWER_TOKENS, own=own, pace=pace))
     return [workload.shortened() for workload in chosen] if quick else chosen

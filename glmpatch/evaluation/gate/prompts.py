@@ -8,14 +8,16 @@ request depends on another server's answer, so a recording can be compared with 
 import itertools
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation import texts
 from glmpatch.evaluation.client import Client
+from glmpatch.evaluation.conversations import whole_body
 from glmpatch.evaluation.prompt_layouts import Own, Prompt
+from glmpatch.evaluation.request_bodies import Json, LayoutError, as_chat, texts_in
 
 SPARSE_BEYOND = 2048
 """Up to this context every key is attended; beyond it the indexer selects."""
@@ -159,9 +161,16 @@ def build(client: Client, own: Own = (), long_context: LongContext = None) -> Pr
         del pool["long"][longest:]
         batches += _long_batches(longest, rng)
 
-    for number, prompt in enumerate(own, 1):
+    # A turn that the next one holds is checked with that one.
+    ends = (
+        conversation.turns[:end]
+        for conversation in own
+        for end, turn in enumerate(conversation.turns, 1)
+        if not turn.is_continued
+    )
+    for number, turns in enumerate(ends, 1):
         name = f"own prompt {number}"
-        pool[name] = _tokenize(client, prompt)
+        pool[name] = _tokenize(client, turns, width)
         length = len(pool[name])
         if length > room:
             raise GlmpatchError(f"Your prompt {number} has {length:,} tokens; {room:,} would fit.")
@@ -210,7 +219,13 @@ def _long_batches(longest: int, rng: random.Random) -> Iterator[Batch]:
         yield Batch(f"{size} of {length} tokens", prompts)
 
 
-def _tokenize(client: Client, prompt: Prompt) -> texts.Tokens:
+def _tokenize(client: Client, turns: Sequence[Prompt], width: float) -> texts.Tokens:
     """A chat goes through the server's template, where the server will show the result."""
-    ids = client.optional("/tokenize", prompt.chat()).get("tokens") if prompt.messages else None
-    return ids or texts.tokenize(client, prompt.text)
+    try:
+        body = as_chat(turns[-1].route, whole_body(turns, width))
+    except LayoutError as error:
+        raise GlmpatchError(f"Your prompts, {turns[-1].where}: {error}") from error
+    chat: Json = {key: body[key] for key in ("messages", "tools") if key in body}
+    is_text = turns[-1].is_bare and len(chat["messages"]) == 1
+    ids = None if is_text else client.optional("/tokenize", chat).get("tokens")
+    return ids or texts.tokenize(client, "\n\n".join(texts_in(chat["messages"])))
