@@ -17,7 +17,7 @@ from glmpatch.evaluation.benchmark.streams import Request, Stream
 from glmpatch.evaluation.benchmark.workloads import Workload
 from glmpatch.evaluation.client import Client, ServerError
 from glmpatch.evaluation.gate import recorder, sanity
-from glmpatch.evaluation.prompt_layouts import Prompt
+from glmpatch.evaluation.prompt_layouts import prompts_in
 from glmpatch.serving.settings_file import SettingsFile
 from support import modelled_load, stand_in_launcher
 from support.launching import write_model
@@ -254,7 +254,8 @@ def test_results_of_the_first_format_serve_as_a_baseline_but_are_not_added_to(ca
     ],
 )
 def test_a_chat_that_ends_early_is_not_measured(options):
-    (workload,) = workloads.select(["own"], [Prompt("Name a prime.")], quick=False)
+    ((prompt, _),) = prompts_in("Name a prime.", "line 1", [])
+    (workload,) = workloads.select(["own"], [prompt], quick=False)
     with serving(**options) as server, pytest.raises(GlmpatchError, match="broke off"):
         load.measure(Client(server.url), workload, workload.requests(1, 4.0))
 
@@ -271,7 +272,7 @@ def test_failed_requests_fail_the_run(capsys, options, message):
 
 
 def test_a_run_that_is_cut_short_says_only_that(monkeypatch, capsys, caplog):
-    monkeypatch.setattr(streams, "_RUN_TIMEOUT_S", 0.2)
+    monkeypatch.setattr(streams, "_REQUEST_TIMEOUT_S", 0.2)
     with serving(token_delay_s=0.2) as server:
         assert command.main(["--url", server.url, *SINGLE]) == 1
     gc.collect()

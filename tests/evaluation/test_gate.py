@@ -12,7 +12,7 @@ from glmpatch.evaluation.gate.measures import distance
 from glmpatch.evaluation.gate.prompts import Batch, PromptSet
 from glmpatch.evaluation.gate.recording import Recording
 from glmpatch.evaluation.gate.verdict import judge
-from glmpatch.evaluation.prompt_layouts import Prompt
+from glmpatch.evaluation.prompt_layouts import prompts_in
 from glmpatch.ops.prompt_graph import MAX_TOKENS
 from support.openai_server import serving
 
@@ -209,9 +209,10 @@ def test_a_token_that_is_not_the_likeliest_fails(reference):
 
 
 def test_the_prompts_are_seeded_and_have_the_lengths_that_matter():
+    ((mine, _),) = prompts_in("mine", "line 1", [])
     with serving(context=40960) as server:
-        built = prompts.build(Client(server.url), [Prompt("mine")])
-        assert built == prompts.build(Client(server.url), [Prompt("mine")])
+        built = prompts.build(Client(server.url), [mine])
+        assert built == prompts.build(Client(server.url), [mine])
     alone = {len(built.prompts(batch)[0]) for batch in built.batches if len(batch.prompts) == 1}
     assert alone >= {1, 2047, 2048, 2049, 8192, 33000}
     assert built.prompts(built.batches[-1]) == [list(b"mine")]

@@ -3,6 +3,7 @@
 import json
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -100,8 +101,9 @@ def test_it_climbs_to_the_best_settings_and_confirms_them_on_other_prompts(
     assert written.about["outcome"].startswith("The gain is confirmed")
     assert {"GLMPATCH_ENABLE": "", "GLMPATCH_DISABLE": "moe"} in launches.environments
     assert not any("--spec-tokens=0" in args for _, args in launches.started)
+    other = SimpleNamespace(is_our_vllm=False)
     searched, confirmed = (
-        [request.messages[0]["content"].split()[-1] for request in run]
+        [request.logged(other)[1]["messages"][0]["content"].split()[-1] for request in run]
         for run in (sent[1], sent[-1])
     )
     assert (searched, confirmed) == (["one", "two"], ["three", "four"])

@@ -1,4 +1,4 @@
-"""The hand-in: optimize's winner is bundled, copied, launched with two variables, and gated.
+"""The hand-in: optimize's winner on a log is bundled, copied, launched and gated.
 
 Four `mini-rank` servers of about 14 GiB start in turn. Then four copies start at once, three of
 them with a fault. With GLMPATCH_TEST_OUT, a second run keeps what optimize has found.
@@ -17,9 +17,10 @@ import pytest
 import requests
 
 from glmpatch.evaluation.benchmark.results import HEADLINE, Results
+from glmpatch.evaluation.gate.recording import Recording
 from glmpatch.host.ports import free_port
 from glmpatch.host.process_group import process_group
-from support import gpu_serving
+from support import agent_log, gpu_serving
 from support.gpu_serving import say
 
 pytestmark = pytest.mark.gpu
@@ -60,7 +61,9 @@ def winner(tmp_path_factory):
     best = gpu_serving.output_folder(tmp_path_factory, "optimize").absolute() / "best"
     if not (best / "settings.json").exists():
         search = ["--search", "draft_graph=on", "--minutes", 30, "--out", best]
-        load = ["--quick", "--repeats", 12, "--workloads", "single", "c4"]
+        # The confirmation gets half: a conversation on each route.
+        log = agent_log.write(best.with_name("log.jsonl"), agent_log.records(6))
+        load = ["--quick", "--repeats", 12, "--prompts", log, "--workloads", "single", "own"]
         glmpatch("optimize", "--model", model, *search, *load, "--", *ARGS, check=True)
     return SimpleNamespace(model=model, folder=best)
 
@@ -113,6 +116,19 @@ def test_a_patched_server_wins(winner):
     ratio = comparison.geometric_mean[HEADLINE]
     assert (ratio.method, ratio.verdict) == ("bracketed", "better")
     assert set(results.sides[name].patches.at_work) >= WATCHED
+
+
+def test_the_log_was_gated_and_replayed_whole_on_both_sides(winner):
+    results = Results.load(winner.folder)
+    say(results.workloads["own"])
+    assert results.workloads["own"].startswith("9 requests of your 3 conversations")
+    assert "own prompt 6" in Recording.load(winner.folder).prompt_set.texts
+    for name, side in results.sides.items():
+        hit_rate = side.values("own", "prefix_cache_hit_rate")
+        say(f"{name}: {side.median('own', HEADLINE):.0f} ms, cache hits {hit_rate}")
+        assert set(side.values("own", "output_tokens")) == {3 * (40 + 48 + 56)}
+        # Turns share their history. A run that found an earlier one's would be above 90%.
+        assert 0.4 < min(hit_rate) <= max(hit_rate) < 0.8
 
 
 def test_the_copy_serves_the_winner_and_passes_the_gate(served):

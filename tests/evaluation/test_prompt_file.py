@@ -1,9 +1,15 @@
+import hashlib
 import json
+import tracemalloc
 
 import pytest
 
 from glmpatch.errors import GlmpatchError
+from glmpatch.evaluation import prompt_file
+from glmpatch.evaluation.benchmark import conditions
 from glmpatch.evaluation.prompt_file import MAX_BYTES, read_requests
+from glmpatch.evaluation.request_bodies import as_chat, history, texts_in
+from support import agent_log
 
 PROMPTS = ["Café, “quoted”", "渡船 \u2028 goes on", "  indented {x}"]
 FORMS = {
@@ -16,8 +22,12 @@ FORMS = {
 }
 
 
+def text_of(prompt):
+    return "\n\n".join(text for turn in prompt.turns for text in texts_in(history(turn.body())))
+
+
 def read_prompts(path):
-    return [prompt.text for prompt in read_requests(path)]
+    return [text_of(prompt) for prompt in read_requests(path)]
 
 
 @pytest.mark.parametrize("name", FORMS)
@@ -39,6 +49,12 @@ def test_every_way_of_saving_gives_the_same_prompts(tmp_path, name, newline, enc
         (b'{"messages": [{"role": "critic", "content": "a"}]}', "unknown role critic"),
         (b'{"messages": ["a"]}', "malformed"),
         (b'[{"role": "user", "content": [{"type": "image_url"}]}]', "only text"),
+        (b'{"text": "a", "image": "a.png"}', "only text"),
+        (b'{"model": "m", "input": "a", "previous_response_id": "r"}', "history is not in the log"),
+        (b'{"input_length": 521, "hash_ids": [1, 2, 3]}', "512 tokens each"),
+        (b'{"system": "Be brief.", "prompts": ["a"]}', "keys here are: system, prompts"),
+        (b'{"prompt": "a", "Prompt": "b"}', "one would be lost"),
+        (b'{"prompt": "a", "temperature": "0,7"}', "write temperature in digits"),
         (b'{"prompt": "\\ud800"}', "surrogate"),
         (b"PK\x03\x04\0\0\0\0", "no text file"),
         (b'"one prompt"\n"and a\0 next"', "line 2 holds a NUL"),
@@ -100,7 +116,7 @@ def test_a_huge_file_is_refused_unread(tmp_path):
         read_prompts(path)
 
 
-FUNCTION = {"name": "ls", "parameters": {"type": "object"}}
+FUNCTION = {"name": "ls", "description": "List.", "parameters": {"type": "object"}}
 CALL = {"name": "ls", "arguments": '{"path": "."}'}
 CHAT = {
     "messages": [
@@ -154,7 +170,7 @@ CHATS = {
                 "content": [{"type": "tool_result", "tool_use_id": "call_2_0", "content": "a.py"}],
             },
         ],
-        "tools": [{"name": "ls", "input_schema": FUNCTION["parameters"]}],
+        "tools": [{"name": "ls", "description": "List.", "input_schema": FUNCTION["parameters"]}],
     },
 }
 
@@ -163,7 +179,8 @@ CHATS = {
 def test_a_chat_keeps_its_roles_and_tools(tmp_path, layout):
     record = CHATS[layout]
     for content in (f"{json.dumps(record)}\n" * 2, json.dumps([record] * 2, indent=1)):
-        assert [each.chat() for each in read_requests(written(tmp_path, content))] == [CHAT] * 2
+        chats = [as_chat(e.route, e.body()) for e in read_requests(written(tmp_path, content))]
+        assert [{key: chat[key] for key in CHAT} for chat in chats] == [CHAT] * 2
 
 
 @pytest.mark.parametrize(
@@ -171,7 +188,7 @@ def test_a_chat_keeps_its_roles_and_tools(tmp_path, layout):
     [
         ({"prompt": "a", "output_tokens": 7}, "a", 7),
         ({"body": {"prompt": "a", "max_tokens": 7}}, "a", 7),
-        ({"question_id": 1, "turns": ["a", "b"]}, "a", None),
+        ({"question_id": 1, "turns": ["a", "b"]}, "a\n\nb", None),
         ({"question": "a", "choices": ["b", "c"], "answer": 0}, "a\n\nb\nc", None),
         ({"instruction": "a", "input": "b", "output": "c"}, "a\n\nb", None),
         ({"question": [[{"role": "user", "content": "a"}]], "function": [FUNCTION]}, "a", None),
@@ -179,12 +196,15 @@ def test_a_chat_keeps_its_roles_and_tools(tmp_path, layout):
         ({"prompt": "a", "context": "b"}, "a\n\nb", None),
         ({"prompt": "b, so a", "context": "b", "options": {"seed": 1}}, "b, so a", None),
         ({"instruction": "c", "input": "", "history": [["a", "b"]]}, "a\n\nb\n\nc", None),
+        ({"texts": [{"name": "x", "contents": ["a", "b"]}], "output_length": 7}, "a\nb", 7),
+        ({"data": [{"session_id": "s", "payloads": [{"prompt": "a"}] * 2}]}, "a\n\na", None),
+        ({"prompt": "a", "max_tokens": 9, "response": '{"usage": {"output_tokens": 7}}'}, "a", 7),
         ({"data": [{"problem": "a"}]}, "a", None),
     ],
 )
 def test_the_layouts_of_evaluation_sets(tmp_path, record, text, max_tokens):
     (prompt,) = read_requests(written(tmp_path, json.dumps(record)))
-    assert (prompt.text, prompt.max_tokens) == (text, max_tokens)
+    assert (text_of(prompt), prompt.output_tokens) == (text, max_tokens)
 
 
 def test_chats_with_no_user_are_counted_and_left_out(tmp_path, capsys):
@@ -201,6 +221,73 @@ def test_text_that_is_not_sent_is_named(tmp_path, capsys):
     assert capsys.readouterr().err == f'{path}, line 1: left out the text under "passages".\n'
 
 
+@pytest.mark.parametrize(
+    ("record", "key"),
+    [
+        ({"prompt": "Why?", "passage": CHINESE}, "passage"),
+        ({"prompt": "Why?", "question": "And how?"}, "question"),
+        ({"system": "Be brief.", "instructions": "Be kind.", "prompt": "Why?"}, "instructions"),
+        ({"messages": [{"role": "user", "content": "Why?", "quote": "It turned."}]}, "quote"),
+        ({"note": "See above.", "body": {"prompt": "Why?"}}, "note"),
+        ({"turns": [{"text": "Why?", "rules": "Be brief."}]}, "rules"),
+    ],
+)
+def test_text_is_named_wherever_it_is_left_out(tmp_path, capsys, record, key):
+    read_requests(written(tmp_path, json.dumps(record)))
+    assert f'left out the text under "{key}"' in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_requests_that_extend_each_other_are_one_conversation(tmp_path, order):
+    found = read_requests(agent_log.write(tmp_path / "a.jsonl", agent_log.records()[::order]))
+    assert [[turn.route for turn in each.turns] for each in found] == [
+        [route] * 3 for route in agent_log.ROUTES
+    ]
+    assert [turn.output_tokens for each in found for turn in each.turns] == [40, 48, 56] * 3
+
+
+@pytest.mark.parametrize(
+    "time",
+    [1777852800.5, "1777852800500", 1777852800500 * 10**6, "2026-05-04 02:00:00.5+02:00"],
+)
+def test_a_time_is_read_in_any_unit(tmp_path, time):
+    (prompt,) = read_requests(written(tmp_path, json.dumps({"prompt": "a", "timestamp": time})))
+    assert prompt.start_s == pytest.approx(1777852800.5, abs=1e-3)
+
+
+def test_a_time_that_is_not_clear_is_named(tmp_path, capsys):
+    path = written(tmp_path, "prompt,timestamp\na,01/02/2026 10:00", "a.csv")
+    assert read_requests(path)[0].start_s is None
+    assert 'line 2: left out "timestamp"' in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        lambda records: "\n".join(map(json.dumps, records)),
+        json.dumps,
+        lambda records: json.dumps({"version": 1, "data": records, "more": {}}, indent=1),
+    ],
+)
+def test_a_long_file_is_read_whole_and_never_held_whole(tmp_path, monkeypatch, layout):
+    monkeypatch.setattr(prompt_file, "_WINDOW", 2**15)
+    texts = [f"{number} 🍐 " + "pear " * 4000 for number in range(200)]
+    path = written(tmp_path, content := layout([{"prompt": text} for text in texts]), "a.json")
+    tracemalloc.start()
+    found = read_requests(path)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert list(map(text_of, found)) == texts
+    assert peak < len(content) / 2
+    with pytest.raises(GlmpatchError, match="not valid JSON"):
+        read_requests(written(tmp_path, content[:-1], "a.json"))
+
+
+def test_plain_prompts_keep_the_digest_that_stored_results_have(tmp_path):
+    found = conditions.prompts(read_requests(written(tmp_path, FORMS["p.txt"])))
+    assert found == hashlib.sha256(json.dumps(PROMPTS).encode()).hexdigest()
+
+
 def table_with_length(tmp_path, cell):
     return written(tmp_path, f"\ufeffPrompt;Max Tokens\nWhy is the sky blue?;{cell}\n", "p.csv")
 
@@ -210,19 +297,19 @@ def table_with_length(tmp_path, cell):
     [("1280", 1280), ("1280.0", 1280), ("1.28E+03", 1280), ("", None), ("0", None), ("-1", None)],
 )
 def test_a_length_is_read(tmp_path, cell, max_tokens):
-    assert read_requests(table_with_length(tmp_path, cell))[0].max_tokens == max_tokens
+    assert read_requests(table_with_length(tmp_path, cell))[0].output_tokens == max_tokens
 
 
 @pytest.mark.parametrize("cell", ["n/a", "NaN", "12.5", "64.000", "1,280", "1 280"])
 def test_a_length_that_is_not_plain_is_refused(tmp_path, cell):
-    with pytest.raises(GlmpatchError, match="line 2: write the output length in digits"):
+    with pytest.raises(GlmpatchError, match="line 2: write a length in digits"):
         read_requests(table_with_length(tmp_path, cell))
 
 
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("a.csv", "prompt,Prompt\none,two", "two columns of prompts have one name"),
+        ("a.csv", "prompt,Prompt\none,two", "two columns have one name"),
         ("a.jsonl", '{"prompt": "a", "tools": [{"function": "ls"}]}', "tool is malformed"),
         ("a.jsonl", '{"prompt": "a", "tools": [{"function": null}]}', "tool is malformed"),
     ],
