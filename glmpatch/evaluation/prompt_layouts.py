@@ -324,7 +324,10 @@ def _settings(fields: Json) -> Json:
             settings[key] = int(number) if number.is_integer() else number
     keys = [key for key, kind in _SETTINGS.items() if isinstance(fields.get(key), kind)]
     keys = [key for key in keys if fields[key] != "" and (key != "n" or "model" in fields)]
-    return settings | {key: fields.pop(key) for key in keys}
+    settings |= {key: fields.pop(key) for key in keys}
+    if "budget_tokens" in (thinking := settings.get("thinking", {})):
+        thinking["budget_tokens"] = _count(thinking["budget_tokens"]) or 0
+    return settings
 
 
 def _length(fields: Json) -> object:
@@ -360,12 +363,12 @@ def _time(fields: Json, keys: Sequence[str], notes: list[str]) -> float | None:
     """In seconds. The size of a Unix time shows its unit, and aiperf counts milliseconds."""
     if not (key := next((key for key in keys if fields.get(key) not in (None, "")), None)):
         return None
-    text = str(fields.pop(key)).strip()
+    text = str(value := fields.pop(key)).strip()
     with contextlib.suppress(LayoutError):
         number = _number(text.removesuffix(".000") if len(text) > 12 else text, "a time")
         if number >= 1e9:
             return number / 1000 ** int(math.log10(number / 1e9) / 3)
-        if key == "timestamp":
+        if key == "timestamp" and not isinstance(value, str):  # A spreadsheet may count days.
             is_log = fields.get("envelope") in ("body", "request")
             notes += ['read a small "timestamp" as milliseconds'] * is_log
             return number / 1000

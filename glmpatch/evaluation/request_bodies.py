@@ -1,9 +1,11 @@
 """The bodies of the three chat APIs: which one a history is written for, and each as a chat."""
 
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
+from unittest import mock
 
 from glmpatch.errors import GlmpatchError, printable
 
@@ -138,14 +140,15 @@ def tool_for(route: str, tool: Json) -> Json:
     return {"type": "function"} | ({"function": named} if route == CHAT else named)
 
 
-def as_chat(route: str, body: Json) -> Json:
+def as_chat(route: str, body: Json, where: str) -> Json:
     """What vLLM itself makes of `body`. Only the other two routes pay for importing it."""
     if route == CHAT:
         return body
     try:
-        chat = _from_messages(body) if route == MESSAGES else _from_responses(body)
+        with mock.patch.dict(os.environ):  # What the import sets must reach no later server.
+            chat = _from_messages(body) if route == MESSAGES else _from_responses(body)
     except Exception as error:  # vLLM refuses with errors of several kinds.
-        raise LayoutError(f"vLLM does not take this for {route}: {printable(error)}") from error
+        raise LayoutError(f"vLLM refuses your {where} for {route}: {printable(error)}") from error
     return chat | {"messages": chat_messages(chat["messages"], [])}
 
 

@@ -179,7 +179,7 @@ CHATS = {
 def test_a_chat_keeps_its_roles_and_tools(tmp_path, layout):
     record = CHATS[layout]
     for content in (f"{json.dumps(record)}\n" * 2, json.dumps([record] * 2, indent=1)):
-        chats = [as_chat(e.route, e.body()) for e in read_requests(written(tmp_path, content))]
+        chats = [as_chat(e.route, e.body(), "") for e in read_requests(written(tmp_path, content))]
         assert [{key: chat[key] for key in CHAT} for chat in chats] == [CHAT] * 2
 
 
@@ -255,8 +255,9 @@ def test_a_time_is_read_in_any_unit(tmp_path, time):
     assert prompt.start_s == pytest.approx(1777852800.5, abs=1e-3)
 
 
-def test_a_time_that_is_not_clear_is_named(tmp_path, capsys):
-    path = written(tmp_path, "prompt,timestamp\na,01/02/2026 10:00", "a.csv")
+@pytest.mark.parametrize("cell", ["01/02/2026 10:00", "46146.4167"])
+def test_a_time_that_is_not_clear_is_named(tmp_path, capsys, cell):
+    path = written(tmp_path, f"prompt,timestamp\na,{cell}", "a.csv")
     assert read_requests(path)[0].start_s is None
     assert 'line 2: left out "timestamp"' in capsys.readouterr().err
 

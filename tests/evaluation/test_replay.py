@@ -121,7 +121,7 @@ def test_with_no_logged_length_an_answer_ends_by_itself(vllm, own):
 @pytest.mark.parametrize("route", range(3))
 def test_a_broken_answer_fails_the_run_on_every_route(vllm, own, route, ends):
     vllm.ends = ends
-    with pytest.raises(GlmpatchError, match=r"1 of 1 requests failed: .* broke off"):
+    with pytest.raises(GlmpatchError, match=r"1 of 1 requests failed: .* broke off.*your line 1"):
         replayed(vllm, own([agent_log.records()[route]]))
 
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation.benchmark.streams import Request
 from glmpatch.evaluation.client import Client
 from glmpatch.evaluation.conversations import whole_body
@@ -94,7 +93,10 @@ def requests(own: Own, pace: Pace, output_tokens: int, label: str, width: float)
         most = math.inf if turn.exact and not pace.short else _MAX_LIMIT * output_tokens
         length = int(min(turn.output_tokens or output_tokens, most))
         logged = partial(_body, due.turns, width, length, label)
-        found.append(Request("", length, due.delay, after, gap=due.gap, logged=logged))
+        request = Request(
+            "", length, due.delay, after, gap=due.gap, where=turn.where, logged=logged
+        )
+        found.append(request)
     return found
 
 
@@ -105,10 +107,7 @@ def _body(
     if client.is_our_vllm:
         body["cache_salt"] = label.strip() + body.get("cache_salt", "")
     else:  # It may lack the route, or ignore a salt.
-        try:
-            route, body = CHAT, _labelled(as_chat(route, body), label)
-        except GlmpatchError as error:
-            raise GlmpatchError(f"Your prompts, {turn.where}: {error}") from error
+        route, body = CHAT, _labelled(as_chat(route, body, turn.where), label)
     body["max_output_tokens" if route == RESPONSES else "max_tokens"] = length
     if "min_tokens" in body:
         body["min_tokens"] = min(body["min_tokens"], length)

@@ -37,6 +37,7 @@ class Request:
     It also waits until `gap` seconds after that earlier request was sent.
 
     `logged` replaces the content. It gives the route, the body and `exact` for a server.
+    `where` is its place in the log, for errors.
     """
 
     prompt: str | Sequence[int]
@@ -48,6 +49,7 @@ class Request:
     tools: Sequence[dict[str, Any]] = ()
     exact: bool = True
     gap: float = 0.0
+    where: str = ""
     logged: Callable[[Client], tuple[str, Json, bool]] | None = None
 
 
@@ -125,7 +127,7 @@ def _send(
         async with asyncio.timeout(_REQUEST_TIMEOUT_S):
             problem = await _read(session, client.url, stored[index], stream, start)
         if problem := problem or _incomplete(stream, stored[index].exact_tokens):
-            errors.append(client.quote(problem))
+            errors.append(client.quote(problem) + f" (your {request.where})" * bool(request.where))
         later = (ask(session, each, stream.sent + requests[each].gap) for each in followers[index])
         await asyncio.gather(*later)
 

@@ -17,7 +17,7 @@ from glmpatch.evaluation import texts
 from glmpatch.evaluation.client import Client
 from glmpatch.evaluation.conversations import whole_body
 from glmpatch.evaluation.prompt_layouts import Own, Prompt
-from glmpatch.evaluation.request_bodies import Json, LayoutError, as_chat, texts_in
+from glmpatch.evaluation.request_bodies import Json, as_chat, texts_in
 
 SPARSE_BEYOND = 2048
 """Up to this context every key is attended; beyond it the indexer selects."""
@@ -221,10 +221,7 @@ def _long_batches(longest: int, rng: random.Random) -> Iterator[Batch]:
 
 def _tokenize(client: Client, turns: Sequence[Prompt], width: float) -> texts.Tokens:
     """A chat goes through the server's template, where the server will show the result."""
-    try:
-        body = as_chat(turns[-1].route, whole_body(turns, width))
-    except LayoutError as error:
-        raise GlmpatchError(f"Your prompts, {turns[-1].where}: {error}") from error
+    body = as_chat(turns[-1].route, whole_body(turns, width), turns[-1].where)
     chat: Json = {key: body[key] for key in ("messages", "tools") if key in body}
     is_text = turns[-1].is_bare and len(chat["messages"]) == 1
     ids = None if is_text else client.optional("/tokenize", chat).get("tokens")
