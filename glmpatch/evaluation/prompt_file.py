@@ -55,13 +55,14 @@ def read_requests(path: Path) -> list[Prompt]:
                 first.setdefault(note, where)
                 counts[note] += 1
 
-    if not (conversations := grouped(requests())):
-        raise GlmpatchError(f"{path} holds no prompts.")
+    conversations = grouped(requests())
     for note, where in itertools.islice(first.items(), _MAX_NOTICES):
         more = f" and {counts[note] - 1:,} more" if counts[note] > 1 else ""
         print(f"{path}, {where}{more}: {note}.", file=sys.stderr)
     if len(first) > _MAX_NOTICES:
         print(f"{path}: left out {len(first) - _MAX_NOTICES:,} more kinds.", file=sys.stderr)
+    if not conversations:
+        raise GlmpatchError(f"{path} holds no prompts.")
     return conversations
 
 
@@ -122,11 +123,8 @@ def _json_records(lines: Iterator[str], path: Path) -> _Records:
     text, start, end, line, more = "", 0, 0, 1, True
     opening, item = "", 0  # Of such a list.
     while True:
-        end += (
-            len(gap[0])
-            if (gap := (_BETWEEN_ITEMS if opening else _BETWEEN_VALUES).match(text, end))
-            else 0
-        )
+        if gap := (_BETWEEN_ITEMS if opening else _BETWEEN_VALUES).match(text, end):
+            end = gap.end()
         line, start = line + text.count("\n", start, end), end
         if more and len(text) - start < _WINDOW:
             more = bool(added := _read(lines, _WINDOW // 2))

@@ -177,6 +177,8 @@ def _prompt(fields: Json, where: str, notes: list[str]) -> tuple[Prompt, list[Js
             f"The keys here are: {printable(', '.join(fields)) or 'none'}."
         )
     fields["is_addition"] = bool(fields.get("is_addition") or tokens or keys[0] == "text_input")
+    if fields["is_addition"] and fields.get("role") not in (None, "user"):
+        raise LayoutError(f"a turn must be the user's, not {printable(fields['role'])}.")
     rest = [fields]
     route, body, is_bare = _body(keys[0], fields, rest, notes)
     items = bodies.history(body)
@@ -203,7 +205,8 @@ def _prompt(fields: Json, where: str, notes: list[str]) -> tuple[Prompt, list[Js
         pause_s=None if pause_ms is None else max(0, _number(pause_ms, "the delay")) / 1000,
     )
     for key, value in (pair for each in rest for pair in each.items()):
-        if key not in (*_ANSWERS, "reference") and _has_text(value, said):
+        is_choice = key in ("a", "b", "c", "d") and value  # It may be a single word.
+        if is_choice or (key not in (*_ANSWERS, "reference") and _has_text(value, said)):
             notes.append(f'left out the text under "{printable(key)}"')
     return prompt, items
 
@@ -300,9 +303,7 @@ def _with_material(key: str, text: object, fields: Json) -> str:
     names = list(filter(fields.get, _MATERIAL))
     if key in _WHOLE_PROMPTS:  # It may hold them already, and a log's are no text.
         names = [name for name in names if type(fields[name]) is str and fields[name] not in text]
-    material = (fields.pop(name) for name in names)
-    lines = (each.get("text", each) if isinstance(each, dict) else each for each in material)
-    return "\n\n".join([text, *map(bodies.joined, lines)])
+    return "\n\n".join([text, *(bodies.joined(fields.pop(name)) for name in names)])
 
 
 def _history(fields: Json) -> list[Json]:

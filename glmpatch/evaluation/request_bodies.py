@@ -20,7 +20,8 @@ _ROLES = {
     "function_call": "assistant",
 }
 _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking")
-MEDIA = re.compile("image|audio|video|file|document")
+_TEXT_PART = {"type", "text", "cache_control", "annotations", "logprobs", "label"}
+_MEDIA = re.compile("image|audio|video|file|document")
 
 
 class LayoutError(GlmpatchError):
@@ -50,9 +51,13 @@ def texts_in(value: object) -> Iterator[str]:
         for each in value:
             yield from texts_in(each)
     elif isinstance(value, dict):
-        if MEDIA.search(kind := str(value.get("type"))):
-            raise LayoutError(f"a message holds a part of type {printable(kind)}: give only text.")
+        _refuse_media(value)
         yield from texts_in(value.get("content") or value.get("text") or value.get("output"))
+
+
+def _refuse_media(part: Json) -> None:
+    if _MEDIA.search(kind := str(part.get("type"))):
+        raise LayoutError(f"a message holds a part of type {printable(kind)}: give only text.")
 
 
 def route_of(key: str, items: list[Json], fields: Json) -> str:
@@ -121,8 +126,10 @@ def joined(content: Any) -> str:
     if isinstance(content, list):
         return "\n".join(filter(None, map(joined, content)))
     if isinstance(content, dict):
-        texts = [*texts_in(content)]  # It refuses media.
-        return "".join(texts) if "text" in content else json.dumps(content, ensure_ascii=False)
+        _refuse_media(content)
+        if "text" in content and content.keys() <= _TEXT_PART:
+            return joined(content["text"])
+        return json.dumps(content, ensure_ascii=False)
     return "" if content is None else str(content)
 
 

@@ -49,6 +49,7 @@ def test_every_way_of_saving_gives_the_same_prompts(tmp_path, name, newline, enc
         (b'{"messages": [{"role": "critic", "content": "a"}]}', "unknown role critic"),
         (b'{"messages": ["a"]}', "malformed"),
         (b'[{"role": "user", "content": [{"type": "image_url"}]}]', "only text"),
+        (b'{"turns": [{"role": "system", "text": "a"}]}', "must be the user's"),
         (b'{"text": "a", "image": "a.png"}', "only text"),
         (b'{"model": "m", "input": "a", "previous_response_id": "r"}', "history is not in the log"),
         (b'{"input_length": 521, "hash_ids": [1, 2, 3]}', "512 tokens each"),
@@ -193,6 +194,12 @@ def test_a_chat_keeps_its_roles_and_tools(tmp_path, layout):
         ({"instruction": "a", "input": "b", "output": "c"}, "a\n\nb", None),
         ({"question": [[{"role": "user", "content": "a"}]], "function": [FUNCTION]}, "a", None),
         ([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}], "a", None),
+        (
+            {"query": "a", "context": [{"h": "b", "text": "c"}]},
+            'a\n\n{"h": "b", "text": "c"}',
+            None,
+        ),
+        ({"question": "a", "choices": {"text": ["b"], "label": ["A"]}}, "a\n\nb", None),
         ({"prompt": "a", "context": "b"}, "a\n\nb", None),
         ({"prompt": "b, so a", "context": "b", "options": {"seed": 1}}, "b, so a", None),
         ({"instruction": "c", "input": "", "history": [["a", "b"]]}, "a\n\nb\n\nc", None),
@@ -224,6 +231,7 @@ def test_text_that_is_not_sent_is_named(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("record", "key"),
     [
+        ({"question": "Which?", "A": "red", "B": "blue"}, "b"),
         ({"prompt": "Why?", "passage": CHINESE}, "passage"),
         ({"prompt": "Why?", "question": "And how?"}, "question"),
         ({"system": "Be brief.", "instructions": "Be kind.", "prompt": "Why?"}, "instructions"),
