@@ -494,7 +494,8 @@ def test_vllm_takes_every_request_of_the_gate_and_the_gate_reads_vllms_answers()
         "/v1/chat/completions": ChatCompletionRequest,
         "/tokenize": TokenizeCompletionRequest,
     }
-    assert {path for path, body in server.requests if body} == set(classes)
+    others = {"/v1/messages", "/v1/responses"}  # test_clients.py sends these to vLLM's own app.
+    assert {path for path, body in server.requests if body} == set(classes) | others
     for path, body in server.requests:
-        if body:
+        if path in classes:
             assert not classes[path].model_validate(body).model_extra

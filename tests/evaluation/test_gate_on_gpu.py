@@ -177,7 +177,7 @@ def test_a_planted_fault_fails(folder, servers, reference, fault):
 
 def test_the_api_works_and_meaning_is_not_claimed(servers):
     checks = servers["patched"].result().checks
-    assert [c.outcome for c in checks] == ["passed"] * 6 + ["not applicable"] * 5, checks
+    assert [c.outcome for c in checks] == ["passed"] * 8 + ["not applicable"] * 7, checks
     assert checks[5].detail.startswith("with MTP"), checks[5]
 
 

@@ -47,7 +47,9 @@ def test_the_script_checks_a_running_server():
         done = subprocess.run([*command, "--out", "out"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "Nothing was compared" in done.stdout
-    assert [name for name, outcome in outcomes().items() if outcome != "passed"] == ["receipts"]
+    assert [name for name, outcome in outcomes().items() if outcome != "passed"] == [
+        *("receipts", "messages", "responses", "tools in messages", "tools in responses")
+    ]
     needle = max(
         len(body["messages"][0]["content"]) for _, body in server.requests if "messages" in body
     )
@@ -263,7 +265,7 @@ def test_a_right_server_may_think_at_length(monkeypatch, thought):
     for understands in (True, False):
         with serving(context=200_000, understands=understands) as server:
             checks = list(sanity.run_checks(Client(server.url), synthetic=False))
-        assert all(check.outcome == "passed" for check in checks) == understands
+        assert all(check.outcome != "failed" for check in checks) == understands
 
 
 @pytest.mark.parametrize(("unequal", "patches"), [(False, ()), (True, ("gate_up_scales",))])

@@ -1,162 +1,26 @@
-"""vLLM's real app, on its three chat routes, over an engine that writes what a test dictates."""
+"""What the model writes arrives whole, and it thinks as much as was asked."""
 
-import asyncio
 import itertools
-import json
-import random
-from collections import defaultdict
-from typing import NamedTuple
 
 import pytest
-from fastapi.testclient import TestClient
-from vllm.config import DeviceConfig, ModelConfig, StructuredOutputsConfig, VllmConfig
-from vllm.entrypoints.common.cli_args import FrontendArgs
-from vllm.entrypoints.launchers.api_server.app_state import init_app_state
-from vllm.entrypoints.launchers.app import build_app
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.parser import ParserManager
-from vllm.renderers import renderer_from_config
-from vllm.sampling_params import RequestOutputKind
-from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 import glmpatch
 from glmpatch.checkpoint import configs, generated
 from glmpatch.patches.turns import TURNS
 from glmpatch.patching import activation
 from glmpatch.serving.at_work import at_work
+from support.dictated import FILE, ROUTES, App, Turn, written
 from support.launcher_channel import launcher_node
 
 pytestmark = pytest.mark.filterwarnings("ignore:max_tokens is deprecated")
-ROUTES = ("chat/completions", "messages", "responses")
 # As in GLM-5.2, which knows one lesser effort, and in GLM-5.3, which knows two and always thinks.
 SWITCHED = """[gMASK]<sop>{% if enable_thinking is false %}<|assistant|><think></think>{% else -%}
 Reasoning Effort: {{ 'high' if reasoning_effort == 'high' else 'max' }}<|assistant|><think>
 {%- endif %}"""
 ALWAYS = """[gMASK]<sop>{# <tool_call><arg_key><arg_value> #}Reasoning Effort: {{
 reasoning_effort if reasoning_effort in ('low', 'high') else 'max' }}<|assistant|><think>"""
-FILE = {"type": "object", "properties": {"body": {"type": "string"}, "mode": {"type": "integer"}}}
-
-
-class Turn(NamedTuple):
-    reasoning: str = ""
-    content: str = ""
-    calls: tuple = ()
-
-
-def written(arguments, name="save"):
-    pairs = (
-        f"<arg_key>{key}</arg_key><arg_value>{v if type(v) is str else json.dumps(v)}</arg_value>"
-        for key, v in arguments.items()
-    )
-    return f"<tool_call>{name}{''.join(pairs)}</tool_call>"
-
-
-class Dictated:
-    errored = False
-    input_processor = None
-
-    def __init__(self, config):
-        self.vllm_config, self.model_config = config, config.model_config
-        self.renderer = renderer_from_config(config)
-        self.random = random.Random(0)
-
-    def check_admission(self, *args, **kwargs):
-        pass
-
-    async def generate(self, prompt, sampling, request_id, *args, **kwargs):
-        """A stream's steps have one to eight tokens. The stop token has an id but no text."""
-        tokenizer, asked = self.renderer.tokenizer, prompt["prompt_token_ids"]
-        self.prompt = tokenizer.decode(asked)
-        text = self.text if self.prompt.endswith("<think>") else self.text.split("</think>", 1)[1]
-        left = tokenizer.encode(text + self.stop)
-        while left:
-            is_stream = sampling.output_kind is RequestOutputKind.DELTA
-            size = self.random.choice((1, 1, 2, 3, 4, 8)) if is_stream else len(left)
-            ids, left = left[:size], left[size:]
-            reason = None if left else "stop" if self.stop else "length"
-            piece = tokenizer.decode(ids[:-1] if reason == "stop" else ids)
-            output = CompletionOutput(0, piece, ids, None, None, finish_reason=reason)
-            yield RequestOutput(request_id, None, asked, None, [output], finished=not left)
-
-
-class App:
-    def __init__(self, folder):
-        config = VllmConfig(
-            ModelConfig(folder, max_model_len=4096, served_model_name="glm"),
-            device_config=DeviceConfig("cpu"),
-            structured_outputs_config=StructuredOutputsConfig(reasoning_parser="glm45"),
-        )
-        parser = FrontendArgs.add_cli_args(FlexibleArgumentParser())
-        args = parser.parse_args(["--enable-auto-tool-choice", "--tool-call-parser", "glm47"])
-        vars(args).update(
-            model=folder,
-            served_model_name=["glm"],
-            reasoning_parser="glm45",
-            structured_outputs_config=config.structured_outputs_config,
-            enable_log_requests=False,
-            disable_log_stats=True,
-        )
-        self.engine = Dictated(config)
-        app = build_app(args, ("generate",), config.model_config)
-        asyncio.run(init_app_state(self.engine, app.state, args, ("generate",)))
-        self.client = TestClient(app)
-
-    def ask(self, route, text, *, stream=False, schema=None, stop="<|user|>", **body):
-        self.engine.text, self.engine.stop = text, stop
-        chat = {"messages": [{"role": "user", "content": "Hello."}], "max_tokens": 2000}
-        body |= {"model": "glm", "stream": stream}
-        body |= {"input": "Hello."} if route == "responses" else chat
-        if schema:
-            function = {"name": "save", "parameters": schema}
-            tools = (
-                {"type": "function", "function": function},
-                {"name": "save", "input_schema": schema},
-                {"type": "function", **function},
-            )
-            body["tools"] = [tools[ROUTES.index(route)]]
-        answer = self.client.post(f"/v1/{route}", json=body)
-        assert answer.status_code == 200, answer.text
-        lines = [line[6:] for line in answer.text.split("\n") if line.startswith("data: {")]
-        events = [json.loads(line) for line in (lines if stream else [answer.text])]
-        fields = defaultdict(str)
-        for key, piece in (of_chat, of_messages, of_responses)[ROUTES.index(route)](events):
-            fields[key] += piece or ""
-        reasoning, content = fields.pop("reasoning", ""), fields.pop("content", "")
-        return Turn(reasoning, content, tuple(map(json.loads, fields.values())))
-
-    def turns(self, text, **options):
-        """What all routes give, streamed or not, if they agree. Otherwise what each gives."""
-        ways = itertools.product(ROUTES, (False, True))
-        found = {(r, stream): self.ask(r, text, stream=stream, **options) for r, stream in ways}
-        return found if len(set(map(repr, found.values()))) > 1 else found.popitem()[1]
-
-
-def of_chat(events):
-    for choice in (choice for event in events for choice in event["choices"]):
-        message = choice.get("delta", choice.get("message"))
-        yield from ((name, message.get(name)) for name in ("reasoning", "content"))
-        for place, call in enumerate(message.get("tool_calls") or ()):
-            yield call.get("index", place), call["function"].get("arguments")
-
-
-def of_messages(events):
-    for event in events:
-        for place, block in enumerate(event.get("content") or [event.get("delta", {})]):
-            yield from (("reasoning", block.get("thinking")), ("content", block.get("text")))
-            if "input" in block:
-                yield place, json.dumps(block["input"])
-            elif "partial_json" in block:
-                yield event["index"], block["partial_json"]
-
-
-def of_responses(events):
-    for place, item in enumerate(events[-1].get("response", events[-1])["output"]):
-        if item["type"] == "function_call":
-            yield place, item["arguments"]
-        else:
-            name = "content" if item["type"] == "message" else "reasoning"
-            yield from ((name, part["text"]) for part in item["content"])
 
 
 @pytest.fixture(scope="module")
@@ -246,6 +110,34 @@ def test_a_call_may_end_the_reasoning_and_stand_between_texts(app):
         assert found == Turn("So.", "One.Two.", calls)
 
 
+def test_a_call_that_the_reasoning_drafts_is_not_made(app):
+    call = written({"body": "</think>"})
+    for draft in (f"Perhaps {call}? No.", call, "It starts <tool_call>save<arg_key>body"):
+        draft = draft.replace("</think>", "it")
+        assert app.turns(f"{draft}</think>No.", schema=FILE) == Turn(draft, "No.")
+    found = app.turns(f"So.{call}", schema=FILE, stop="<|observation|>")
+    assert found == Turn("So.", "", ({"body": "</think>"},))
+
+
+@pytest.mark.parametrize("start", ["So.", "So.</think>"])
+def test_a_call_to_a_tool_that_was_not_offered_arrives_if_the_model_waits_for_it(app, start):
+    calls = written({"a": "</tool_call> b"}, "other"), written({"mode": 1}), written({}, "sav")
+    found = app.turns(start + "".join(calls), schema=FILE, stop="<|observation|>")
+    assert found == Turn("So.", "", ({"a": "</tool_call> b"}, {"mode": 1}, {}))
+
+
+def test_any_other_call_that_cannot_be_made_is_text(app):
+    other, waits = written({"a": 1}, "other"), {"stop": "<|observation|>"}
+    assert app.turns(f"So.</think>As in {other}", schema=FILE) == Turn("So.", f"As in {other}")
+    assert app.turns(f"So.</think>{other}", **waits) == Turn("So.", other)
+    found = app.turns(f"So.</think>Not {other}.{written({})}", schema=FILE, **waits)
+    assert found == Turn("So.", f"Not {other}.", ({},))
+    for route, stream in itertools.product(ROUTES, (False, True)):
+        none = {"tool_choice": {"type": "none"} if route == "messages" else "none"}
+        found = app.ask(route, f"So.</think>As {written({})}.", stream=stream, schema=FILE, **none)
+        assert found == Turn("So.", f"As {written({})}.")
+
+
 def test_stray_text_between_arguments_and_a_repeated_end_of_thinking_are_still_dropped(app):
     call = written({"body": "a", "mode": 1}).replace("</arg_value>", "</arg_value>,\n")
     found = app.turns(f"<think>So.</think></think>{call}", schema=FILE)
@@ -283,10 +175,36 @@ def test_the_template_and_the_parser_agree_on_thinking(app, switches, thinks):
 
 
 @pytest.mark.parametrize("switches", [{"thinking": False}, {"enable_thinking": 0}])
-def test_a_template_with_no_switch_keeps_its_prompt_and_leaks_nothing(always_thinking, switches):
+def test_a_template_with_no_switch_thinks_least_and_leaks_nothing(always_thinking, switches):
     found = always_thinking.turns("So.</think>Yes.", chat_template_kwargs=switches)
     assert found == Turn("So.", "Yes.")
-    assert "Effort: max" in always_thinking.engine.prompt
+    for route in ROUTES:
+        always_thinking.ask(route, "So.</think>Yes.", chat_template_kwargs=switches)
+        assert "Effort: low" in always_thinking.engine.prompt
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "served"),
+    [
+        (ROUTES[0], {"thinking": {"type": "disabled"}}, "low"),
+        (ROUTES[0], {"enable_thinking": False}, "low"),
+        (ROUTES[0], {"reasoning": {"enabled": False}}, "low"),
+        (ROUTES[0], {"reasoning": {"effort": "medium"}}, "high"),
+        (ROUTES[0], {"chat_template_kwargs": {"reasoning_effort": "Low"}}, "low"),
+        (ROUTES[1], {"thinking": {"type": "disabled"}}, "low"),
+        (ROUTES[0], {"thinking": {"type": "enabled"}, "reasoning": "low"}, "max"),
+        (ROUTES[0], {"enable_thinking": False, "reasoning_effort": "max"}, "max"),
+    ],
+)
+def test_other_ways_to_ask_for_less_thought(always_thinking, route, body, served):
+    assert always_thinking.ask(route, "So.</think>Yes.", **body) == Turn("So.", "Yes.")
+    assert f"Effort: {served}" in always_thinking.engine.prompt
+
+
+def test_the_switch_of_glms_own_api_stops_the_thinking(app):
+    for stream in (False, True):
+        found = app.ask(ROUTES[0], "So.</think>Yes.", stream=stream, thinking={"type": "disabled"})
+        assert found == Turn("", "Yes.")
 
 
 def efforts_served(app, effort):

@@ -53,7 +53,8 @@ def _ask(client: Client, kind: Sample, seed: int, *, streamed: bool) -> Sample:
     if kind is _CHAT:
         path, body = "/v1/chat/completions", {"messages": [{"role": "user", "content": text}]}
         if seed % 2:
-            body["chat_template_kwargs"] = {"enable_thinking": False}
+            # Where the template has no switch, `turns` would lower an effort that is not given.
+            body["chat_template_kwargs"] = {"enable_thinking": False, "reasoning_effort": "max"}
     body |= {"max_tokens": _NEW_TOKENS, "temperature": kind.temperature, "top_p": kind.top_p}
     body |= _NEUTRAL | {"ignore_eos": True, "return_token_ids": True}
     choice = client.choice(path, body, streamed=streamed)

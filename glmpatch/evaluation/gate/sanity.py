@@ -13,6 +13,7 @@ from glmpatch.errors import printable
 from glmpatch.evaluation import texts
 from glmpatch.evaluation.client import Client, ServerError
 from glmpatch.evaluation.gate import acceptance
+from glmpatch.evaluation.gate.routes import Route, to_chat, to_messages, to_responses
 from glmpatch.host.secrets import hide
 
 _NEEDLE_DISTANCE = 36_000  # Tokens after the needle; an estimate, so well beyond 32K.
@@ -74,7 +75,7 @@ def run_check(name: str, check: Callable[[], object]) -> Check:
     except ServerError as error:
         return Check(name, "failed", str(error))
     except (LookupError, TypeError, AttributeError, ValueError) as error:
-        return Check(name, "failed", f"not in OpenAI's format: {printable(repr(error))}")
+        return Check(name, "failed", f"not in the API's format: {printable(repr(error))}")
     return Check(name, "passed", printable(found) if isinstance(found, str) else "")
 
 
@@ -108,8 +109,9 @@ def _completions(client: Client) -> None:
     _expect(choice["text"], "empty output", choice)
 
 
-def _greeting(client: Client, *, streamed: bool) -> None:
-    answer = _send(client, {"messages": _GREETING, "max_tokens": 16}, streamed)
+def _greeting(client: Client, route: Route = to_chat, *, streamed: bool) -> None:
+    request = {"messages": _GREETING, "max_tokens": 16, "temperature": 0}
+    answer = route(client, request, streamed=streamed)
     # A short answer may end before the model has finished reasoning.
     _expect(answer["reasoning"] or answer["content"], "empty output", answer)
     _expect(answer["finish_reason"], "no finish reason", answer)
@@ -119,22 +121,23 @@ def _request(question: str, *later: dict[str, Any], **options: object) -> dict[s
     return {"messages": [{"role": "user", "content": question}, *later], **options}
 
 
-def _send(client: Client, request: dict[str, Any], streamed: bool) -> dict[str, Any]:
-    return client.choice("/v1/chat/completions", request | {"temperature": 0}, streamed=streamed)
-
-
-def _ask(client: Client, request: dict[str, Any], *, streamed: bool = False) -> dict[str, Any]:
+def _ask(
+    client: Client, request: dict[str, Any], route: Route = to_chat, *, streamed: bool = False
+) -> dict[str, Any]:
     for room, options in _ATTEMPTS:
         # With no limit, a server leaves all that its context has.
         fits = client.context is None or client.context > _NEEDLE_PROMPT + room
-        answer = _send(client, options | request | ({"max_tokens": room} if fits else {}), streamed)
+        body = options | request | {"temperature": 0} | ({"max_tokens": room} if fits else {})
+        answer = route(client, body, streamed=streamed)
         if not (answer["reasoning"] and answer["finish_reason"] == "length"):
             break
     return answer
 
 
-def _expect_answer(client: Client, request: dict[str, Any], expected: str) -> None:
-    content = _ask(client, request)["content"]
+def _expect_answer(
+    client: Client, request: dict[str, Any], expected: str, route: Route = to_chat
+) -> None:
+    content = _ask(client, request, route)["content"]
     _expect(expected in content.lower(), f'the answer lacks "{expected}"', content)
 
 
@@ -152,9 +155,9 @@ def _json_object(text: str, problem: str) -> dict[str, Any]:
     return dict(value)
 
 
-def _tool_call(client: Client, *, streamed: bool) -> None:
+def _tool_call(client: Client, route: Route = to_chat, *, streamed: bool) -> None:
     """With MTP, several tokens arrive at once, and a parser may lose or repeat a piece."""
-    answer = _ask(client, _request(_WEATHER, tools=_TOOLS), streamed=streamed)
+    answer = _ask(client, _request(_WEATHER, tools=_TOOLS), route, streamed=streamed)
     calls, text = answer["tool_calls"], answer["content"]
     _expect(calls, "no tool was called", text)
     _expect("<tool_call>" not in text and "<arg_" not in text, "markup leaked as text", text)
@@ -170,7 +173,7 @@ def _tool_call(client: Client, *, streamed: bool) -> None:
     _expect(answer["finish_reason"] == "tool_calls", "wrong finish reason", answer["finish_reason"])
 
 
-def _tool_result(client: Client) -> None:
+def _tool_result(client: Client, route: Route = to_chat) -> None:
     function = {"name": _TOOL["name"], "arguments": '{"city": "Lisbon"}'}
     call = {"id": "call_1", "type": "function", "function": function}
     request = _request(
@@ -179,7 +182,19 @@ def _tool_result(client: Client) -> None:
         {"role": "tool", "tool_call_id": call["id"], "content": '{"celsius": 23, "sky": "clear"}'},
         tools=_TOOLS,
     )
-    _expect_answer(client, request, "23")
+    _expect_answer(client, request, "23", route)
+
+
+def _other_route(client: Client, route: Route, *, tools: bool) -> None:
+    try:
+        for streamed in (False, True):
+            (_tool_call if tools else _greeting)(client, route, streamed=streamed)
+        if tools:
+            _tool_result(client, route)
+    except ServerError as error:
+        if error.status in (404, 405, 501):
+            raise NotApplicableError("the server lacks that route") from error
+        raise
 
 
 def _structured_output(client: Client, *, synthetic: bool) -> str:
@@ -225,11 +240,15 @@ _API_CHECKS: dict[str, Callable[[Client], object]] = {
     "completions": _completions,
     "chat": partial(_greeting, streamed=False),
     "streaming": partial(_greeting, streamed=True),
+    "messages": partial(_other_route, route=to_messages, tools=False),
+    "responses": partial(_other_route, route=to_responses, tools=False),
 }
 _MEANING_CHECKS: dict[str, Callable[[Client], object]] = {
     "coherent answers": _coherence,
     "tool call": partial(_tool_call, streamed=False),
     "streamed tool call": partial(_tool_call, streamed=True),
     "tool result": _tool_result,
+    "tools in messages": partial(_other_route, route=to_messages, tools=True),
+    "tools in responses": partial(_other_route, route=to_responses, tools=True),
     "needle": _needle,
 }

@@ -3,6 +3,8 @@
 from glmpatch.patching.record import Patch, Target
 
 _ENGINE = "vllm.parser.engine"
+_RESPONSES = "vllm.entrypoints.openai.responses"
+_TOOLS = f"{__name__}.tools"
 
 TURNS = Patch(
     name="turns",
@@ -18,7 +20,7 @@ TURNS = Patch(
             f"{__name__}.parsers:compose_parser",
         ),
         Target(
-            "vllm.entrypoints.openai.responses.streaming_events",
+            f"{_RESPONSES}.streaming_events",
             "split_delta",
             ("delta",),
             f"{__name__}.parsers:split_delta",
@@ -27,8 +29,56 @@ TURNS = Patch(
             "vllm.renderers.base",
             "BaseRenderer.render_chat_async",
             ("conversations", "chat_params", "tok_params", "prompt_extras", "skip_mm_cache"),
-            f"{__name__}.thinking:render_chat",
+            f"{__name__}.prompts:render_chat",
         ),
+        Target(
+            "vllm.entrypoints.anthropic.serving",
+            "AnthropicServingMessages._convert_user_tool_result",
+            ("block", "openai_messages"),
+            f"{__name__}.prompts:convert_tool_result",
+        ),
+        Target(
+            "vllm.entrypoints.openai.chat_completion.protocol",
+            "ChatCompletionRequest.build_chat_params",
+            ("default_template", "default_template_content_format", "reasoning_effort_map"),
+            f"{__name__}.thinking:build_chat_params",
+        ),
+        Target(
+            f"{_RESPONSES}.protocol",
+            "_hoist_additional_tools_items",
+            ("data",),
+            f"{_TOOLS}:read_request",
+        ),
+        Target(
+            "vllm.renderers.online_renderer",
+            "OnlineRenderer.render_responses",
+            (
+                *("request", "previous_messages", "previous_response_outputs"),
+                *("tool_server", "skip_mm_cache"),
+            ),
+            f"{_TOOLS}:render_responses",
+        ),
+        Target(
+            "vllm.tool_parsers.utils", "get_function_tools", ("tools",), f"{_TOOLS}:on_flat_tools"
+        ),
+        Target(f"{_RESPONSES}.utils", "custom_tool_names", ("tools",), f"{_TOOLS}:on_flat_tools"),
+        Target(
+            f"{_RESPONSES}.serving",
+            "OpenAIServingResponses._make_response_output_items",
+            ("request", "final_output", "tokenizer", "parser"),
+            f"{_TOOLS}:output_items",
+        ),
+        Target(
+            f"{_RESPONSES}.serving",
+            "OpenAIServingResponses._process_simple_streaming_events",
+            (
+                *("request", "sampling_params", "result_generator", "context", "model_name"),
+                *("tokenizer", "request_metadata", "created_time"),
+                "_increment_sequence_number_and_return",
+            ),
+            f"{_TOOLS}:stream_events",
+        ),
+        Target(f"{_ENGINE}.parser_engine", "ParserEngine._is_valid_tool_name", ("name",)),
         Target(
             f"{_ENGINE}.parser_engine", "ParserEngine._fix_arg_types", ("args_json", "func_name")
         ),

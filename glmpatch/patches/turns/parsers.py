@@ -12,8 +12,8 @@ from vllm.parser.abstract_parser import DelegatingParser
 from vllm.parser.engine.parser_engine_config import ParserState
 from vllm.parser.engine.registered_adapters import Glm47MoeParserReasoningAdapter
 from vllm.parser.glm47_moe import ARG_VALUE_END, Glm47MoeParser
+from vllm.tool_parsers import utils
 from vllm.tool_parsers.glm47_moe_tool_parser import Glm47MoeModelToolParser
-from vllm.tool_parsers.utils import get_function_tools
 
 from glmpatch.patches.turns import TURNS
 from glmpatch.patches.turns.schemas import Arguments
@@ -65,6 +65,11 @@ class _Pass(Glm47MoeParser):
         # This also puts back the white space that was deferred before a held tag.
         return self._strip_trailing_reasoning(super().finish_streaming())
 
+    def _is_valid_tool_name(self, name: str) -> bool:
+        return (
+            True  # The reader has decided. An agent tells the model of a wrong name.
+        )
+
     def _arguments(self, name: str) -> Arguments:
         if name not in self._known:
             self._known[name] = Arguments(self._schemas.get(name))
@@ -97,7 +102,8 @@ class _TurnParser(DelegatingParser):
     """Tells both passes which tools were offered, and how the turn ended."""
 
     def __init__(self, tokenizer: Any, tools: Any = None, **options: Any) -> None:
-        functions = [getattr(each, "function", each) for each in get_function_tools(tools or [])]
+        shown = utils.get_function_tools(tools or [])
+        functions = [getattr(each, "function", each) for each in shown]
         schemas = {each.name: each.parameters for each in reversed(functions)}
         options["chat_template_kwargs"] = with_one_switch(options.get("chat_template_kwargs") or {})
         super().__init__(tokenizer, tools, schemas=schemas, **options)
@@ -111,6 +117,8 @@ class _TurnParser(DelegatingParser):
         stops = not getattr(request, "ignore_eos", False)
         ends = [self._passes[0].vocab.get(token) for token in _ANSWER_ENDS]
         for reader in self._readers:
+            if request.tool_choice == "none":
+                reader.tool_names = ()
             reader.keeps_control_tokens, reader.is_last_step = stops, finished
             reader.ended_turn = finished and stops and len(ids) > 0 and ids[-1] in ends
         self._has_started = True

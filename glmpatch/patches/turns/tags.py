@@ -3,8 +3,9 @@
 Remove when vLLM's state machine for GLM looks ahead, and ends an unclosed `<think>` as an answer.
 """
 
+import re
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 from uuid import uuid4
@@ -23,6 +24,7 @@ _KEY, _KEY_END = "ARG_KEY_START", "ARG_KEY_END"
 _VALUE, _VALUE_END = "ARG_VALUE_START", "ARG_VALUE_END"
 _SEQUELS = ([_KEY, _TEXT, _KEY_END, _VALUE], [_CALL_END, _CALL])
 _SEQUEL_PIECES = 64  # A sequel is looked for in this many, as a key may come in several.
+_NAME = re.compile(r"[\w.:/-]{0,128}")
 
 
 class _Piece(NamedTuple):
@@ -48,12 +50,21 @@ class TagReader(StreamingParserEngine):
         self._begun: ParserState | None = None  # The last state with more than white space.
         self._last = _TEXT
         self._open_values = 0  # Over 1 inside a value that quotes an argument.
-        self._search = (1, 0, _TEXT)  # Where `_spare_end` goes on: place, open values, last kind.
+        self._search = (1, 0, _TEXT)  # Where a search goes on: place, open values, last kind.
 
-    def finish(self) -> list[SemanticEvent]:
+    def feed(self, delta_text: str, delta_token_ids: Sequence[int]) -> Any:
+        events = super().feed(delta_text, delta_token_ids)
+        # A call that `finish` released would come too late for the pass that reads calls.
+        return [*events, *self._release_all()] if self.is_last_step and self._held else events
+
+    def _release_all(self) -> list[SemanticEvent]:
         events: list[SemanticEvent] = self._process_scanner_items(self._scanner.flush_pending())
         events += self._process_lex_tokens(self._lexer.flush()) + self._release(finished=True)
         self._record_reasoning_tokens(events)
+        return events
+
+    def finish(self) -> list[SemanticEvent]:
+        events = self._release_all()
         if self.ended_turn and self.state is ParserState.REASONING is self._begun:
             self.answered_in_reasoning = True
             events.append(SemanticEvent(EventType.TEXT_CHUNK, "".join(self._reasoning)))
@@ -122,21 +133,51 @@ class TagReader(StreamingParserEngine):
         return int(kind == _TEXT)
 
     def _mentions_call(self, finished: bool) -> int | None:
-        """A call names a tool that was offered, and goes on with an argument or its end."""
-        name = ""
+        """A call has a name, and goes on with an argument or its end."""
+        name, goes_on = "", False
         for kind, text, _ in islice(self._held, 1, None):
-            if kind in (_KEY, _CALL_END):
-                return int(name.strip() not in self.tool_names)
+            if goes_on := kind in (_KEY, _CALL_END):
+                break
             if kind == _TEXT:
                 name += text
             elif kind != DROP_TERMINAL:
                 return 1
-        if not any(each.startswith(name.strip()) for each in self.tool_names):
+        name = name.strip()
+        is_offered = name in self.tool_names
+        starts_offered = any(each.startswith(name) for each in self.tool_names)
+        if not (starts_offered or (self.tool_names and _NAME.fullmatch(name))):
             return 1
+        if goes_on and is_offered and self.state is ParserState.CONTENT:
+            return 0
+        if goes_on:
+            return self._quotes_call(is_offered, finished) if name else 1
         if not finished:
             return None
-        is_cut_short = not self.ended_turn or name.strip() in self.tool_names
+        is_cut_short = is_offered or (starts_offered and not self.ended_turn)
         return int(self.state is ParserState.REASONING or not is_cut_short)
+
+    def _quotes_call(self, is_offered: bool, finished: bool) -> int | None:
+        """A call is a draft if the reasoning goes on to its end.
+
+        A call to a tool that was not offered is real only if the model then waits for a result.
+        """
+        start, opened, last = self._search
+        for place in range(start, len(self._held)):
+            kind, text, _ = self._held[place]
+            if not text.strip() or kind == DROP_TERMINAL:
+                continue
+            ends_reasoning = kind == "THINK_END" and self.state is ParserState.REASONING
+            text_follows = last == _CALL_END and kind != _CALL
+            if not opened and (ends_reasoning or (text_follows and not is_offered)):
+                return 1
+            opened = max(0, opened + (kind == _VALUE and last == _KEY_END) - (kind == _VALUE_END))
+            last = kind
+        self._search = (len(self._held), opened, last)
+        if not finished:
+            return None
+        if is_offered:
+            return int(self.ended_turn and opened > 0)
+        return int(self.ended_turn or last != _CALL_END)
 
     def _mentions_in_value(self, finished: bool) -> int | None:
         """An end is real if the format goes on from it, or if no later one can end the value."""

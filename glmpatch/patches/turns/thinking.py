@@ -6,9 +6,8 @@ from functools import lru_cache
 from typing import Any
 
 from vllm.exceptions import VLLMValidationError
-from vllm.renderers.hf import HfRenderer, safe_apply_chat_template
+from vllm.renderers.hf import safe_apply_chat_template
 
-_PARSERS = ("glm45", "glm47")
 _SWITCHES = ("enable_thinking", "thinking")
 # In rising order. "xhigh" is the most that OpenAI's clients can ask for, so it stays the most.
 _LESSER_EFFORTS = ("none", "minimal", "low", "medium", "high")
@@ -50,17 +49,30 @@ def _known_effort(renderer: Any, template: str | None, effort: str) -> str:
         return effort
 
 
-def render_chat(original: Callable[..., Any]) -> Callable[..., Any]:
-    def render(renderer: Any, conversations: Any, chat_params: Any, *args: Any, **rest: Any) -> Any:
-        if (
-            isinstance(renderer, HfRenderer)
-            and renderer.config.structured_outputs_config.reasoning_parser in _PARSERS
-        ):
-            options = with_one_switch(chat_params.chat_template_kwargs)
-            if (effort := options.get("reasoning_effort")) in _LESSER_EFFORTS:
-                template = chat_params.chat_template
-                options["reasoning_effort"] = _known_effort(renderer, template, effort)
-            chat_params = replace(chat_params, chat_template_kwargs=options)
-        return original(renderer, conversations, chat_params, *args, **rest)
+def with_known_effort(renderer: Any, chat_params: Any) -> dict[str, Any]:
+    """The template's options. GLM-5.3 cannot stop thinking, so "off" implies its least effort."""
+    options = with_one_switch(chat_params.chat_template_kwargs)
+    implied = "none" if options.get("enable_thinking") is False else "max"
+    effort = str(options.get("reasoning_effort") or implied).lower()
+    if effort in _LESSER_EFFORTS:
+        options["reasoning_effort"] = _known_effort(renderer, chat_params.chat_template, effort)
+    return options
 
-    return render
+
+def build_chat_params(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Remove when vLLM reads the fields in which GLM's other hosts take a wish for less thought."""
+
+    def build(request: Any, *args: Any, **kwargs: Any) -> Any:
+        params, wishes = original(request, *args, **kwargs), {}
+        match request.model_extra:
+            case (
+                {"thinking": {"type": "disabled"} | False}
+                | {"enable_thinking": False}
+                | {"reasoning": {"enabled": False} | {"effort": "none"}}
+            ):
+                wishes = {"enable_thinking": False}
+            case {"reasoning": {"effort": str(effort)}} if request.reasoning_effort is None:
+                wishes = {"reasoning_effort": effort}
+        return replace(params, chat_template_kwargs=params.chat_template_kwargs | wishes)
+
+    return build
