@@ -115,8 +115,9 @@ def test_a_call_that_the_reasoning_drafts_is_not_made(app):
     for draft in (f"Perhaps {call}? No.", call, "It starts <tool_call>save<arg_key>body"):
         draft = draft.replace("</think>", "it")
         assert app.turns(f"{draft}</think>No.", schema=FILE) == Turn(draft, "No.")
-    found = app.turns(f"So.{call}", schema=FILE, stop="<|observation|>")
-    assert found == Turn("So.", "", ({"body": "</think>"},))
+    for end in ("", "</think>"):
+        found = app.turns(f"So.{call}{end}", schema=FILE, stop="<|observation|>")
+        assert found == Turn("So.", "", ({"body": "</think>"},))
 
 
 @pytest.mark.parametrize("start", ["So.", "So.</think>"])
@@ -136,6 +137,30 @@ def test_any_other_call_that_cannot_be_made_is_text(app):
         none = {"tool_choice": {"type": "none"} if route == "messages" else "none"}
         found = app.ask(route, f"So.</think>As {written({})}.", stream=stream, schema=FILE, **none)
         assert found == Turn("So.", f"As {written({})}.")
+
+
+def test_a_repeated_key_and_a_value_with_no_end_still_give_json(app):
+    call = written({"body": "a", "mode": 1, "again": "b"}).replace("again", "body")
+    for text in (call, call.replace("</arg_value></tool_call>", "</tool_call>")):
+        found = app.turns(f"So.</think>{text}", schema=FILE, stop="<|observation|>")
+        assert found == Turn("So.", "", ({"body": "b", "mode": 1},))
+
+
+def test_a_name_that_was_cut_short_calls_nothing(app):
+    found = app.turns("So.</think><tool_call>sa", schema=FILE, stop="")
+    assert found == Turn("So.", "<tool_call>sa")
+
+
+def test_thinking_does_not_begin_again(app):
+    answer = "<think> opens it."
+    for text in (answer, "<tool_call></think> is wrong.", *["a</think><think>"] * 9):
+        assert app.turns(f"So.</think>{text}") == Turn("So.", text)
+    assert app.turns(f"So.</think>{written({})}{answer}", schema=FILE) == Turn("So.", answer, ({},))
+
+
+def test_a_property_may_have_the_schema_true(app):
+    found = app.turns("So.</think>" + written({"any": "a"}), schema={"properties": {"any": True}})
+    assert found == Turn("So.", "", ({"any": "a"},))
 
 
 def test_stray_text_between_arguments_and_a_repeated_end_of_thinking_are_still_dropped(app):

@@ -78,6 +78,12 @@ TURNS = Patch(
             ),
             f"{_TOOLS}:stream_events",
         ),
+        Target(
+            "vllm.tool_parsers.structural_tag_registry",
+            "_glm_4_7_value_format",
+            ("prop",),
+            f"{__name__}.schemas:value_format",
+        ),
         Target(f"{_ENGINE}.parser_engine", "ParserEngine._is_valid_tool_name", ("name",)),
         Target(
             f"{_ENGINE}.parser_engine", "ParserEngine._fix_arg_types", ("args_json", "func_name")

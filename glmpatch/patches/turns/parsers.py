@@ -4,6 +4,7 @@ The engine's own parser, which decides where a grammar starts, stays stock.
 """
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,12 +18,13 @@ from vllm.tool_parsers.glm47_moe_tool_parser import Glm47MoeModelToolParser
 
 from glmpatch.patches.turns import TURNS
 from glmpatch.patches.turns.schemas import Arguments
-from glmpatch.patches.turns.tags import MENTIONED_END, TagReader
+from glmpatch.patches.turns.tags import KEY_MARK, MENTIONED_END, TagReader
 from glmpatch.patches.turns.thinking import with_one_switch
 from glmpatch.patching import receipts
 
 # The third stop token, <|observation|>, asks for a tool's result and ends no answer.
 _ANSWER_ENDS = ("<|user|>", "<|endoftext|>")
+_KEY_MARKS = re.compile(rf"{KEY_MARK}\d+\.")
 
 
 class _Pass(Glm47MoeParser):
@@ -46,8 +48,9 @@ class _Pass(Glm47MoeParser):
         self._arg_value_extender = extend_value
 
     def extract_content_ids(self, input_ids: list[int]) -> Any:
-        # The call's first tag came in an earlier step, so the next pass must find it in the text.
-        return [] if self._engine.ended_by_call else super().extract_content_ids(input_ids)
+        # The next pass must find the tags in the text. This step's ids need not match that text,
+        # which may have been held since an earlier step, or mention `</think>`.
+        return []
 
     def _events_to_delta(self, events: Any, finished: bool = False) -> Any:
         """vLLM defers text that follows a call. It must not break into the next, or be lost."""
@@ -66,9 +69,7 @@ class _Pass(Glm47MoeParser):
         return self._strip_trailing_reasoning(super().finish_streaming())
 
     def _is_valid_tool_name(self, name: str) -> bool:
-        return (
-            True  # The reader has decided. An agent tells the model of a wrong name.
-        )
+        return True  # The reader has decided. An agent tells the model of a wrong name.
 
     def _arguments(self, name: str) -> Arguments:
         if name not in self._known:
@@ -81,9 +82,11 @@ class _Pass(Glm47MoeParser):
         slot.string_keys = self._arguments(slot.name)
 
     def _fix_arg_types(self, args_json: str, func_name: str) -> str:
-        arguments = self._arguments(func_name)
-        typed = {key: arguments.typed(key, text) for key, text in json.loads(args_json).items()}
-        return json.dumps(typed, ensure_ascii=False)
+        arguments, pairs = self._arguments(func_name), []
+        for marked, text in json.loads(args_json).items():
+            key = _KEY_MARKS.sub("", marked).strip()
+            pairs.append(json.dumps({key: arguments.typed(key, text)}, ensure_ascii=False)[1:-1])
+        return f"{{{', '.join(pairs)}}}"
 
 
 def _restored(text: str | None) -> str | None:

@@ -4,7 +4,7 @@ Remove when vLLM's `find_tool_properties` follows references and combined schema
 """
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from urllib.parse import unquote
 
@@ -77,6 +77,11 @@ class Arguments:
             if reference in (_part(each, "$id", str), "#" + _part(each, "$anchor", str)):
                 return each
         return None
+
+
+def value_format(original: Callable[..., Any]) -> Callable[..., Any]:
+    """`true` is the schema of any value. Remove when vLLM's grammar does not fail on it."""
+    return lambda prop: original(prop if isinstance(prop, dict) else {})
 
 
 def _part(schema: Any, keyword: str, kind: type) -> Any:

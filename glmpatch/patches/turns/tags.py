@@ -14,9 +14,12 @@ from vllm.parser.engine.events import EventType, SemanticEvent
 from vllm.parser.engine.parser_engine_config import ParserState
 from vllm.parser.engine.streaming_parser_engine import StreamingParserEngine
 from vllm.parser.engine.token_id_scanner import DROP_TERMINAL
+from vllm.parser.glm47_moe import ARG_VALUE_END
 
 # Stands for a mentioned `</arg_value>` while vLLM's converter, which would end there, reads it.
 MENTIONED_END = uuid4().hex
+# Ends each key, with a number. Else a repeated key would replace a value that was streamed.
+KEY_MARK = uuid4().hex
 
 _TEXT = "TEXT"
 _CALL, _CALL_END = "TOOL_START", "TOOL_END"
@@ -43,12 +46,13 @@ class TagReader(StreamingParserEngine):
 
     def reset(self, initial_state: ParserState | None = None) -> None:
         super().reset(initial_state)
-        self.ended_by_call = self.answered_in_reasoning = False
+        self.answered_in_reasoning = False
         self._held: deque[_Piece] = deque()
         self._releasing = False
         self._reasoning: list[str] = []
         self._begun: ParserState | None = None  # The last state with more than white space.
         self._last = _TEXT
+        self._keys = 0
         self._open_values = 0  # Over 1 inside a value that quotes an argument.
         self._search = (1, 0, _TEXT)  # Where a search goes on: place, open values, last kind.
 
@@ -97,19 +101,26 @@ class TagReader(StreamingParserEngine):
         kind, text, tokens = piece
         if kind == _TEXT:
             return self._emit_for_state(text, tokens)
+        events: list[SemanticEvent] = []
         if self.state is ParserState.TOOL_ARGS:
             if kind == _VALUE and self._last == _KEY_END:
                 self._open_values += 1
+            elif kind == _KEY_END and not as_text:
+                self._keys += 1
+                text = f"{KEY_MARK}{self._keys}.{text}"
             elif kind in (_VALUE_END, _CALL_END) and not as_text:
+                is_last = all(p.kind == DROP_TERMINAL or not p.text.strip() for p in self._held)
+                if kind == _CALL_END and self._open_values and is_last:  # A value's end is missing.
+                    events = super()._on_terminal(_VALUE_END, ARG_VALUE_END, 0)
                 self._open_values = 0
             elif kind == _VALUE_END:
                 self._open_values, text = max(1, self._open_values - 1), MENTIONED_END
-        elif kind == _CALL and self.state is ParserState.REASONING and not as_text:
-            self.ended_by_call = True
+        elif kind == _CALL and self.state is ParserState.CONTENT:
+            self._begun = self.state
         if as_text:
-            events = self._emit_for_state(text, tokens)
+            events += self._emit_for_state(text, tokens)
         else:
-            events = super()._on_terminal(kind, text, tokens)
+            events += super()._on_terminal(kind, text, tokens)
         self._last = kind
         return events
 
@@ -125,7 +136,7 @@ class TagReader(StreamingParserEngine):
         if self._open_values:
             return self._mentions_in_value(finished) if kind in (_VALUE_END, _CALL_END) else 1
         if kind == "THINK_START" or (kind == "THINK_END" and self.state is ParserState.CONTENT):
-            return int(has_begun)
+            return int(has_begun or (kind == "THINK_START" and self.state is ParserState.CONTENT))
         # After the reasoning, the pass that skips tools hands all to the pass that reads them.
         reads_calls = self.state is ParserState.CONTENT and not self.skip_tool_parsing
         if kind == _CALL and (reads_calls or self.state is ParserState.REASONING):
@@ -144,8 +155,7 @@ class TagReader(StreamingParserEngine):
                 return 1
         name = name.strip()
         is_offered = name in self.tool_names
-        starts_offered = any(each.startswith(name) for each in self.tool_names)
-        if not (starts_offered or (self.tool_names and _NAME.fullmatch(name))):
+        if not any(_NAME.fullmatch(name) or each.startswith(name) for each in self.tool_names):
             return 1
         if goes_on and is_offered and self.state is ParserState.CONTENT:
             return 0
@@ -153,11 +163,10 @@ class TagReader(StreamingParserEngine):
             return self._quotes_call(is_offered, finished) if name else 1
         if not finished:
             return None
-        is_cut_short = is_offered or (starts_offered and not self.ended_turn)
-        return int(self.state is ParserState.REASONING or not is_cut_short)
+        return int(self.state is ParserState.REASONING or not is_offered)  # It was cut short.
 
     def _quotes_call(self, is_offered: bool, finished: bool) -> int | None:
-        """A call is a draft if the reasoning goes on to its end.
+        """A call is a draft if the reasoning ends after it, and an answer follows.
 
         A call to a tool that was not offered is real only if the model then waits for a result.
         """
@@ -166,7 +175,7 @@ class TagReader(StreamingParserEngine):
             kind, text, _ = self._held[place]
             if not text.strip() or kind == DROP_TERMINAL:
                 continue
-            ends_reasoning = kind == "THINK_END" and self.state is ParserState.REASONING
+            ends_reasoning = last == "THINK_END" and self.state is ParserState.REASONING
             text_follows = last == _CALL_END and kind != _CALL
             if not opened and (ends_reasoning or (text_follows and not is_offered)):
                 return 1
@@ -176,7 +185,7 @@ class TagReader(StreamingParserEngine):
         if not finished:
             return None
         if is_offered:
-            return int(self.ended_turn and opened > 0)
+            return int(self.ended_turn and (opened > 0 or last == "THINK_END"))
         return int(self.ended_turn or last != _CALL_END)
 
     def _mentions_in_value(self, finished: bool) -> int | None:

@@ -63,7 +63,8 @@ def build_chat_params(original: Callable[..., Any]) -> Callable[..., Any]:
     """Remove when vLLM reads the fields in which GLM's other hosts take a wish for less thought."""
 
     def build(request: Any, *args: Any, **kwargs: Any) -> Any:
-        params, wishes = original(request, *args, **kwargs), {}
+        params = original(request, *args, **kwargs)
+        wishes: dict[str, Any] = {}
         match request.model_extra:
             case (
                 {"thinking": {"type": "disabled"} | False}
