@@ -146,6 +146,13 @@ def test_a_repeated_key_and_a_value_with_no_end_still_give_json(app):
         assert found == Turn("So.", "", ({"body": "b", "mode": 1},))
 
 
+def test_short_texts_between_calls_keep_their_order(app):
+    text = "So.</think>" + "".join(f"{written({'mode': n})}{n}, " for n in range(12)) + "."
+    for route in ROUTES:
+        found = app.ask(route, text, stream=True, schema=FILE)
+        assert found.content == "".join(f"{n}, " for n in range(12)) + "."
+
+
 def test_a_name_that_was_cut_short_calls_nothing(app):
     found = app.turns("So.</think><tool_call>sa", schema=FILE, stop="")
     assert found == Turn("So.", "<tool_call>sa")

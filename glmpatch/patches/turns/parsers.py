@@ -10,6 +10,7 @@ from typing import Any
 
 from vllm.entrypoints.generate.base.protocol import DeltaMessage
 from vllm.parser.abstract_parser import DelegatingParser
+from vllm.parser.engine.events import EventType, SemanticEvent
 from vllm.parser.engine.parser_engine_config import ParserState
 from vllm.parser.engine.registered_adapters import Glm47MoeParserReasoningAdapter
 from vllm.parser.glm47_moe import ARG_VALUE_END, Glm47MoeParser
@@ -55,6 +56,9 @@ class _Pass(Glm47MoeParser):
     def _events_to_delta(self, events: Any, finished: bool = False) -> Any:
         """vLLM defers text that follows a call. It must not break into the next, or be lost."""
         waiting = ""
+        if self._deferred_content and events and events[0].type is EventType.TEXT_CHUNK:
+            events = [SemanticEvent(EventType.TEXT_CHUNK, self._deferred_content), *events]
+            self._deferred_content = ""  # Later text would overtake it.
         if self._engine.state is ParserState.TOOL_ARGS:
             waiting, self._deferred_content = self._deferred_content, ""
         delta = super()._events_to_delta(events, finished)
