@@ -4,25 +4,28 @@ The engine's own parser, which decides where a grammar starts, stays stock.
 """
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from vllm.entrypoints.generate.base.protocol import DeltaMessage
 from vllm.parser.abstract_parser import DelegatingParser
+from vllm.parser.engine.events import EventType, SemanticEvent
 from vllm.parser.engine.parser_engine_config import ParserState
 from vllm.parser.engine.registered_adapters import Glm47MoeParserReasoningAdapter
 from vllm.parser.glm47_moe import ARG_VALUE_END, Glm47MoeParser
+from vllm.tool_parsers import utils
 from vllm.tool_parsers.glm47_moe_tool_parser import Glm47MoeModelToolParser
-from vllm.tool_parsers.utils import get_function_tools
 
 from glmpatch.patches.turns import TURNS
 from glmpatch.patches.turns.schemas import Arguments
-from glmpatch.patches.turns.tags import MENTIONED_END, TagReader
+from glmpatch.patches.turns.tags import KEY_MARK, MENTIONED_END, TagReader
 from glmpatch.patches.turns.thinking import with_one_switch
 from glmpatch.patching import receipts
 
 # The third stop token, <|observation|>, asks for a tool's result and ends no answer.
 _ANSWER_ENDS = ("<|user|>", "<|endoftext|>")
+_KEY_MARKS = re.compile(rf"{KEY_MARK}\d+\.")
 
 
 class _Pass(Glm47MoeParser):
@@ -46,12 +49,16 @@ class _Pass(Glm47MoeParser):
         self._arg_value_extender = extend_value
 
     def extract_content_ids(self, input_ids: list[int]) -> Any:
-        # The call's first tag came in an earlier step, so the next pass must find it in the text.
-        return [] if self._engine.ended_by_call else super().extract_content_ids(input_ids)
+        # The next pass must find the tags in the text. This step's ids need not match that text,
+        # which may have been held since an earlier step, or mention `</think>`.
+        return []
 
     def _events_to_delta(self, events: Any, finished: bool = False) -> Any:
         """vLLM defers text that follows a call. It must not break into the next, or be lost."""
         waiting = ""
+        if self._deferred_content and events and events[0].type is EventType.TEXT_CHUNK:
+            events = [SemanticEvent(EventType.TEXT_CHUNK, self._deferred_content), *events]
+            self._deferred_content = ""  # Later text would overtake it.
         if self._engine.state is ParserState.TOOL_ARGS:
             waiting, self._deferred_content = self._deferred_content, ""
         delta = super()._events_to_delta(events, finished)
@@ -65,6 +72,9 @@ class _Pass(Glm47MoeParser):
         # This also puts back the white space that was deferred before a held tag.
         return self._strip_trailing_reasoning(super().finish_streaming())
 
+    def _is_valid_tool_name(self, name: str) -> bool:
+        return True  # The reader has decided. An agent tells the model of a wrong name.
+
     def _arguments(self, name: str) -> Arguments:
         if name not in self._known:
             self._known[name] = Arguments(self._schemas.get(name))
@@ -76,9 +86,11 @@ class _Pass(Glm47MoeParser):
         slot.string_keys = self._arguments(slot.name)
 
     def _fix_arg_types(self, args_json: str, func_name: str) -> str:
-        arguments = self._arguments(func_name)
-        typed = {key: arguments.typed(key, text) for key, text in json.loads(args_json).items()}
-        return json.dumps(typed, ensure_ascii=False)
+        arguments, pairs = self._arguments(func_name), []
+        for marked, text in json.loads(args_json).items():
+            key = _KEY_MARKS.sub("", marked).strip()
+            pairs.append(json.dumps({key: arguments.typed(key, text)}, ensure_ascii=False)[1:-1])
+        return f"{{{', '.join(pairs)}}}"
 
 
 def _restored(text: str | None) -> str | None:
@@ -97,7 +109,8 @@ class _TurnParser(DelegatingParser):
     """Tells both passes which tools were offered, and how the turn ended."""
 
     def __init__(self, tokenizer: Any, tools: Any = None, **options: Any) -> None:
-        functions = [getattr(each, "function", each) for each in get_function_tools(tools or [])]
+        shown = utils.get_function_tools(tools or [])
+        functions = [getattr(each, "function", each) for each in shown]
         schemas = {each.name: each.parameters for each in reversed(functions)}
         options["chat_template_kwargs"] = with_one_switch(options.get("chat_template_kwargs") or {})
         super().__init__(tokenizer, tools, schemas=schemas, **options)
@@ -111,6 +124,8 @@ class _TurnParser(DelegatingParser):
         stops = not getattr(request, "ignore_eos", False)
         ends = [self._passes[0].vocab.get(token) for token in _ANSWER_ENDS]
         for reader in self._readers:
+            if request.tool_choice == "none":
+                reader.tool_names = ()
             reader.keeps_control_tokens, reader.is_last_step = stops, finished
             reader.ended_turn = finished and stops and len(ids) > 0 and ids[-1] in ends
         self._has_started = True
