@@ -204,7 +204,11 @@ def groups(
 def compare(
     every: Iterator[list[Server]], cases: Mapping[str, Case], repeats: int
 ) -> Iterator[recording.Row]:
-    """Yield a case's row as soon as it has a baseline, and again after each further one."""
+    """Yield a case's row as soon as it has a baseline, and again after each further one.
+
+    A start costs minutes, so a case that fails is left out, and named when the others are done.
+    """
+    failed: dict[str, str] = {}
     runs: dict[str, dict[str, dict[int, Metrics]]] = {name: defaultdict(dict) for name in cases}
     patches: dict[str, list[str]] = {}
     start_up: dict[str, Metrics] = {}
@@ -214,19 +218,25 @@ def compare(
         patches |= {server.label: patches_of(server) for server in servers}
         start_up |= {each.label: call_worker(each.client, "start_up_costs") for each in servers}
         alternated |= set(labels if OURS in labels else ())
-        for name, case in cases.items():
+        for name in (each for each in cases if each not in failed):
             # A repeat's number seeds its prompts, and no server may see one twice.
             first = len(runs[name][OURS]) if OURS in labels else 0
-            for repeat in range(first, first + repeats):
-                calls = [partial(case.measure, server.client, repeat) for server in servers]
-                for label, metrics in zip(labels, alternate(calls, repeat), strict=True):
-                    runs[name][label][repeat] = metrics
-                    shown = ", ".join(f"{key} {value:.6g}" for key, value in metrics.items())
-                    say(f"{name}, {label}: {shown}")
+            try:
+                for repeat in range(first, first + repeats):
+                    calls = [partial(cases[name].measure, each.client, repeat) for each in servers]
+                    for label, metrics in zip(labels, alternate(calls, repeat), strict=True):
+                        runs[name][label][repeat] = metrics
+                        shown = ", ".join(f"{key} {value:.6g}" for key, value in metrics.items())
+                        say(f"{name}, {label}: {shown}")
+            except GlmpatchError as error:
+                say(failed.setdefault(name, f"{name} failed: {error}"))
+                continue
             if len(runs[name]) > 1:
                 row = _row(name, runs[name], alternated)
                 used = {"patches": patches[OURS], "stock_patches": patches[row["rival"]]}
                 yield row | used | {"start_up": dict(start_up)}
+    if failed:
+        raise GlmpatchError("\n".join(failed.values()))
 
 
 def _row(

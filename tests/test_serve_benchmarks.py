@@ -84,9 +84,9 @@ def test_variants_start_through_the_launcher_and_serve_a_load(tmp_path, monkeypa
         servers.patches_of(a)
 
 
-def compare(gpu_gib, times_us, ops=("moe",), together=False):
+def compare(gpu_gib, times_us, ops=("moe",), together=False, before=(), rows=None):
     """Servers of 66 GiB each, with known times. Returns the rows, and the runs in their order."""
-    up, order = [], []
+    up, order, rows = [], [], [] if rows is None else rows
 
     def server(name):
         patches = list(ops) * (name == "glmpatch")
@@ -112,7 +112,18 @@ def compare(gpu_gib, times_us, ops=("moe",), together=False):
         return {"us": times_us[client.name] + 2 * (repeat % 2)}
 
     groups = servers.groups(start, list(times_us)[1:], together=together)
-    return list(servers.compare(groups, {"a": SimpleNamespace(measure=measure)}, 2)), order
+    rows += servers.compare(groups, dict(before, a=SimpleNamespace(measure=measure)), 2)
+    return rows, order
+
+
+def test_a_case_that_fails_costs_no_other_its_row():
+    def measure(client, repeat):
+        raise GlmpatchError(f"not on {client.name}")
+
+    rows, broken = [], {"b": SimpleNamespace(measure=measure)}
+    with pytest.raises(GlmpatchError, match=r"^b failed: not on glmpatch$"):
+        compare(79, {"glmpatch": 99, "stock": 149}, before=broken, rows=rows)
+    assert [(row["case"], row["speedup"]) for row in rows] == [("a", 1.5)]
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,6 @@ CASES = {
 OPTIONS: dict[str, Any] = serve.GRAPHS | {
     "max_model_len": None,  # the launcher's
     "cache_tokens": 1_130_000,
-    "enable_prompt_tokens_details": True,
     # A grammar binds only what follows the thinking, which random weights never end.
     "default_chat_template_kwargs": {"enable_thinking": False},
 }

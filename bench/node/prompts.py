@@ -3,13 +3,11 @@
 import json
 import random
 import string
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any
 
 from bench.servers import call_worker
-from glmpatch.evaluation.benchmark.streams import Request, Stream, send
+from glmpatch.evaluation.benchmark.streams import Request, send
 from glmpatch.evaluation.client import Client
 
 CONTEXT = 131_072
@@ -47,16 +45,10 @@ def after_a_call(before: Request, result: str) -> list[dict[str, Any]]:
     ]
 
 
-@contextmanager
-def _prompts_skipped(client: Client) -> Iterator[None]:
+def cache(client: Client, requests: Sequence[Request]) -> None:
+    """Puts the prompts into the prefix cache without computing them."""
     call_worker(client, "skip_prompts", True)
     try:
-        yield
+        send(client, requests, users=2)
     finally:
         call_worker(client, "skip_prompts", False)
-
-
-def cache(client: Client, requests: Sequence[Request]) -> list[Stream]:
-    """Puts the prompts into the prefix cache without computing them."""
-    with _prompts_skipped(client):
-        return send(client, [replace(each, output_tokens=1) for each in requests], users=2)

@@ -111,16 +111,15 @@ class Turn(StepCase):
 
     @contextmanager
     def prepared(self, client: Client) -> Iterator[Callable[[], object]]:
-        cached = prompt(f"context {self.context}", self.context)
+        # With drafts, a block is found in the cache only if the token after it is the same too.
+        shared = prompt(f"context {self.context}", self.context + 1)
 
         def turn(tokens: int) -> Request:
-            return Request(cached + prompt(f"turn {next(_serials)}", tokens), 1)
+            return Request(shared + prompt(f"turn {next(_serials)}", tokens - 1), 1)
 
-        # With drafts, vLLM may compute the last cached block again, which counts as new.
-        prompts.cache(client, [turn(128)])
-        again = self.context - prompts.cache(client, [turn(128)])[0].cached_tokens
-        with _decoding(client, [turn(1) for _ in range(self.streams)]):
-            yield lambda: send(client, [turn(self.new - again)])
+        prompts.cache(client, [turn(64)])
+        with _decoding(client, [turn(2) for _ in range(self.streams)]):
+            yield lambda: send(client, [turn(self.new)])
 
 
 @contextmanager
