@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait, globaltimer
 
-from glmpatch_kernels._dialect import INTERPRETED
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # Then there is no clock.
 
 
 @triton.jit
