@@ -41,7 +41,7 @@ class NodeWorker(BenchmarkWorker):
         vars(self.vllm_config.attention_config).update(settings)
 
     def skip_prompts(self, skip: bool) -> None:
-        """Then a prompt is cached in a fiftieth of the time, on the random rows that are there."""
+        """Then only the draft layer computes a prompt. The others keep random rows for it."""
         graphs, width = self.model_runner.cudagraph_manager, self.model_config.get_hidden_size()
         if not skip:
             del graphs.run_pw_graph
