@@ -23,17 +23,18 @@ def grouped(requests: Iterable[tuple[Prompt, list[Json]]]) -> list[Prompt]:
     """
     marked = [(prompt, _marks(messages)) for prompt, messages in requests]
     if all(prompt.start_s is not None for prompt, _ in marked):
-        marked.sort(key=lambda pair: pair[0].start_s or 0)
+        # A clock may count whole seconds, and then the shorter history came first.
+        marked.sort(key=lambda pair: (pair[0].start_s, 0 if pair[0].is_addition else len(pair[1])))
     conversations: list[list[Prompt]] = []
     sessions: dict[str, tuple[list[Prompt], int]] = {}
     ending_in: dict[int, list[list[Prompt]]] = defaultdict(list)
     for prompt, marks in marked:
-        if prompt.session is None:
+        turns, mark = sessions.get(prompt.session or "", ([], 0))
+        if prompt.session is None or (turns and _overlaps(prompt, turns[-1])):
             known = next(filter(None, map(ending_in.get, reversed(marks[:-1]))), None)
             turns, extends = known.pop() if known else [], True
             ending_in[marks[-1]].append(turns)
         else:
-            turns, mark = sessions.get(prompt.session, ([], 0))
             extends = prompt.is_addition or mark in marks
             sessions[prompt.session] = turns, marks[-1]
         if not turns:
@@ -42,6 +43,13 @@ def grouped(requests: Iterable[tuple[Prompt, list[Json]]]) -> list[Prompt]:
             turns[-1] = replace(turns[-1], is_continued=True)
         turns.append(prompt)
     return [replace(last, earlier=tuple(earlier)) for *earlier, last in conversations]
+
+
+def _overlaps(prompt: Prompt, before: Prompt) -> bool:
+    """An agent's helpers share its session, and do not wait for each other."""
+    if prompt.is_addition or prompt.start_s is None or before.end_s is None:
+        return False
+    return prompt.start_s < before.end_s
 
 
 def _marks(messages: list[Json]) -> Sequence[int]:

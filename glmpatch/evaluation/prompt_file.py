@@ -28,7 +28,7 @@ from glmpatch.evaluation.request_bodies import Json, LayoutError
 MAX_BYTES = 2 * 10**9
 # The longest record, in characters: four times what the longest context holds.
 _WINDOW = 2**24
-_MAX_NOTICES = 10
+_MAX_NOTICES = 30
 _JSON_SUFFIXES, _TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 # An object, an array of them, or an array of strings that no text follows.
 _LIKE_JSON = re.compile(r'(\s*\[)*\s*\{\s*"|\s*\[\s*\n\s*"|\s*\[\s*".*"\s*\]\s*\Z')

@@ -12,6 +12,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from glmpatch.errors import printable
+from glmpatch.evaluation import exchanges, portable
 from glmpatch.evaluation import request_bodies as bodies
 from glmpatch.evaluation.request_bodies import (
     CHAT,
@@ -26,21 +27,31 @@ from glmpatch.evaluation.request_bodies import (
 LISTS = ("prompts", "data", "requests")
 BLOCK_TOKENS = 512  # What one of a Mooncake trace's `hash_ids` stands for.
 # The first of each that a record has is used.
-_ENVELOPES = ("body", "request", "payload")
+_ENVELOPES = ("body", "request", "payload", "request_body", "proxy_server_request")
 _CHATS = ("messages", "conversations", "conversation")
 _WHOLE_PROMPTS = ("prompt", "text", "texts", "text_input")
 _TASKS = ("turns", "payloads", "question", "problem", "instruction", "query", "input")
 _REQUESTS = (*_CHATS, *_WHOLE_PROMPTS, *_TASKS)
 _SYSTEM = ("system", "system_prompt", "instructions")
 _LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
-_LENGTHS = ("output_length", "output_tokens", "completion_tokens")
 _SESSIONS = ("session_id", "x_correlation_id", "conversation_id")
-_STARTS = ("timestamp", "request_start_ns", "start_time", "starttime", "time", "ts", "created_at")
-_ENDS = ("request_end_ns", "end_time", "endtime")
+_STARTS = (
+    *("request_start_ns", "start_time", "starttime", "timestamp_start"),
+    *("timestamp", "time", "ts", "created_at"),
+)
+_ENDS = ("request_end_ns", "end_time", "endtime", "logged_at")
 # What evaluation sets keep beside a task, and send with it.
 _MATERIAL = ("context", "input", "choices", "options")
 # What a record says about the answer is not for the model.
 _ANSWERS = ("output", "answer", "answers", "response", "responses", "completion", "solution")
+_UNSAID = (
+    *_ANSWERS,
+    "reference",
+    "response_body",
+    "headers",
+    "request_headers",
+    "response_headers",
+)
 _NUMBERS = (
     *("temperature", "top_p", "top_k", "min_p", "min_tokens", "thinking_token_budget"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
@@ -49,7 +60,7 @@ _NUMBERS = (
 _SETTINGS: dict[str, Any] = {
     **dict.fromkeys(("seed", "n", "top_logprobs"), int),
     **dict.fromkeys(("logprobs", "parallel_tool_calls", "continue_final_message"), bool),
-    **dict.fromkeys(("add_generation_prompt", "ignore_eos"), bool),
+    **dict.fromkeys(("add_generation_prompt", "ignore_eos", "enable_thinking"), bool),
     **dict.fromkeys(("reasoning_effort", "cache_salt"), str),
     **dict.fromkeys(("stop", "stop_sequences", "stop_token_ids", "tool_choice"), str | list | dict),
     **dict.fromkeys(("reasoning", "thinking", "chat_template_kwargs", "logit_bias"), dict),
@@ -109,7 +120,10 @@ def records_in(value: object) -> list[Any]:
 def prompts_in(record: object, where: str, notes: list[str]) -> list[tuple[Prompt, list[Json]]]:
     """Each request with its messages. `notes` gains what the user must know, such as a loss."""
     try:
-        turns = (_prompt(fields, where, notes) for fields in _turns(_fields(record), where))
+        if why := exchanges.why_not_replayed(fields := _fields(record)):
+            notes.append(why)
+            return []
+        turns = (_prompt(each, where, notes) for each in _turns(fields, where))
         return [each for each in turns if each]
     except UnicodeEncodeError as error:
         raise LayoutError("the prompt holds half of a surrogate pair.") from error
@@ -134,11 +148,13 @@ def _fields(record: object) -> Json:
         fields = {
             key: about[key] for key in (*_SESSIONS, *_STARTS, *_ENDS) if key in about
         } | fields
+    if exchanges.is_http(fields) and _request_keys(fields) in ([], ["text"]):
+        fields |= {"is_http": True, "body": take(fields, "body", "content", "text")}
     if not _request_keys(fields) and (key := next(filter(fields.get, _ENVELOPES), None)):
         inner = parsed(fields.pop(key))
         sent = {"model": None, "envelope": key} if isinstance(inner, dict) else {}
         fields |= sent | _fields(inner)
-    for key in ("extra", "extra_body"):
+    for key in ("model_parameters", "extra", "extra_body"):
         fields |= fields.pop(key) if isinstance(fields.get(key), dict) else {}
     return fields
 
@@ -186,7 +202,7 @@ def _prompt(fields: Json, where: str, notes: list[str]) -> tuple[Prompt, list[Js
     if not any(each.get("role") == "user" and _speaks(each) for each in items):
         notes.append("left out a chat in which no user speaks")
         return None
-    length, limit = _count(_length(fields)), _count(take(fields, *_LIMITS))
+    length, limit = _count(exchanges.answer_length(fields)), _count(take(fields, *_LIMITS))
     exact = bool((body.pop("ignore_eos", False) and limit) or length)
     session, pause_ms = take(fields, *_SESSIONS), take(fields, "delay")
     prompt = Prompt(
@@ -206,7 +222,7 @@ def _prompt(fields: Json, where: str, notes: list[str]) -> tuple[Prompt, list[Js
     )
     for key, value in (pair for each in rest for pair in each.items()):
         is_choice = key in ("a", "b", "c", "d") and value  # It may be a single word.
-        if is_choice or (key not in (*_ANSWERS, "reference") and _has_text(value, said)):
+        if is_choice or (key not in _UNSAID and _has_text(value, said)):
             notes.append(f'left out the text under "{printable(key)}"')
     return prompt, items
 
@@ -255,33 +271,24 @@ def _body(key: str, fields: Json, rest: list[Json], notes: list[str]) -> tuple[s
     is_ours = fields["is_addition"] or (is_text and key != "input")  # No API wrote the messages.
     route = CHAT if is_ours else bodies.route_of(key, items, fields | {"tools": tools})
     system, body = take(fields, *_SYSTEM), _settings(fields)
+    if route == RESPONSES:
+        items = [*portable.response_items(items, notes)]
+    if tools or "model" in fields:  # One screenshot must not cost an agent's whole log.
+        items = portable.text_only(route, items, notes)
     if route == CHAT:
         items = bodies.chat_messages(
             [{"role": "system", "content": system}] * bool(system) + items, rest
         )
     elif system:
         body |= {"system": system} if route == MESSAGES else {"instructions": bodies.joined(system)}
-    # vLLM refuses what only the service that was logged can read or run.
-    if sealed := [each for each in items if each.get("encrypted_content")]:
-        notes.append("left out encrypted reasoning")
-        for each in sealed:
-            del each["encrypted_content"]
-    if route == MESSAGES and (hosted := [each for each in tools if _is_hosted(each)]):
-        notes.append("left out a tool that Anthropic defines")
-        tools = [each for each in tools if each not in hosted]
     while items and _is_answer(items[-1]) and not body.get("continue_final_message"):
         items.pop()  # The server is to give the last answer.
         notes += ["left out the answer that ends a chat"] * ("model" in fields)
     body["input" if route == RESPONSES else "messages"] = items
-    if tools:
-        body["tools"] = [bodies.tool_for(route, each) for each in tools]
-    else:
-        body.pop("tool_choice", None)
+    body["tools"] = tools
+    portable.settle_tools(route, body, notes)
+    portable.settle_effort(route, body, notes)
     return route, body, is_text and route == CHAT and len(items) == 1 and not tools
-
-
-def _is_hosted(tool: Json) -> bool:
-    return tool.get("type") not in (None, "custom", "function")
 
 
 def _is_answer(item: Json) -> bool:
@@ -329,19 +336,6 @@ def _settings(fields: Json) -> Json:
     if "budget_tokens" in (thinking := settings.get("thinking", {})):
         thinking["budget_tokens"] = _count(thinking["budget_tokens"]) or 0
     return settings
-
-
-def _length(fields: Json) -> object:
-    """That of the answer, wherever a log keeps it."""
-    places = [fields]
-    for place in places:
-        if (length := take(place, *_LENGTHS)) is not None:
-            return length
-        for key in ("usage", "response", "body"):
-            with contextlib.suppress(ValueError):  # An answer may only look like JSON.
-                if isinstance(inner := parsed(place.get(key)), dict):
-                    places.append(inner)
-    return None
 
 
 def _number(value: object, name: str) -> float:

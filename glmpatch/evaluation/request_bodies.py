@@ -21,7 +21,7 @@ _ROLES = {
 }
 _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking")
 _TEXT_PART = {"type", "text", "cache_control", "annotations", "logprobs", "label"}
-_MEDIA = re.compile("image|audio|video|file|document")
+MEDIA = re.compile("image|audio|video|file|document")
 
 
 class LayoutError(GlmpatchError):
@@ -56,8 +56,13 @@ def texts_in(value: object) -> Iterator[str]:
 
 
 def _refuse_media(part: Json) -> None:
-    if _MEDIA.search(kind := str(part.get("type"))):
+    if MEDIA.search(kind := str(part.get("type"))):
         raise LayoutError(f"a message holds a part of type {printable(kind)}: give only text.")
+
+
+def address(fields: Json) -> str:
+    """Where a logged request went. LiteLLM names the kind of call instead."""
+    return str(next(filter(None, map(fields.get, ("url", "path", "endpoint", "call_type"))), ""))
 
 
 def route_of(key: str, items: list[Json], fields: Json) -> str:
@@ -67,13 +72,15 @@ def route_of(key: str, items: list[Json], fields: Json) -> str:
         return CHAT
     if key == "input" and ("model" in fields or any("type" in item for item in items)):
         return RESPONSES
+    if (url := address(fields)) in ("responses", "aresponses"):
+        return RESPONSES
     lists = (item["content"] for item in items if isinstance(item.get("content"), list))
     signs = (
         any(isinstance(p, dict) and p.get("type") in _ANTHROPIC_BLOCKS for c in lists for p in c),
         any("input_schema" in tool for tool in fields.get("tools") or ()),
         isinstance(fields.get("system"), list) or {"system", "model"} <= fields.keys(),
         fields.keys() & {"stop_sequences", "output_config"},
-        MESSAGES in str(fields.get("url") or fields.get("path")),
+        MESSAGES in url or url == "anthropic_messages",
     )
     return MESSAGES if any(signs) and roles <= {"user", "assistant", "system"} else CHAT
 
@@ -90,6 +97,7 @@ def chat_messages(items: Iterable[Json], rest: list[Json]) -> list[Json]:
                 f"Its keys are: {printable(', '.join(item))}."
             )
         content = take(fields, "content", "value", "text")
+        content = [*content] if isinstance(content, Iterator) else content  # From vLLM's converter.
         calls = take(fields, "tool_calls", "function_call")
         if role == "function_call":
             content, calls = "", parsed(content)

@@ -206,6 +206,8 @@ def test_a_chat_keeps_its_roles_and_tools(tmp_path, layout):
         ({"texts": [{"name": "x", "contents": ["a", "b"]}], "output_length": 7}, "a\nb", 7),
         ({"data": [{"session_id": "s", "payloads": [{"prompt": "a"}] * 2}]}, "a\n\na", None),
         ({"prompt": "a", "max_tokens": 9, "response": '{"usage": {"output_tokens": 7}}'}, "a", 7),
+        ({"prompt": "a", "method": "GET", "path": "/", "status": 404}, "a", None),
+        ({"prompt": "a", "model": "m", "status": "failure"}, "a", None),
         ({"data": [{"problem": "a"}]}, "a", None),
     ],
 )
@@ -252,6 +254,92 @@ def test_requests_that_extend_each_other_are_one_conversation(tmp_path, order):
         [route] * 3 for route in agent_log.ROUTES
     ]
     assert [turn.output_tokens for each in found for turn in each.turns] == [40, 48, 56] * 3
+
+
+def test_turns_within_one_tick_of_the_clock_keep_their_order(tmp_path):
+    records = [each | {"timestamp": 1777852800} for each in agent_log.records()[::-1]]
+    found = read_requests(agent_log.write(tmp_path / "a.jsonl", records))
+    assert [turn.output_tokens for each in found for turn in each.turns] == [40, 48, 56] * 3
+
+
+def test_requests_of_one_session_that_overlapped_do_not_wait_for_each_other(tmp_path):
+    records = [
+        {"session_id": "s", "prompt": text, "start_time": 2e9 + start, "end_time": 2e9 + end}
+        for text, start, end in (("a", 0, 5), ("b", 1, 2), ("c", 6, 7))
+    ]
+    assert read_prompts(agent_log.write(tmp_path / "a.jsonl", records)) == ["a\n\nc", "b"]
+
+
+HEADERS = {"authorization": "Bearer SECRET"}
+STREAMS = (
+    [{"usage": None}, {"usage": {"completion_tokens": 7}}],
+    [{"message": {"usage": {"output_tokens": 1}}}, {"usage": {"output_tokens": 7}}, {}],
+    [{"response": {"usage": None}}, {"response": {"usage": {"output_tokens": 7}}}],
+)
+
+
+def streamed(events):
+    return "".join(f"event: e\r\ndata: {json.dumps(each)}\r\n\r\n" for each in events)
+
+
+def claude_trace(url, body, status, events):
+    request = {"timestamp": 2e9, "method": "POST", "url": url, "headers": HEADERS, "body": body}
+    response = {"timestamp": 2e9 + 1, "status_code": status, "body_raw": streamed(events)}
+    return {"request": request, "response": response, "logged_at": "2033-05-18T03:33:25Z"}
+
+
+def mitmproxy(url, body, status, events):
+    request = {"method": "POST", "path": url, "headers": HEADERS, "text": json.dumps(body)}
+    response = {"status_code": status, "text": streamed(events)}
+    return {"request": request | {"timestamp_start": 2e9}, "response": response}
+
+
+def aiperf(url, body, status, events):
+    responses = [{"packets": [{"name": "data", "value": json.dumps(each)}]} for each in events]
+    record = {"metadata": {"request_start_ns": 2e18}, "payload": body, "responses": responses}
+    return record | {"request_headers": HEADERS, "status": status}
+
+
+def litellm(url, body, status, events):
+    kinds = ("acompletion", "anthropic_messages", "aresponses")
+    return {
+        "call_type": kinds[agent_log.ROUTES.index(url)],
+        "status": "success" if status == 200 else "failure",
+        "model": "m",
+        "startTime": 2e9,
+        "completion_tokens": 7,
+        "messages": history(body),
+        "model_parameters": {k: v for k, v in body.items() if k not in ("messages", "input")},
+    }
+
+
+@pytest.mark.parametrize("proxy", [claude_trace, mitmproxy, aiperf, litellm])
+@pytest.mark.parametrize("api", range(3))
+def test_a_proxys_log_gives_the_requests_that_were_answered(tmp_path, capsys, proxy, api):
+    body = agent_log.records()[3 + api]["request"]
+    (plain,) = read_requests(written(tmp_path, json.dumps(body)))
+    expected = capsys.readouterr().err.count("\n") + 1
+    records = [proxy(plain.route, body, *answer) for answer in ((529, []), (200, STREAMS[api]))]
+    (found,) = read_requests(agent_log.write(tmp_path / "a.jsonl", records))
+    assert (found.route, found.body(), found.earlier) == (plain.route, plain.body(), ())
+    assert (found.output_tokens, found.exact, found.start_s) == (7, True, 2e9)
+    said = capsys.readouterr().err
+    assert "line 1: left out a request that failed" in said and said.count("\n") == expected
+
+
+def test_calls_that_ask_for_no_answer_are_not_sent(tmp_path, capsys):
+    chat = {"model": "m", "messages": [{"role": "user", "content": "Hi"}]}
+    calls = [
+        ("/v1/messages/count_tokens?beta=true", chat),
+        ("/v1/embeddings", {"model": "m", "input": ["a", "b"]}),
+        ("/v1/oauth/token", "refresh_token=SECRET"),
+        ("/api/event_logging/batch", {"events": []}),
+        ("/v1/messages?beta=true", chat),
+    ]
+    records = [claude_trace(url, body, 200, []) for url, body in calls]
+    records.append({"request": {"method": "GET", "url": "/v1/models", "body": None}})
+    assert read_prompts(agent_log.write(tmp_path / "a.jsonl", records)) == ["Hi"]
+    assert "line 1 and 4 more: left out a call" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

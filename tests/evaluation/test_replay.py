@@ -1,6 +1,7 @@
 """A log is replayed as it happened: on vLLM's real app, and on a server that has only chat."""
 
 import json
+import re
 import socket
 import threading
 from collections import defaultdict
@@ -10,6 +11,7 @@ import pytest
 import uvicorn
 from vllm.outputs import CompletionOutput, RequestOutput
 
+import glmpatch
 from glmpatch.checkpoint import configs, generated
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation.benchmark import command, streams, workloads
@@ -17,6 +19,8 @@ from glmpatch.evaluation.benchmark.results import Results
 from glmpatch.evaluation.client import Client
 from glmpatch.evaluation.gate import prompts
 from glmpatch.evaluation.prompt_file import read_requests
+from glmpatch.patches.turns import TURNS, thinking
+from glmpatch.patching import activation
 from support import agent_log
 from support.dictated import App, written
 from support.openai_server import serving
@@ -28,11 +32,12 @@ SAYS = f"I will look.</think>One moment.{written({'path': 'a.py'}, 'read')}"
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
     """The engine writes three tokens a step, and stops after SAYS unless it is told not to."""
+    activation.activate([TURNS])
     generated.write_folder(
         folder := tmp_path_factory.mktemp("replay"), configs.model_config("tiny")
     )
     app, state = App(str(folder)), SimpleNamespace(seen=[], routes=[], says=SAYS, ends=None)
-    tokenizer = app.engine.renderer.tokenizer
+    tokenizer = state.tokenizer = app.engine.renderer.tokenizer
 
     async def generate(prompt, sampling, request_id, *args, **kwargs):
         asked = prompt["prompt_token_ids"]
@@ -60,6 +65,7 @@ def served(tmp_path_factory):
         yield state
         server.should_exit = True
         thread.join()
+    glmpatch.activate()
 
 
 @pytest.fixture
@@ -156,6 +162,134 @@ def test_the_gate_and_a_server_with_only_chat_get_the_prompt_of_the_own_route(vl
     assert set(vllm.routes) == {"/v1/chat/completions"}
     assert {vllm.decode(each.ids).partition(agent_log.RULES)[2] for each in vllm.seen} == ends
     assert {(each.how.temperature, each.how.top_p) for each in vllm.seen} == {(0.6, 0.95)}
+
+
+def test_a_conversation_that_outgrew_the_context_is_gated_as_far_as_it_fits(own):
+    log = own([turn("a", 0), turn("a" + " z" * 9000, 1000)])
+    with serving(context=4096) as server:
+        built = prompts.build(Client(server.url), log)
+    assert built.context_needed == 4096 and "not covered (line 2)" in built.notes[-1]
+
+
+# GLM-5.2 knows one lesser effort. GLM-5.3 knows two, and always thinks.
+EFFORTS = {
+    "5.2": "{{ 'off' if enable_thinking is false else 'high' if reasoning_effort == 'high' }}",
+    "5.3": "{{ reasoning_effort if reasoning_effort in ('low', 'high') }}",
+}
+SHOWS_ALL = """:{{ tools | tojson }}{% for turn in messages %}<|user|>{{ turn.role }}:
+{{ turn.reasoning_content }}{{ turn.content or '' }}{{ turn.tool_calls }}{% endfor %}<think>"""
+IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+SHOT = {"type": "input_image", "image_url": "data:image/png;base64,AAAA"}
+HELLO = [{"role": "user", "content": "Hello."}]
+
+
+def parts(kind, *texts):
+    return [{"type": kind, "text": text} for text in texts]
+
+
+def awkward_bodies():
+    """What Codex, Claude Code and others send, and stock refuses or cuts. KEPT marks its text."""
+    grammar = {"type": "grammar", "syntax": "lark", "definition": "start: KEPT0"}
+    custom = {"type": "custom", "name": "exec", "description": "Runs.", "format": grammar}
+    late = {"type": "function", "name": "late", "parameters": {}, "defer_loading": True}
+    space = {"type": "namespace", "name": "mcp", "description": "KEPT1", "tools": [custom, late]}
+    hosted = [{"type": kind} for kind in ("web_search", "local_shell", "tool_search")]
+    items = [
+        {"type": "additional_tools", "role": "developer", "tools": [space]},
+        {"role": "user", "content": [*parts("input_text", "Look."), SHOT]},
+        {"type": "reasoning", "summary": parts("summary_text", "So.", "KEPT2"), "content": None},
+        {"type": "web_search_call", "status": "completed", "action": {"type": "search"}},
+        {"type": "message", "role": "assistant", "content": parts("output_text", "A.", "KEPT3")},
+        {
+            "type": "custom_tool_call",
+            "call_id": "1",
+            "namespace": "mcp",
+            "name": "exec",
+            "input": "a",
+        },
+        {
+            "type": "custom_tool_call_output",
+            "call_id": "1",
+            "output": [SHOT, *parts("input_text", "KEPT4")],
+        },
+        {
+            "type": "function_call",
+            "call_id": "2",
+            "namespace": "mcp",
+            "name": "late",
+            "arguments": "{}",
+        },
+        {"type": "function_call_output", "call_id": "2", "output": [SHOT]},
+        {"type": "compaction", "encrypted_content": "c2VhbGVk"},
+    ]
+    yield {"input": items, "tools": [custom, *hosted], "reasoning": {"effort": "medium"}}
+    allowed = {"type": "allowed_tools", "mode": "auto", "tools": [late]}
+    yield {"input": HELLO, "tools": [custom, late], "tool_choice": allowed}
+    yield {
+        "input": HELLO,
+        "tools": hosted,
+        "tool_choice": hosted[0],
+        "reasoning": {"effort": "none"},
+    }
+    loaded = [
+        {"type": "tool_search_call", "call_id": "3", "execution": "client", "arguments": {}},
+        {"type": "tool_search_output", "call_id": "3", "execution": "client", "tools": [space]},
+    ]
+    yield {"input": HELLO + loaded, "tools": [{"type": "tool_search", "execution": "client"}]}
+
+    found = {"type": "search_result", "title": "KEPT5", "content": parts("text", "KEPT6")}
+    paper = {"type": "document", "source": {"type": "text", "data": "KEPT7"}}
+    uses = [
+        {"type": "server_tool_use", "id": "0", "name": "web_search", "input": {}},
+        {"type": "web_search_tool_result", "tool_use_id": "0", "content": []},
+        {"type": "tool_use", "id": "1", "name": "read", "input": {}},
+    ]
+    result = {"type": "tool_result", "tool_use_id": "1", "content": [IMAGE, found, paper]}
+    yield agent_log.claude("Look.", []) | {
+        "messages": [
+            {"role": "user", "content": [IMAGE, IMAGE | {"type": "document"}, paper]},
+            {"role": "assistant", "content": uses},
+            {"role": "user", "content": [result]},
+        ],
+        "tools": [{"name": "read", "input_schema": {}}, {"type": "bash_20250124", "name": "bash"}],
+        "tool_choice": {"type": "tool", "name": "bash"},
+        "output_config": {"effort": "low"},
+    }
+    yield {"messages": HELLO, "system": "Be brief.", "thinking": {"type": "disabled"}}
+    yield agent_log.chat(
+        "Look.", [[{"type": "image_url", "image_url": {"url": SHOT["image_url"]}}]]
+    )
+    for wish in (
+        {"reasoning_effort": "minimal"},
+        {"reasoning": {"effort": "high"}},
+        {"thinking": {"type": "disabled"}},
+        {"enable_thinking": False},
+        {"chat_template_kwargs": {"thinking": False}},
+    ):
+        yield {"messages": HELLO} | wish
+
+
+@pytest.mark.parametrize("model", EFFORTS)
+def test_stock_and_we_make_the_same_prompts_of_a_log(vllm, own, monkeypatch, capsys, model):
+    monkeypatch.setattr(vllm.tokenizer, "chat_template", EFFORTS[model] + SHOWS_ALL)
+    thinking._known_effort.cache_clear()
+    log = own([{"model": "m", "max_tokens": 9} | body for body in awkward_bodies()])
+    said, asked = capsys.readouterr().err, []
+    for kind in ("input_image", "web_search_call", "compaction", "local_shell", "bash_2", "effort"):
+        assert kind in said
+    for off in ([], [TURNS.name]):
+        with activation.bypassed(off):
+            vllm.seen = []
+            replayed(vllm, log, users=1)
+            asked.append([vllm.decode(each.ids) for each in vllm.seen])
+            gated = prompts.build(Client(vllm.url), log).texts
+        for texts in (asked[-1], [vllm.decode(gated[n]) for n in gated if n.startswith("own")]):
+            assert re.findall(r"KEPT(\d)", texts[0]) == list("010234")
+            assert re.findall(r"KEPT(\d)", "".join(texts[1:]))[-4:] == list("7567")
+            assert texts[0].count("mcp__exec") == texts[0].count("mcp__late") == 2
+    assert asked[0] == asked[1]
+    off = "off" if model == "5.2" else "high"
+    assert [text.partition(":")[0] for text in asked[0][-5:]] == ["high"] * 2 + [off] * 3
 
 
 def test_on_other_servers_a_label_keeps_runs_apart(own):

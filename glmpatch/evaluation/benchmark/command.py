@@ -81,7 +81,8 @@ def _stored_baseline(session: Session, source: str) -> str:
         raise GlmpatchError(f"{source} must hold one measured server to serve as a baseline.")
     for key in ("quick", "prompts"):
         if earlier.settings.get(key) != session.results.settings[key]:
-            raise GlmpatchError(f"{source} was measured with a different --{key}.")
+            also = ", or by a release that sent them differently" * (key == "prompts")
+            raise GlmpatchError(f"{source} was measured with a different --{key}{also}.")
     for workload in session.chosen:
         if earlier.workloads.get(workload.name, str(workload)) != str(workload):
             raise GlmpatchError(f"In {source}, the workload {workload.name} was another.")

@@ -170,10 +170,15 @@ def build(client: Client, own: Own = (), long_context: LongContext = None) -> Pr
     )
     for number, turns in enumerate(ends, 1):
         name = f"own prompt {number}"
-        pool[name] = _tokenize(client, turns, width)
+        tokens, fit = _tokenize(client, turns, width), room - 3 * _NEW_TOKENS
+        if len(tokens) > fit:
+            problem = f"Your prompt {number} has {len(tokens):,} tokens; {fit:,} would fit"
+            if len(turns) == 1:
+                raise GlmpatchError(f"{problem} ({turns[-1].where}).")
+            # A replay may end long before this turn, so a search would be lost to it.
+            notes.append(f"{problem}, so the rest is not covered ({turns[-1].where}).")
+        pool[name] = tokens[:fit]
         length = len(pool[name])
-        if length > room:
-            raise GlmpatchError(f"Your prompt {number} has {length:,} tokens; {room:,} would fit.")
         batches.append(Batch(name, [(name, length)], 4 * _NEW_TOKENS, length <= _LONGEST_ECHO))
     return PromptSet(pool, batches, notes)
 
