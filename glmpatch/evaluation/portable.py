@@ -26,6 +26,7 @@ _BLOCKS = (
     *("text", "thinking", "redacted_thinking", "tool_use", "tool_result"),
     *("tool_reference", "tool_addition", "tool_removal"),
 )
+_BILLING = "x-anthropic-billing-header"
 _LESSER_EFFORTS = {"minimal", "low", "medium"}
 
 
@@ -54,6 +55,26 @@ def text_only(route: str, items: list[Json], notes: list[str]) -> list[Json]:
         return {"type": "input_text" if route == RESPONSES else "text", "text": text}
 
     return [*map(within, items)]
+
+
+def settle_messages(body: Json) -> None:
+    """Stock loses the text beside a billing line or a reference to a tool."""
+
+    def apart(content: Any) -> Iterator[Any]:
+        for block in content:
+            match block:
+                case {"text": str(text)} if text.startswith(_BILLING) and "\n" in text:
+                    yield block | {"text": text.partition("\n")[2]}
+                case {"type": "tool_result", "content": [_, _, *_] as parts}:
+                    tools = [each for each in parts if each["type"] == "tool_reference"]
+                    rest = [each for each in parts if each not in tools]
+                    yield from (block | {"content": each} for each in (tools, rest) if each)
+                case _:
+                    yield block
+
+    for holder, key in ((body, "system"), *((each, "content") for each in body["messages"])):
+        if isinstance(holder.get(key), list):
+            holder[key] = [*apart(holder[key])]
 
 
 def response_items(items: list[Json], notes: list[str]) -> Iterator[Json]:

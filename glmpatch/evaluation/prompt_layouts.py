@@ -286,6 +286,8 @@ def _body(key: str, fields: Json, rest: list[Json], notes: list[str]) -> tuple[s
         notes += ["left out the answer that ends a chat"] * ("model" in fields)
     body["input" if route == RESPONSES else "messages"] = items
     body["tools"] = tools
+    if route == MESSAGES:
+        portable.settle_messages(body)
     portable.settle_tools(route, body, notes)
     portable.settle_effort(route, body, notes)
     return route, body, is_text and route == CHAT and len(items) == 1 and not tools

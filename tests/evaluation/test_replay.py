@@ -245,6 +245,7 @@ def awkward_bodies():
         {"type": "tool_use", "id": "1", "name": "read", "input": {}},
     ]
     result = {"type": "tool_result", "tool_use_id": "1", "content": [IMAGE, found, paper]}
+    result["content"].append({"type": "tool_reference", "tool_name": "read"})
     yield agent_log.claude("Look.", []) | {
         "messages": [
             {"role": "user", "content": [IMAGE, IMAGE | {"type": "document"}, paper]},
@@ -254,6 +255,7 @@ def awkward_bodies():
         "tools": [{"name": "read", "input_schema": {}}, {"type": "bash_20250124", "name": "bash"}],
         "tool_choice": {"type": "tool", "name": "bash"},
         "output_config": {"effort": "low"},
+        "system": parts("text", "x-anthropic-billing-header: cch=1;\nKEPT8"),
     }
     yield {"messages": HELLO, "system": "Be brief.", "thinking": {"type": "disabled"}}
     yield agent_log.chat(
@@ -285,7 +287,7 @@ def test_stock_and_we_make_the_same_prompts_of_a_log(vllm, own, monkeypatch, cap
             gated = prompts.build(Client(vllm.url), log).texts
         for texts in (asked[-1], [vllm.decode(gated[n]) for n in gated if n.startswith("own")]):
             assert re.findall(r"KEPT(\d)", texts[0]) == list("010234")
-            assert re.findall(r"KEPT(\d)", "".join(texts[1:]))[-4:] == list("7567")
+            assert re.findall(r"KEPT(\d)", "".join(texts[1:]))[-5:] == list("87567")
             assert texts[0].count("mcp__exec") == texts[0].count("mcp__late") == 2
     assert asked[0] == asked[1]
     off = "off" if model == "5.2" else "high"
