@@ -1,9 +1,11 @@
 """Checks that the installed vLLM is the one that the patches were written for."""
 
 import ast
+import gc
 import inspect
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from glmpatch.errors import GlmpatchError
 from glmpatch.patching.record import Patch, Target
@@ -30,6 +32,19 @@ def is_loaded(module: str) -> bool:
     return module in sys.modules and not getattr(spec, "_initializing", False)
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Syntax trees have no cycles, and searching them for some would double a check's time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def check_patches(patches: Sequence[Patch]) -> None:
     """Raise one error that names a wrong version or every moved target. Imports nothing."""
     version = installed_vllm_version()

@@ -1,7 +1,9 @@
 """Targets as found in vLLM's source."""
 
+import gc
 import re
 import tomllib
+from dataclasses import replace
 
 import pytest
 
@@ -57,3 +59,14 @@ def test_source_lookup(module, attribute, parameters):
 def test_a_moved_target_is_named(target, message):
     with pytest.raises(IncompatibleVllmError, match=re.escape(message)):
         check_patches([patch("moved", target)])
+
+
+@pytest.mark.parametrize("was_enabled", [True, False])
+def test_a_failed_check_leaves_the_collector_as_it_was(was_enabled):
+    (gc.enable if was_enabled else gc.disable)()
+    try:
+        with pytest.raises(IncompatibleVllmError):
+            check_patches([replace(PATCHES[0], targets=(Target("vllm.envs", "absent", ()),))])
+        assert gc.isenabled() == was_enabled
+    finally:
+        gc.enable()
