@@ -3,6 +3,8 @@
 The requests have the shapes that Claude Code 2.1 and Codex 0.177 send.
 """
 
+import json
+import re
 import socket
 import threading
 
@@ -16,7 +18,7 @@ from glmpatch.checkpoint import configs, generated
 from glmpatch.evaluation.client import Client
 from glmpatch.evaluation.gate import sanity
 from glmpatch.patches.api_key import API_KEY
-from glmpatch.patches.turns import TURNS
+from glmpatch.patches.turns import TURNS, scope
 from glmpatch.patching import activation
 from support.dictated import FILE, App, written
 
@@ -280,6 +282,90 @@ def test_an_image_in_a_plain_chat_is_still_refused(server):
     turn = ASKED | {"content": [{"type": "input_image", "image_url": IMAGE}]}
     with pytest.raises(openai.BadRequestError, match="not a multimodal model"):
         respond(server, False, input=[turn])
+
+
+def texts(kind, *words):
+    return [{"type": kind, "text": word} for word in words]
+
+
+def answer(*parts):
+    return {"role": "assistant", "content": list(parts)}
+
+
+def result(*parts):
+    return ASKED | {"content": [{"type": "tool_result", "tool_use_id": "1", "content": parts}]}
+
+
+BILLED = "x-anthropic-billing-header: cch=1\n"
+FOUND = {"type": "search_result", "title": "W1", "source": "W2", "content": texts("text", "W3")}
+PAPER = {"type": "document", "context": "W4", "source": {"type": "content", "content": "W5"}}
+REFUSAL = {"type": "refusal", "refusal": "W3"}
+HISTORIES = [
+    ("responses", {"input": [ASKED, answer(*texts("output_text", "W1", "W2"), REFUSAL), ASKED]}),
+    ("responses", {"input": [ASKED, answer(*texts("input_text", "W4", "W5"))]}),
+    *(
+        ("responses", {"input": [ASKED, {"type": "reasoning", field: texts(kind, "W1", "W2")}]})
+        for field, kind in (("content", "reasoning_text"), ("summary", "summary_text"))
+    ),
+    ("chat/completions", {"messages": [ASKED, answer() | {"content": "W1", "refusal": "W2"}]}),
+    ("messages", {"system": texts("text", f"{BILLED}W1", "W2"), "messages": [ASKED]}),
+    ("messages", {"messages": [{"role": "system", "content": f"{BILLED}W1"}, ASKED]}),
+    ("messages", {"messages": [ASKED, result(FOUND, PAPER)]}),
+]
+UNREADABLE = {
+    "'function'": {"messages": [ASKED, {"role": "function", "name": "save", "content": "One."}]},
+    "'function_call'": {
+        "messages": [ASKED, answer() | {"function_call": {"name": "save", "arguments": "{}"}}]
+    },
+    "functions": {"messages": [ASKED], "functions": [{"name": "save"}]},
+}
+
+
+def prompted(server, route, body):
+    """The prompt, or the error."""
+    dictate(server)
+    body = body | {"model": "glm", "max_tokens": 9}
+    sent = server.client.post(f"/v1/{route}", json=body, headers={"Authorization": f"Bearer {KEY}"})
+    return server.engine.prompt if sent.is_success else f"{sent.status_code} {sent.text}"
+
+
+@pytest.mark.parametrize(("route", "body"), HISTORIES)
+def test_every_text_of_a_history_reaches_the_prompt(server, route, body):
+    prompt = prompted(server, route, body)
+    assert re.findall(r"W\d", prompt) == re.findall(r"W\d", json.dumps(body))
+    assert prompt.endswith("<think>")
+    assert "billing" not in prompt
+
+
+def test_a_tools_text_stands_apart_from_the_tools_that_it_found(server):
+    found = result(*texts("text", "One."), {"type": "tool_reference", "tool_name": "save"})
+    prompt = prompted(server, "messages", {"messages": [ASKED, found]})
+    assert "<|observation|>save<|observation|>One.<|assistant|>" in prompt
+
+
+@pytest.mark.parametrize("cause", UNREADABLE)
+def test_what_the_template_would_skip_is_refused_by_name(server, cause):
+    assert re.match(f"400 .*{cause}", prompted(server, "chat/completions", UNREADABLE[cause]))
+
+
+def test_a_server_without_parsers_prompts_and_refuses_as_stock_does(server, monkeypatch):
+    monkeypatch.setattr(scope, "has_glm_parser", True)  # Puts it back afterwards.
+    bare = App(server.engine.model_config.model, parsers=False)
+    tokenizer = bare.engine.renderer.tokenizer
+    shown = "{{ enable_thinking }}{{ reasoning_effort }}"
+    monkeypatch.setattr(tokenizer, "chat_template", shown + TEMPLATE)
+    grammar = {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"}
+    tools = [{"type": "custom", "name": "exec", "format": grammar}]
+    wishes = {"thinking": {"type": "disabled"}}, {"reasoning": {"effort": "low"}}
+    requests = [
+        *HISTORIES,
+        *(("chat/completions", body) for body in UNREADABLE.values()),
+        *(("chat/completions", {"messages": [ASKED], **wish}) for wish in wishes),
+        ("responses", {"input": "Save.", "tools": tools}),
+    ]
+    ours = [prompted(bare, *each) for each in requests]
+    with activation.bypassed([TURNS.name]):
+        assert ours == [prompted(bare, *each) for each in requests]
 
 
 def outcomes(server, *, synthetic):

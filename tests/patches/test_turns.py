@@ -8,7 +8,7 @@ from vllm.parser import ParserManager
 
 import glmpatch
 from glmpatch.checkpoint import configs, generated
-from glmpatch.patches.turns import TURNS
+from glmpatch.patches.turns import TURNS, scope
 from glmpatch.patching import activation
 from glmpatch.serving.at_work import at_work
 from support.dictated import FILE, ROUTES, App, Turn, written
@@ -57,6 +57,15 @@ def test_an_argument_has_its_type_however_the_schema_says_it(app):
         "list_or_text": ({"type": ["array", "string"]}, "12"),
         "number_or_text": ({"type": ["integer", "string"]}, "007"),
         "flag_or_text": ({"type": ["boolean", "string"]}, "1"),
+        "bounded": ({"minimum": 1}, 3),
+        "open_object": ({"additionalProperties": {"type": "string"}}, {"a": "1"}),
+        "listed_text": ({"anyOf": [{"const": "1"}, {"const": 2}]}, "1"),
+        "listed_number": ({"enum": ["1", 2]}, 2),
+        "type_over_list": ({"type": "integer", "enum": ["1"]}, 1),
+        "narrowed": ({"allOf": [{"type": ["string", "integer"]}, {"type": "string"}]}, "1"),
+        "pattern_or_null": ({"anyOf": [{"pattern": "^1"}, {"type": "null"}]}, "12"),
+        "by_id": ({"$ref": "urn:a/b#/$defs/size"}, 5),
+        "edges": ({"type": ["string", "null"]}, ' {"a": 1}\n'),
         "circular": ({"$ref": "#/properties/circular"}, "3"),
         "dangling": ({"$ref": "#/$defs/size/type/none"}, "4"),
     }
@@ -65,6 +74,9 @@ def test_an_argument_has_its_type_however_the_schema_says_it(app):
         "properties": {key: declared for key, (declared, _) in cases.items()},
         "allOf": [{"properties": {"inherited": {"type": "number"}}}],
         "additionalProperties": {"type": "boolean"},
+        "patternProperties": {"^t_": {"type": "string"}, "^n_": {"type": "integer"}, "(": {}},
+        "dependentSchemas": {"ref": {"properties": {"dependent": {"type": "integer"}}}},
+        "$id": "urn:a/b",
         "$defs": {
             "size": {"type": "integer"},
             "a/b": {"type": "string"},
@@ -73,6 +85,7 @@ def test_an_argument_has_its_type_however_the_schema_says_it(app):
         },
     }
     given = {key: value for key, (_, value) in cases.items()} | {"inherited": 0.5, "extra": False}
+    given |= {"t_a": "1", "n_a": 1, "dependent": 1}
     found = app.turns("So.</think>" + written(given), schema=schema)
     assert repr(found) == repr(Turn("So.", "", (given,)))
 
@@ -100,6 +113,36 @@ def test_an_argument_may_mention_tags(app, body):
 def test_reasoning_and_answers_may_mention_tags(app, mention, schema):
     reasoning = mention.replace("</think>", "it")
     assert app.turns(f"{reasoning}</think>{mention}", schema=schema) == Turn(reasoning, mention)
+
+
+@pytest.mark.parametrize("quoted", ["`</think>`", '("</think>")', "`<think>a</think>`"])
+def test_reasoning_may_quote_its_own_end(app, quoted):
+    for reasoning in (f"See {quoted} here.", quoted):
+        assert app.turns(f"{reasoning}</think>Yes.") == Turn(reasoning, "Yes.")
+
+
+def test_quotes_beside_the_real_end_of_reasoning_do_not_hide_it(app):
+    for turn in (
+        ("Run `a`", "`a`"),
+        ("```\na\n```", "```\na"),
+        ('It\'s "a"', '"a"'),
+        ("Cut `a", "b`"),
+    ):
+        assert app.turns("</think>".join(turn)) == Turn(*turn)
+
+
+@pytest.mark.parametrize("form", ["Write `{}`.", "So:\n```\n{}\n```", 'As "{}".', "Write {} here."])
+def test_a_call_that_an_answer_quotes_is_not_made(app, form):
+    answer = form.format(written({"body": "a"}))
+    assert app.turns(f"So.</think>{answer}", schema=FILE) == Turn("So.", answer)
+    found = app.turns(f"So.</think>{answer}{written({})}", schema=FILE, stop="<|observation|>")
+    assert found == Turn("So.", answer, ({},))
+
+
+def test_a_call_that_seems_quoted_is_made_if_the_model_waits_for_it(app):
+    calls = {"body": "`"}, {"mode": 1}
+    text = "So.</think>A stray `." + "".join(map(written, calls))
+    assert app.turns(text, schema=FILE, stop="<|observation|>") == Turn("So.", "A stray `.", calls)
 
 
 def test_a_call_may_end_the_reasoning_and_stand_between_texts(app):
@@ -156,6 +199,7 @@ def test_short_texts_between_calls_keep_their_order(app):
 def test_a_name_that_was_cut_short_calls_nothing(app):
     found = app.turns("So.</think><tool_call>sa", schema=FILE, stop="")
     assert found == Turn("So.", "<tool_call>sa")
+    assert app.turns("So.</think><tool_call>save", schema=FILE) == Turn("So.", "<tool_call>save")
 
 
 def test_thinking_does_not_begin_again(app):
@@ -268,10 +312,10 @@ def test_a_template_keeps_the_efforts_that_it_knows(always_thinking):
 
 
 def test_a_server_with_other_parsers_is_untouched(app, monkeypatch):
+    monkeypatch.setattr(scope, "has_glm_parser", True)  # Puts it back afterwards.
     for tools, reasoning in (("hermes", "glm45"), ("glm47", "qwen3"), ("ling3", "ling3")):
         parser = ParserManager.get_parser(tools, reasoning, enable_auto_tools=True)
         assert parser.__module__.startswith("vllm.")
-    monkeypatch.setattr(app.engine.vllm_config.structured_outputs_config, "reasoning_parser", "")
     assert efforts_served(app, "low") == {"max"}
 
 

@@ -72,18 +72,20 @@ class Dictated:
 
 
 class App:
-    def __init__(self, folder, *flags):
+    def __init__(self, folder, *flags, parsers=True):
+        reasoning_parser = "glm45" if parsers else ""
+        flags += ("--enable-auto-tool-choice", "--tool-call-parser=glm47") if parsers else ()
         config = VllmConfig(
             ModelConfig(folder, max_model_len=4096, served_model_name="glm"),
             device_config=DeviceConfig("cpu"),
-            structured_outputs_config=StructuredOutputsConfig(reasoning_parser="glm45"),
+            structured_outputs_config=StructuredOutputsConfig(reasoning_parser=reasoning_parser),
         )
         parser = FrontendArgs.add_cli_args(FlexibleArgumentParser())
-        args = parser.parse_args(["--enable-auto-tool-choice", "--tool-call-parser=glm47", *flags])
+        args = parser.parse_args(list(flags))
         vars(args).update(
             model=folder,
             served_model_name=["glm"],
-            reasoning_parser="glm45",
+            reasoning_parser=reasoning_parser,
             structured_outputs_config=config.structured_outputs_config,
             enable_log_requests=False,
             disable_log_stats=True,

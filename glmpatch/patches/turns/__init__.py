@@ -33,9 +33,9 @@ TURNS = Patch(
         ),
         Target(
             "vllm.entrypoints.anthropic.serving",
-            "AnthropicServingMessages._convert_user_tool_result",
-            ("block", "openai_messages"),
-            f"{__name__}.prompts:convert_tool_result",
+            "AnthropicServingMessages.to_chat_completion_request",
+            ("anthropic_request", "merge_inline_system", "disabled_thinking_effort"),
+            f"{__name__}.prompts:convert_messages",
         ),
         Target(
             "vllm.entrypoints.openai.chat_completion.protocol",

@@ -17,7 +17,7 @@ from vllm.parser.glm47_moe import ARG_VALUE_END, Glm47MoeParser
 from vllm.tool_parsers import utils
 from vllm.tool_parsers.glm47_moe_tool_parser import Glm47MoeModelToolParser
 
-from glmpatch.patches.turns import TURNS
+from glmpatch.patches.turns import TURNS, scope
 from glmpatch.patches.turns.schemas import Arguments
 from glmpatch.patches.turns.tags import KEY_MARK, MENTIONED_END, TagReader
 from glmpatch.patches.turns.thinking import with_one_switch
@@ -185,12 +185,13 @@ def split_delta(original: Callable[..., Any]) -> Callable[..., Any]:
 def compose_parser(original: Callable[..., Any]) -> Callable[..., Any]:
     def compose(*args: Any, **kwargs: Any) -> Any:
         stock = original(*args, **kwargs)
-        if (
-            stock is None
-            or stock.__bases__ != (DelegatingParser,)
-            or stock.reasoning_parser_cls not in (Glm47MoeParserReasoningAdapter, None)
-            or stock.tool_parser_cls not in (Glm47MoeModelToolParser, None)
-        ):
+        scope.has_glm_parser = (
+            stock is not None
+            and stock.__bases__ == (DelegatingParser,)
+            and stock.reasoning_parser_cls in (Glm47MoeParserReasoningAdapter, None)
+            and stock.tool_parser_cls in (Glm47MoeModelToolParser, None)
+        )
+        if not scope.has_glm_parser:
             return stock
 
         class Parser(_TurnParser):

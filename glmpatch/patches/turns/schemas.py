@@ -5,12 +5,19 @@ Remove when vLLM's `find_tool_properties` follows references and combined schema
 
 import json
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
+import regex
 from vllm.tool_parsers.utils import coerce_to_schema_type, extract_types_from_schema
 
-_IMPLIED = {"properties": "object", "items": "array", "prefixItems": "array"}
+_IMPLIED = {
+    "object": ("properties", "required", "additionalProperties", "patternProperties"),
+    "array": ("items", "prefixItems", "minItems", "maxItems"),
+    "number": ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    "string": ("pattern", "minLength", "maxLength"),
+}
 _FIRST_CHARACTERS = {"object": "{", "array": "[", "boolean": "tf"}
 
 
@@ -20,28 +27,35 @@ class Arguments:
     def __init__(self, schema: Any) -> None:
         self._root = schema
         self._objects = list(self._branches([schema]))
-        self._types: dict[str, set[str]] = {}
+        self._known: dict[str, tuple[set[str], list[Any]]] = {}
 
-    def types(self, key: str) -> set[str]:
-        """Empty if the schema does not say."""
-        if key not in self._types:
-            declared = [_part(each, "properties", dict).get(key) for each in self._objects]
-            if all(each is None for each in declared):
-                # A client's pattern could take any time to match, so each counts for every key.
-                for each in self._objects:
-                    declared += _part(each, "patternProperties", dict).values()
-                    declared.append(each.get("additionalProperties"))
-            self._types[key] = {name for each in self._branches(declared) for name in _named(each)}
-        return self._types[key]
+    def _allowed(self, key: str) -> tuple[set[str], list[Any]]:
+        """An argument's types, none if the schema does not say, and its listed values."""
+        if key not in self._known:
+            declared = [each for schema in self._objects for each in _declared(schema, key)]
+            if not declared:
+                others = ("additionalProperties", "unevaluatedProperties")
+                declared = [schema.get(name) for schema in self._objects for name in others]
+            branches = list(self._branches(declared))
+            types = {name for each in branches for name in _named(each)}
+            if all(self._is_text(each) for each in declared):
+                types = {"string"}
+            self._known[key] = types, [value for each in branches for value in _listed(each)]
+        return self._known[key]
+
+    def _is_text(self, schema: Any) -> bool:
+        """Whether it demands a string, whatever its alternatives would allow."""
+        demands = self._branches([schema], choices=False)
+        return any(each.get("type") == "string" and len(_named(each)) == 1 for each in demands)
 
     def __contains__(self, key: str) -> bool:
         """Whether the value stays a string, and so may be streamed before it ends."""
-        return self.types(key) <= {"string"}
+        return self._allowed(key)[0] <= {"string"}
 
     def typed(self, key: str, text: str) -> Any:
-        if key in self:
+        types, listed = self._allowed(key)
+        if key in self or ("string" in types and text in listed):
             return text
-        types = self.types(key)
         if "string" in types:  # Then it is something else only if it is spelt as that in JSON.
             try:
                 json.loads(text)
@@ -51,23 +65,28 @@ class Arguments:
             types = {name for name in types if first in _FIRST_CHARACTERS.get(name, first)}
         return coerce_to_schema_type(text, list(types))
 
-    def _branches(self, schemas: Iterable[Any]) -> Iterator[dict[str, Any]]:
+    def _branches(
+        self, schemas: Iterable[Any], *, choices: bool = True
+    ) -> Iterator[dict[str, Any]]:
         """These schemas, and all that they refer to or combine."""
         waiting, seen = list(schemas), set()
         while waiting:
             if isinstance(schema := waiting.pop(), dict) and id(schema) not in seen:
                 seen.add(id(schema))
                 yield schema
-                waiting += [self._referred(schema), schema.get("then"), schema.get("else")]
-                for keyword in ("allOf", "anyOf", "oneOf"):
-                    waiting += _part(schema, keyword, list)
+                waiting += [self._referred(schema), *_part(schema, "allOf", list)]
+                if choices:
+                    waiting += _part(schema, "anyOf", list) + _part(schema, "oneOf", list)
+                    waiting += [schema.get("then"), schema.get("else")]
+                    waiting += _part(schema, "dependentSchemas", dict).values()
 
     def _referred(self, schema: dict[str, Any]) -> Any:
         if not (reference := _part(schema, "$ref", str)):
             return None
         found = self._root
-        start, *path = unquote(reference).split("/")
-        if start == "#":
+        document, _, pointer = reference.partition("#")
+        anchor, *path = unquote(pointer).split("/")
+        if not anchor and document in ("", _part(found, "$id", str).rstrip("#")):
             for step in path:
                 parts = {str(i): v for i, v in enumerate(found)} if type(found) is list else found
                 name = step.replace("~1", "/").replace("~0", "~")
@@ -90,11 +109,27 @@ def _part(schema: Any, keyword: str, kind: type) -> Any:
     return found if isinstance(found, kind) else kind()
 
 
+def _declared(schema: dict[str, Any], key: str) -> list[Any]:
+    if key in (properties := _part(schema, "properties", dict)):
+        return [properties[key]]
+    found = []
+    for pattern, each in _part(schema, "patternProperties", dict).items():
+        with suppress(regex.error, TimeoutError):  # A client's pattern could take any time.
+            found += [each] if regex.search(pattern, key, timeout=0.01) else []
+    return found
+
+
+def _listed(schema: dict[str, Any]) -> Any:
+    return [schema["const"]] if "const" in schema else _part(schema, "enum", list)
+
+
 def _named(schema: dict[str, Any]) -> list[str]:
     """The types that a schema names by itself."""
-    values = [schema["const"]] if "const" in schema else schema.get("enum")
-    if schema.get("type") or values:
-        names = list(extract_types_from_schema({"type": schema.get("type"), "enum": values}))
+    if schema.get("type"):
+        names = list(extract_types_from_schema({"type": schema["type"]}))
+    elif values := _listed(schema):
+        names = list(extract_types_from_schema({"enum": values}))
     else:
-        names = [name for keyword, name in _IMPLIED.items() if keyword in schema]
-    return [*names, "null"] if names and schema.get("nullable") is True else names
+        names = [name for name, keywords in _IMPLIED.items() if schema.keys() & keywords]
+    is_nullable = schema.get("nullable") is True or None in _listed(schema)
+    return [*names, "null"] if names and is_nullable else names

@@ -28,6 +28,9 @@ _VALUE, _VALUE_END = "ARG_VALUE_START", "ARG_VALUE_END"
 _SEQUELS = ([_KEY, _TEXT, _KEY_END, _VALUE], [_CALL_END, _CALL])
 _SEQUEL_PIECES = 64  # A sequel is looked for in this many, as a key may come in several.
 _NAME = re.compile(r"[\w.:/-]{0,128}")
+_NAME_PIECES = 256
+_OPEN_QUOTE = re.compile(r"""(?<![^\s(\[=])([`'"])[^`'"\n]*\Z""")
+_IN_SENTENCE = re.compile(r"\w \Z")
 
 
 class _Piece(NamedTuple):
@@ -52,6 +55,7 @@ class TagReader(StreamingParserEngine):
         self._reasoning: list[str] = []
         self._begun: ParserState | None = None  # The last state with more than white space.
         self._last = _TEXT
+        self._before, self._backticks = "", 0  # Of the text since a tag: its end, and a count.
         self._keys = 0
         self._open_values = 0  # Over 1 inside a value that quotes an argument.
         self._search = (1, 0, _TEXT)  # Where a search goes on: place, open values, last kind.
@@ -83,6 +87,8 @@ class TagReader(StreamingParserEngine):
             return self._on_terminal(_TEXT, text, token_count)
         if text.strip():
             self._begun, self._last = self.state, _TEXT
+        self._before = (self._before + text)[-80:]
+        self._backticks += text.count("`")
         if self.state is ParserState.REASONING:
             self._reasoning.append(text)
         return super()._emit_for_state(text, token_count)
@@ -121,6 +127,7 @@ class TagReader(StreamingParserEngine):
             events += self._emit_for_state(text, tokens)
         else:
             events += super()._on_terminal(kind, text, tokens)
+            self._before, self._backticks = "", 0
         self._last = kind
         return events
 
@@ -137,6 +144,9 @@ class TagReader(StreamingParserEngine):
             return self._mentions_in_value(finished) if kind in (_VALUE_END, _CALL_END) else 1
         if kind == "THINK_START" or (kind == "THINK_END" and self.state is ParserState.CONTENT):
             return int(has_begun or (kind == "THINK_START" and self.state is ParserState.CONTENT))
+        if kind == "THINK_END" and (quote := _OPEN_QUOTE.search(self._before)):
+            after = next((each.text for each in islice(self._held, 1, None) if each.text), None)
+            return _wait(finished) if after is None else int(after[0] == quote[1])
         # After the reasoning, the pass that skips tools hands all to the pass that reads them.
         reads_calls = self.state is ParserState.CONTENT and not self.skip_tool_parsing
         if kind == _CALL and (reads_calls or self.state is ParserState.REASONING):
@@ -146,7 +156,7 @@ class TagReader(StreamingParserEngine):
     def _mentions_call(self, finished: bool) -> int | None:
         """A call has a name, and goes on with an argument or its end."""
         name, goes_on = "", False
-        for kind, text, _ in islice(self._held, 1, None):
+        for kind, text, _ in islice(self._held, 1, _NAME_PIECES):
             if goes_on := kind in (_KEY, _CALL_END):
                 break
             if kind == _TEXT:
@@ -154,7 +164,7 @@ class TagReader(StreamingParserEngine):
             elif kind != DROP_TERMINAL:
                 return 1
         name = name.strip()
-        is_offered = name in self.tool_names
+        is_offered = name in self.tool_names and not self._seems_quoted()
         if not any(_NAME.fullmatch(name) or each.startswith(name) for each in self.tool_names):
             return 1
         if goes_on and is_offered and self.state is ParserState.CONTENT:
@@ -162,8 +172,14 @@ class TagReader(StreamingParserEngine):
         if goes_on:
             return self._quotes_call(is_offered, finished) if name else 1
         if not finished:
-            return None
-        return int(self.state is ParserState.REASONING or not is_offered)  # It was cut short.
+            return 1 if len(self._held) > _NAME_PIECES else None
+        was_cut_short = is_offered and self.state is ParserState.CONTENT and not self.ended_turn
+        return int(not was_cut_short)
+
+    def _seems_quoted(self) -> bool:
+        """In an answer's code, quotes or sentence, a call is as doubtful as one to another tool."""
+        is_inside = _OPEN_QUOTE.search(self._before) or _IN_SENTENCE.search(self._before)
+        return self.state is ParserState.CONTENT and bool(is_inside or self._backticks % 2)
 
     def _quotes_call(self, is_offered: bool, finished: bool) -> int | None:
         """A call is a draft if the reasoning ends after it, and an answer follows.
@@ -177,7 +193,9 @@ class TagReader(StreamingParserEngine):
                 continue
             ends_reasoning = last == "THINK_END" and self.state is ParserState.REASONING
             text_follows = last == _CALL_END and kind != _CALL
-            if not opened and (ends_reasoning or (text_follows and not is_offered)):
+            if not opened and ends_reasoning:  # All at once, or each later draft would search too.
+                return next(i for i in range(place - 1, 0, -1) if self._held[i].kind == last)
+            if not opened and text_follows and not is_offered:
                 return 1
             opened = max(0, opened + (kind == _VALUE and last == _KEY_END) - (kind == _VALUE_END))
             last = kind

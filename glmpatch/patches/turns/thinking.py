@@ -8,6 +8,8 @@ from typing import Any
 from vllm.exceptions import VLLMValidationError
 from vllm.renderers.hf import safe_apply_chat_template
 
+from glmpatch.patches.turns.scope import only_for_glm
+
 _SWITCHES = ("enable_thinking", "thinking")
 # In rising order. "xhigh" is the most that OpenAI's clients can ask for, so it stays the most.
 _LESSER_EFFORTS = ("none", "minimal", "low", "medium", "high")
@@ -59,10 +61,13 @@ def with_known_effort(renderer: Any, chat_params: Any) -> dict[str, Any]:
     return options
 
 
+@only_for_glm
 def build_chat_params(original: Callable[..., Any]) -> Callable[..., Any]:
     """Remove when vLLM reads the fields in which GLM's other hosts take a wish for less thought."""
 
     def build(request: Any, *args: Any, **kwargs: Any) -> Any:
+        if getattr(request, "functions", None) and not request.tools:  # Until vLLM refuses them.
+            raise VLLMValidationError("Offer these functions as tools.", parameter="functions")
         params = original(request, *args, **kwargs)
         wishes: dict[str, Any] = {}
         match request.model_extra:

@@ -11,7 +11,8 @@ from vllm.exceptions import VLLMValidationError
 from vllm.logger import init_logger
 from vllm.tool_parsers.utils import flat_namespace_tool_name, is_client_tool_search
 
-from glmpatch.patches.turns.prompts import serves_glm
+from glmpatch.patches.turns.prompts import with_one_part
+from glmpatch.patches.turns.scope import only_for_glm
 
 _SHOWN = ("function", "custom", "namespace", "tool_search")
 # The client runs these, and waits for items that only OpenAI's models were taught to write.
@@ -39,12 +40,17 @@ def _with_flat_name(item: Any) -> Any:
     return item
 
 
+@only_for_glm
 def read_request(original: Callable[..., Any]) -> Callable[..., Any]:
     """vLLM calls this on the raw body, twice, before it validates anything."""
 
     def read(data: dict[str, Any]) -> Any:
         data = original(data)
-        for key, mend in (("tools", _with_grammar_told), ("input", _with_flat_name)):
+        for key, mend in (
+            ("tools", _with_grammar_told),
+            ("input", _with_flat_name),
+            ("input", with_one_part),
+        ):
             if isinstance(data.get(key), list):
                 data[key] = [mend(each) for each in data[key]]
         return data
@@ -69,6 +75,7 @@ def _flattened(tools: Any) -> Iterator[Any]:
                 yield tool.model_copy(update={"tools": [member]})
 
 
+@only_for_glm
 def on_flat_tools(original: Callable[..., Any]) -> Callable[..., Any]:
     """vLLM serves a custom tool only outside a namespace."""
     return lambda tools: original(list(_flattened(tools)))
@@ -141,10 +148,10 @@ def _settle_tools(request: Any) -> None:
                     member.defer_loading = None
 
 
+@only_for_glm
 def render_responses(original: Callable[..., Any]) -> Callable[..., Any]:
     def render(online: Any, request: Any, **options: Any) -> Any:
-        if serves_glm(online.renderer):
-            _settle_tools(request)
+        _settle_tools(request)
         return original(online, request, **options)
 
     return render
