@@ -30,6 +30,7 @@ MAX_BYTES = 2 * 10**9
 _WINDOW = 2**24
 _MAX_NOTICES = 30
 _JSON_SUFFIXES, _TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
+_SUMS = ("total", "subtotal", "grand total")
 # An object, an array of them, or an array of strings that no text follows.
 _LIKE_JSON = re.compile(r'(\s*\[)*\s*\{\s*"|\s*\[\s*\n\s*"|\s*\[\s*".*"\s*\]\s*\Z')
 _BETWEEN_VALUES, _BETWEEN_ITEMS = re.compile(r"[\s\ufeff]*"), re.compile(r"[\s,]*")
@@ -171,6 +172,8 @@ def _table_records(lines: Iterator[str], path: Path) -> _Records:
         for row in rows:
             if any(cell.strip() for cell in row[len(header) :]):
                 raise csv.Error(f"line {rows.line_num} has more cells than the first: quote them")
+            if row[1:] and row[0].strip().lower() in _SUMS:
+                raise csv.Error(f"line {rows.line_num} adds up the others: remove it")
             if any(cell.strip() for cell in row):
                 yield f"line {rows.line_num}", dict(zip(header, row, strict=False))
     except csv.Error as error:

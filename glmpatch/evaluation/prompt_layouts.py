@@ -265,7 +265,7 @@ def _body(key: str, fields: Json, rest: list[Json], notes: list[str]) -> tuple[s
         value = [{"role": "user", "content": _with_material(key, value, fields)}]
     elif not isinstance(value, list):
         raise LayoutError(f'expected a list of messages as "{key}".')
-    items = [*_history(fields), *value]
+    items = [*_history(fields), *map(_with_plain_role, value)]
     tools = parsed(take(fields, "tools", "functions", "function")) or []
     tools = [tools] if isinstance(tools, dict) else tools
     is_ours = fields["is_addition"] or (is_text and key != "input")  # No API wrote the messages.
@@ -291,6 +291,11 @@ def _body(key: str, fields: Json, rest: list[Json], notes: list[str]) -> tuple[s
     portable.settle_tools(route, body, notes)
     portable.settle_effort(route, body, notes)
     return route, body, is_text and route == CHAT and len(items) == 1 and not tools
+
+
+def _with_plain_role(item: Json) -> Json:
+    """The roles decide the route, so their spelling must not."""
+    return item | {"role": _plain(role)} if isinstance(role := item.get("role"), str) else item
 
 
 def _is_answer(item: Json) -> bool:

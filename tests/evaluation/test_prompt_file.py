@@ -110,6 +110,19 @@ def test_a_table_keeps_a_prompt_of_several_lines_whole(tmp_path):
         read_prompts(written(tmp_path, "No header\nhere\n", "p.csv"))
 
 
+def test_a_spreadsheets_total_is_no_request(tmp_path):
+    with pytest.raises(GlmpatchError, match="line 3 adds up"):
+        read_prompts(written(tmp_path, "prompt,output_length\nHello,9\nTotal,9\n", "p.csv"))
+    assert read_prompts(written(tmp_path, "prompt\nTotal\n", "p.csv")) == ["Total"]
+
+
+@pytest.mark.parametrize("role", ["user", "USER", " User "])
+def test_a_roles_spelling_does_not_change_the_route(tmp_path, role):
+    body = {"model": "m", "system": "Be brief.", "messages": [{"role": role, "content": "Hi"}]}
+    (found,) = read_requests(written(tmp_path, json.dumps(body), "p.jsonl"))
+    assert (found.route, found.body()["messages"][0]["role"]) == ("/v1/messages", "user")
+
+
 def test_a_huge_file_is_refused_unread(tmp_path):
     with (path := tmp_path / "p.txt").open("wb") as file:
         file.truncate(MAX_BYTES + 1)
