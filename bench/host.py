@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from bench import rank, recording, servers
-from bench.servers import DRAFTS, SHARED_TOKENS, call_worker, prompt
+from bench.servers import DRAFTS, SHARED_TOKENS, call_worker, prompt, steps_of
 from glmpatch import envs
-from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation.benchmark.load import Metrics
 from glmpatch.evaluation.benchmark.streams import Request, send
 from glmpatch.evaluation.client import Client
@@ -34,10 +33,7 @@ class Case:
         self._steps(client, -1, _WARM_UP_OUT)
 
     def measure(self, client: Client, repeat: int) -> Metrics:
-        every = self._steps(client, repeat, _STREAM_OUT)
-        if not (steps := [step for step in every if self.counts(step["tokens"])]):
-            seen = sorted({tuple(step["tokens"]) for step in every})
-            raise GlmpatchError(f"{client.url} ran no step of {self}, only of {seen} tokens.")
+        steps = steps_of(client, self, self._steps(client, repeat, _STREAM_OUT), self.counts)
         return {
             "us": statistics.median(step["wall_us"] for step in steps),
             # A mean, since the CPU clock of some sandboxes ticks only every 10 ms.

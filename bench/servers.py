@@ -88,6 +88,19 @@ def call_worker(client: Client, method: str, *args: Any) -> Any:
     return json.loads(result) if isinstance(result, str) else result  # A number comes as text.
 
 
+def steps_of(
+    client: Client,
+    case: object,
+    every: Sequence[dict[str, Any]],
+    counts: Callable[[list[int]], bool],
+) -> list[dict[str, Any]]:
+    """Those of a worker's steps whose tokens count for the case. There is at least one."""
+    if not (steps := [step for step in every if counts(step["tokens"])]):
+        seen = sorted({tuple(step["tokens"]) for step in every})
+        raise GlmpatchError(f"{client.url} ran no step of {case}, only of {seen} tokens.")
+    return steps
+
+
 def patches_of(server: Server) -> list[str]:
     if (found := server.at_work()) is None:
         raise GlmpatchError(f"The server {server.label} has ended.")

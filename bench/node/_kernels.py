@@ -9,6 +9,8 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_wait, globaltimer
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # Then there is no clock.
+LANES = tl.constexpr(1024)
+"""How many a block of `echo` copies at a time."""
 
 
 @triton.jit
@@ -49,7 +51,6 @@ def echo(
 
     Sizes count lanes of LANE elements. A source that is too short begins again.
     """
-    LANES: tl.constexpr = 1024
     end = _begin(charged, wait_ns)
     within = tl.arange(0, LANE)[None, :]
     for first in range(tl.program_id(0) * LANES, size, tl.num_programs(0) * LANES):

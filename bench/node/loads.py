@@ -9,6 +9,7 @@ from bench.node import prompts
 from bench.servers import call_worker, prompt
 from glmpatch.evaluation.benchmark.load import Metrics
 from glmpatch.evaluation.benchmark.streams import Request, send
+from glmpatch.evaluation.benchmark.workloads import call_and_result
 from glmpatch.evaluation.client import Client
 
 
@@ -17,15 +18,15 @@ class Users(serve.Case):
     """An agent sends chats with a tool, and each turn adds that tool's result."""
 
     def load(self, repeat: int) -> list[Request]:
-        drawn = replace(self, agent=False)
+        drawn = serve.Case.load(replace(self, agent=False), repeat)
         if not self.agent:
-            return serve.Case.load(drawn, repeat)
+            return drawn
         load: list[Request] = []
-        for index, each in enumerate(serve.Case.load(drawn, repeat)):
-            first = prompts.conversation(index // self.requests) if each.after is None else None
-            before = first or load[-1]
+        for index, each in enumerate(drawn):
+            agent, turn = divmod(index, self.requests)
+            before = load[-1] if turn else prompts.conversation(agent)
             result = prompts.text(f"{self} {repeat} {index}", len(each.prompt))
-            messages = prompts.after_a_call(before, result)
+            messages = [*before.messages, *call_and_result(turn, result)]
             load.append(replace(each, prompt="", messages=messages, tools=before.tools))
         return load
 

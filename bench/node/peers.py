@@ -25,7 +25,7 @@ _WIDTHS = (
     "intermediate_size",
     "moe_intermediate_size",
 )
-_MOST_BLOCKS, _LANES_A_BLOCK = 128, 1024
+_MOST_BLOCKS = 128
 # In lanes. Equal rows would choose the same experts, and tie in the indexer.
 _TURN = 37
 
@@ -145,7 +145,7 @@ class Peers:
         sizes = [each // lane for each in (source.numel(), out.numel(), run or out.numel())]
         launch(
             _kernels.echo,
-            (min(triton.cdiv(sizes[1], _LANES_A_BLOCK), _MOST_BLOCKS),),
+            (min(triton.cdiv(sizes[1], _kernels.LANES.value), _MOST_BLOCKS),),
             *self._charge(wait_us),
             *(source.contiguous(), sizes[0], out, *sizes[1:], turn),
             warps=8,

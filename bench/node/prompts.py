@@ -1,10 +1,8 @@
 """Long contexts: as token ids, as an agent's chat with a tool, and how they get into the cache."""
 
-import json
 import random
 import string
 from collections.abc import Sequence
-from typing import Any
 
 from bench.servers import call_worker
 from glmpatch.evaluation.benchmark.streams import Request, send
@@ -31,18 +29,6 @@ def conversation(agent: int) -> Request:
         {"role": "user", "content": text(f"agent {agent}", CONTEXT - _SHARED)},
     ]
     return Request("", 1, messages=messages, tools=_TOOLS)
-
-
-def after_a_call(before: Request, result: str) -> list[dict[str, Any]]:
-    """The history is scripted, so that every server is asked the same, whatever it answers."""
-    name = f"call_{len(before.messages)}"
-    function = {"name": "read_file", "arguments": json.dumps({"path": f"{name}.txt"})}
-    call = {"id": name, "type": "function", "function": function}
-    return [
-        *before.messages,
-        {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": name, "content": result},
-    ]
 
 
 def cache(client: Client, requests: Sequence[Request]) -> None:

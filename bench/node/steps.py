@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from bench.node import prompts
-from bench.servers import DRAFTS, call_worker, prompt
+from bench.servers import DRAFTS, call_worker, prompt, steps_of
 from glmpatch.errors import GlmpatchError
 from glmpatch.evaluation.benchmark.load import Metrics
 from glmpatch.evaluation.benchmark.streams import Request, send
@@ -47,9 +47,7 @@ class StepCase(ABC):
         for _ in range(self.samples):
             run()
         every = call_worker(client, "stop_timeline")
-        if not (steps := [step for step in every if step["tokens"] == self.tokens]):
-            seen = sorted({tuple(step["tokens"]) for step in every})
-            raise GlmpatchError(f"{client.url} ran no step of {self}, only of {seen} tokens.")
+        steps = steps_of(client, self, every, lambda tokens: tokens == self.tokens)
         # With nothing beside it, the GPU idles before the step.
         times = [step["us" if _DECODE in self.tokens else "own_us"] for step in steps[1:]]
         low, middle, high = statistics.quantiles(times, method="inclusive")

@@ -98,17 +98,21 @@ def _bring_up_to_date(job: Job) -> None:
             say(f"{op}: after {entry.attempts} attempts, a start tries no more: {row.why_stock}")
 
 
-def _job(setup: Setup, ops: Sequence[str], environment: Mapping[str, str], gpu: Gpu) -> Job:
-    unsupported = obstacles(setup, gpu.generation)
+def job_for(setup: Setup, ops: Sequence[str], environment: Mapping[str, str], gpu: Gpu) -> Job:
+    """Tunes the entries that a server with this setup and environment looks for."""
     return Job(
         gpu.name,
         setup.shape,
         cache_format(gpu, setup.kv_cache_dtype, setup.attention_backend),
-        [op for op in ops if op not in unsupported],
+        ops,
         plan_paths(Env.read(environment)),
         world_size=setup.tensor_parallel_size,
         backends=setup.backends,
-        max_attempts=MAX_ATTEMPTS,
         environment=environment,
-        must_save=False,
     )
+
+
+def _job(setup: Setup, ops: Sequence[str], environment: Mapping[str, str], gpu: Gpu) -> Job:
+    unsupported = obstacles(setup, gpu.generation)
+    job = job_for(setup, [op for op in ops if op not in unsupported], environment, gpu)
+    return replace(job, max_attempts=MAX_ATTEMPTS, must_save=False)

@@ -133,13 +133,17 @@ class Workload:
             pause_s = pauses.uniform(0, 2 * self.pause_s)
             after = number * self.turns + turn - 1 if turn else None
             yield Request("", self.output_tokens, pause_s, after, messages=messages, tools=tools)
-            asked = {"name": _READ_FILE["name"], "arguments": json.dumps({"path": f"{turn}.txt"})}
-            call = {"id": f"call_{turn}", "type": "function", "function": asked}
-            messages = [
-                *messages,
-                {"role": "assistant", "content": "", "tool_calls": [call]},
-                {"role": "tool", "tool_call_id": call["id"], "content": prose(self.tool_tokens)},
-            ]
+            messages = [*messages, *call_and_result(turn, prose(self.tool_tokens))]
+
+
+def call_and_result(turn: int, result: str) -> list[dict[str, Any]]:
+    """The two messages that an agent's turn adds to its history."""
+    asked = {"name": _READ_FILE["name"], "arguments": json.dumps({"path": f"{turn}.txt"})}
+    call = {"id": f"call_{turn}", "type": "function", "function": asked}
+    return [
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": call["id"], "content": result},
+    ]
 
 
 _WORKLOADS = (

@@ -7,11 +7,11 @@ from glmpatch.evaluation.benchmark.variants import Variant
 from glmpatch.evaluation.target import Server
 from glmpatch.ops import OPS
 from glmpatch.plan import stalls
-from glmpatch.plan.store import plan_paths
 from glmpatch.serving.arguments import ServeArgs
 from glmpatch.serving.config import resolve
-from glmpatch.tuning.case import cache_format, first_gpu
-from glmpatch.tuning.tuner import Job, tune
+from glmpatch.tuning.case import first_gpu
+from glmpatch.tuning.startup import job_for
+from glmpatch.tuning.tuner import tune
 
 COLLECTIVES = [name for name, op in OPS.items() if op.exchanges]
 
@@ -28,19 +28,7 @@ def require_trial(variant: Variant, op: str) -> None:
     config = resolve(ServeArgs.parse(words, env, model=target.model), [gpu])
     # Tuning would forgive a stall, which is for the user to do.
     if not (cause := config.unsupported.get(op) or stalls.objection(op)):
-        setup = config.setup
-        cache = cache_format(gpu, setup.kv_cache_dtype, setup.attention_backend)
-        job = Job(
-            gpu.name,
-            setup.shape,
-            cache,
-            [op],
-            plan_paths(env),
-            world_size=setup.tensor_parallel_size,
-            backends=setup.backends,
-            environment=config.environ(),
-        )
-        rows = tune(job)[op].rows
+        rows = tune(job_for(config.setup, [op], config.environ(), gpu))[op].rows
         if any(row.config for row in rows):
             return
         cause = rows[0].why_stock
