@@ -1,9 +1,9 @@
-"""Calls back around the import of named modules."""
+"""Calls back around the import of chosen modules."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
@@ -18,14 +18,14 @@ Around = Callable[[ModuleType, Callable[[], None]], None]
 class ImportHook:
     """An entry for `sys.meta_path`. It fires on every import, so a failure cannot be skipped."""
 
-    def __init__(self, modules: Container[str], around: Around) -> None:
-        self._modules = modules
+    def __init__(self, is_wanted: Callable[[str], bool], around: Around) -> None:
+        self._is_wanted = is_wanted
         self._around = around
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in self._modules:
+        if not self._is_wanted(name):
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             if spec := finder.find_spec(name, path, target):

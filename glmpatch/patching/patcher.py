@@ -1,5 +1,6 @@
 """Applies a set of patches to vLLM as its modules are imported."""
 
+import gc
 import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -23,7 +24,7 @@ class Patcher:
         self.bypassed: frozenset[str] = frozenset()
         self._replacements = _replacements(patches)
         self._wrappings: dict[tuple[str, str], Wrapping] = {}
-        self._hook = ImportHook({"vllm", *self._replacements}, self._import)
+        self._hook = ImportHook(self._is_wanted, self._import)
 
     def install(self) -> None:
         # The hook stays even if the check fails, so that a later import fails too.
@@ -68,10 +69,21 @@ class Patcher:
             if is_loaded(name):
                 self._wrap(sys.modules[name])
 
+    def _is_wanted(self, module: str) -> bool:
+        return module.partition(".")[0] == "vllm" or module in self._replacements
+
     def _import(self, module: ModuleType, run_body: Callable[[], None]) -> None:
-        if self.state == "failed" or (self.state == "pending" and module.__name__ == "vllm"):
-            self._check()
-        run_body()
+        # Collections take a sixth of vLLM's import, which a server's processes do one after
+        # another. Stock is left as it is.
+        if pauses := self._required and gc.isenabled():
+            gc.disable()
+        try:
+            if self.state == "failed" or (self.state == "pending" and module.__name__ == "vllm"):
+                self._check()
+            run_body()
+        finally:
+            if pauses:
+                gc.enable()
         if self.state == "applied":
             self._wrap(module)
 

@@ -1,10 +1,13 @@
 """Applying and undoing, in this process, after vLLM has been imported."""
 
+import gc
+import importlib
 import os
 import sys
 from dataclasses import replace
 
 import pytest
+import vllm
 from vllm.utils import cache, counter, math_utils
 from vllm.v1 import kv_cache_interface
 
@@ -75,6 +78,18 @@ def test_undo_is_exact(inactive, python_path):
     assert (math_utils.cdiv, sys.meta_path, dict(os.environ)) == before
     assert kept(7, 2) == 4
     assert not is_applied("add")
+
+
+@pytest.mark.parametrize(("patches", "pauses"), [([ADD], True), ([], False)])
+def test_collections_pause_only_while_a_patched_vllm_is_imported(
+    inactive, tmp_path, patches, pauses
+):
+    (tmp_path / "broken.py").write_text("import gc\nraise LookupError(gc.isenabled())")
+    inactive.setattr(vllm, "__path__", [str(tmp_path), *vllm.__path__])
+    activate(patches)
+    with pytest.raises(LookupError, match=str(not pauses)):
+        importlib.import_module("vllm.broken")
+    assert gc.isenabled()
 
 
 def test_a_name_taken_by_from_import_follows():
