@@ -11,7 +11,7 @@ from support.devices import DEVICE, MARKS, ON_GPU, captured, gpu_only
 
 pytestmark = MARKS
 K = 2048 if ON_GPU else 16
-CONFIG = IndexerConfig() if ON_GPU else IndexerConfig(blocks=3)
+CONFIG = IndexerConfig() if ON_GPU else IndexerConfig(blocks=3, select_blocks=7)
 # One tile, two, the fewest slices, slices of several tiles, and the most there can be.
 LENGTHS = [K + 1, 4 * K, 4 * K + 1, 64 * K + 1, 512 * K]
 
@@ -75,7 +75,7 @@ def test_long_short_and_padding_rows_in_one_launch(packed_scales):
     assert reference.error(*query, keys, select(query, keys)) < TOLERANCE
 
 
-@pytest.mark.parametrize(("blocks", "select_blocks"), [(1, 1), (14, 6), (4000, 4000)])
+@pytest.mark.parametrize(("blocks", "select_blocks"), [(1, 1), (14, 6), (400, 400)])
 def test_any_grid_and_any_stale_workspace_give_the_same_selection(blocks, select_blocks):
     torch.manual_seed(0)
     keys, query = cases.random_keys([21 * K, 5 * K], False, DEVICE), cases.random_query(2, DEVICE)

@@ -5,6 +5,8 @@ a slice of it: at least K keys are as good as the K-th best of 2 K minima, and a
 are. The block that finishes last selects from their shortlists. If ties overflow a shortlist, it
 selects from the whole row instead, which is slower and as exact.
 
+Slices are equally long in all rows, so each row gets blocks by its true length.
+
 A *source* of candidates is (sort_keys, lists, starts, listed, count): the row itself or, if
 `listed`, its shortlists laid end to end from `starts`.
 """
@@ -25,7 +27,7 @@ from glmpatch_kernels.indexer._workspace import (
     NO_KEY,
     PAGE,
     SLICE_BITS,
-    workspace_parts,
+    row_parts,
 )
 
 _RUN = gl.constexpr(8)  # shortlists are padded to this, so that a thread's values are of one list
@@ -174,40 +176,84 @@ def _best(source, low, high, index, WARPS: gl.constexpr):
     return chosen.slice(0, K).load(runs(K, WARPS))
 
 
-@jit(do_not_specialize=["pages", "strands"], do_not_specialize_on_alignment=["lengths"])
+@jit
+def _listed_tiles(batch, token, TILE: gl.constexpr):
+    """Of these tokens' rows. One that is selected from directly counts for none."""
+    lengths, tokens, pages = batch
+    length = gl.load(lengths + token, token < tokens, 0, cache_modifier=".cg")
+    return gl.where(length > DIRECT_TILES * TILE, gl.cdiv(gl.minimum(length, pages * PAGE), TILE), 0)
+
+
+@jit
+def _width(tiles, usual):
+    return gl.maximum(usual, gl.cdiv(tiles, MOST_SLICES))
+
+
+@jit
+def _find_slice(batch, helpers, TILE: gl.constexpr, WARPS: gl.constexpr):
+    """This block's token and slice, the tiles of a usual slice, and the token's first shortlist.
+
+    The first `helpers` blocks take the slices after each token's first. One that is left over gets
+    a token past the last.
+    """
+    tokens, block = batch[1], gl.program_id(0)
+    lane = gl.arange(0, 32 * WARPS, runs(32 * WARPS, WARPS))
+    sums = lane * 0
+    for first in range(0, tokens, lane.numel):
+        sums += _listed_tiles(batch, first + lane, TILE)
+    usual = gl.maximum(gl.cdiv(sum_before(sums, WARPS)[1], helpers), 1)
+    found, passed = lane * 0, 0
+    for first in range(0, tokens + 1, lane.numel):
+        tiles, token = _listed_tiles(batch, first + lane, TILE), first + lane
+        further = gl.maximum(gl.cdiv(tiles, _width(tiles, usual)) - 1, 0)
+        before, more = sum_before(further, WARPS)
+        before += passed
+        has_begun = gl.where(block < helpers, before <= block, token <= block - helpers)
+        found = gl.where(has_begun & (token <= tokens), token << 12 | before, found)
+        passed += more
+    last = block_max(found, WARPS)
+    token, before = last >> 12, last & 4095
+    return token, gl.where(block < helpers, block - before + 1, 0), usual, token + before
+
+
+@jit(do_not_specialize=["tokens", "pages"], do_not_specialize_on_alignment=["lengths"])
 def select(
-    lengths, workspace, out, pages, strands, row_stride, SELECTED: gl.constexpr, WARPS: gl.constexpr
+    lengths, workspace, out, tokens, pages, row_stride, SELECTED: gl.constexpr, WARPS: gl.constexpr
 ):
-    """Grid (T, slices). out [T, SELECTED] gets a token's positions in ascending order, then -1."""
+    """Grid (under 4,096 helpers + T). out [T, SELECTED] gets ascending positions, then -1."""
     TILE: gl.constexpr = 2 * SELECTED
-    token, block = gl.program_id(0), gl.program_id(1)
     index = gl.arange(0, TILE, runs(TILE, WARPS))
     place = gl.arange(0, SELECTED, runs(SELECTED, WARPS))
-    ticket, counts, minima, sort_keys, lists = workspace_parts(
-        workspace, token, pages, strands, row_stride
-    )
-    out += token.to(gl.int64) * SELECTED + place
     starts = gl.allocate_shared_memory(gl.int32, [MOST_SLICES], LINE)
     # Scoring has already waited for the lengths.
+    batch, helpers = (lengths, tokens, pages), gl.num_programs(0) - tokens
+    token, block, usual, first_list = gl.program_id(0) - helpers, 0, 1, 0
+    if (token < 0) | (_listed_tiles(batch, gl.maximum(token, 0), TILE) > 0):
+        token, block, usual, first_list = _find_slice(batch, helpers, TILE, WARPS)
+    if token == tokens:
+        return
+    header, counts, minima, sort_keys = row_parts(workspace, token, pages, row_stride)
+    lists = row_parts(workspace, tokens, pages, row_stride)[0].to(gl.pointer_type(gl.uint64))
+    lists += first_list * TILE
+    out += token.to(gl.int64) * SELECTED + place
     length = gl.minimum(gl.load(lengths + token, cache_modifier=".cg"), pages * PAGE)
     count, listed = gl.cdiv(length, PAGE) * PAGE, length > DIRECT_TILES * TILE
-    width = gl.cdiv(gl.maximum(gl.cdiv(length, TILE), 1), gl.num_programs(1)) * TILE
-    slices = gl.where(listed, gl.cdiv(length, width), 1)
-    if block >= slices:
-        return
     wait_for_inputs()
 
     if length <= SELECTED:
         gl.store(out, gl.where(place < length, place, -1))
         return
     if listed:
+        width = _width(gl.cdiv(length, TILE), usual) * TILE
+        slices = gl.cdiv(length, width)
         begin, end = block * width, gl.minimum(block * width + width, count)
+        strands = gl.load(header + 1, cache_modifier=".cg").to(gl.int32)
         first = _load(sort_keys, begin + index, end)
         low, high = _bound(minima, gl.minimum(strands * PAGE, count), index, WARPS)
         found = _shortlist(sort_keys, first, begin, end, high, lists + block * TILE, index, WARPS)
         gl.store(counts + block, found)
         gl.barrier()
-        if gl.atomic_add(ticket, 1, sem="acq_rel") != slices - 1:
+        if gl.atomic_add(header, 1, sem="acq_rel") != slices - 1:
             return
         each = gl.arange(0, MOST_SLICES, runs(MOST_SLICES, WARPS))
         sizes = gl.load(counts + each, each < slices, 0, cache_modifier=".cg").to(gl.int32)

@@ -25,7 +25,7 @@ class IndexKeys:
     lengths: torch.Tensor  # int32 [T]: each token's context; 0 or less for padding
     longest: int  # no context is longer; it sizes the workspace
     packed_scales: bool  # four equal UE8M0 bytes (sm_100), or else FP32
-    requests: torch.Tensor | None = None  # int32 [T], rising: each token's row of the page table
+    requests: torch.Tensor | None = None  # int32 [T]: each token's row of the page table
 
     def __post_init__(self) -> None:
         shape, strides = self.cache.shape[1:], self.cache.stride()
