@@ -101,11 +101,30 @@ def test_requests_of_any_size_share_the_passes_over_their_keys(packed_scales):
     # Groups of four tokens that hold three requests, one, and only part of one.
     contexts = [[9 * K], [K, K + 1], [4 * K + n for n in range(-2, 4)], [5, 0, 0], [12 * K]]
     keys, query = cases.ragged_keys(contexts, packed_scales, DEVICE), cases.random_query(13, DEVICE)
-    config = replace(CONFIG, blocks=2 * 13)
+    config = replace(CONFIG, blocks=7)
     size = op.workspace_bytes(13, keys.longest, K, config)
     for stale in (0, 255) if ON_GPU else (0,):
         workspace = torch.full((size,), stale, dtype=torch.uint8, device=DEVICE)
         assert reference.error(*query, keys, select(query, keys, config, workspace)) < TOLERANCE
+
+
+@pytest.mark.parametrize("groups", [range(0, 4, 3), range(1, 4, 2), range(2, 3), range(0)])
+def test_some_groups_get_what_they_get_among_all(groups):
+    torch.manual_seed(0)
+    contexts = [[9 * K] * 3, [5], [6 * K + n for n in range(7)], [K + 1, 20 * K]]
+    keys, query = cases.ragged_keys(contexts, False, DEVICE), cases.random_query(13, DEVICE)
+    expected = select(query, keys)[[token for token in range(13) if token // 4 in groups]]
+    op.select(*query, keys, out := torch.zeros_like(expected), CONFIG, groups=groups)
+    assert torch.equal(out, expected)
+
+
+def test_a_long_context_among_many_short_ones():
+    """There are more tokens than either kernel looks at in one go."""
+    torch.manual_seed(0)
+    contexts = [[3] * 515, [70 * K, 70 * K + 1], [2] * 3, [5 * K]]
+    keys, query = cases.ragged_keys(contexts, False, DEVICE), cases.random_query(521, DEVICE)
+    rows = [0, 514, 515, 516, 517, 520]
+    assert reference.error(*query, keys, select(query, keys), rows) < TOLERANCE
 
 
 @gpu_only

@@ -12,15 +12,16 @@ from glmpatch_kernels._device import wait_for_inputs
 from glmpatch_kernels.indexer import layout
 from glmpatch_kernels.indexer._workspace import (
     DIRECT_TILES,
+    GROUP,
     MINIMA_TILES,
     NO_KEY,
     PAGE,
+    SIZES,
     row_parts,
+    source_of,
 )
 
 _HEADS, _DIM = tl.constexpr(layout.HEADS), tl.constexpr(layout.DIM)
-GROUP = tl.constexpr(4)
-"""Tokens that share a pass over the keys: one for each thread that holds a row of an MMA's sums."""
 _GROUPS_AT_ONCE = tl.constexpr(128)
 
 
@@ -47,15 +48,16 @@ def _load_page(page, PACKED_SCALES: tl.constexpr):
 def _passes(batch, group, SELECTED: tl.constexpr):
     """For [n, 1] groups, three of [n, GROUP]: each token's length and request, and the pages of the
     pass that it leads. A short context is selected whole, and so counts as empty."""
-    lengths, requests, tokens, tokens_per_request, pages = batch
+    lengths, requests, tokens, tokens_per_request, pages, groups = batch
     place = tl.arange(0, GROUP)
     token = group * GROUP + place[None, :]
-    length = tl.minimum(tl.load(lengths + token, token < tokens, 0), pages * PAGE)
+    source = source_of(token, groups)
+    length = tl.minimum(tl.load(lengths + source, token < tokens, 0), pages * PAGE)
     length = tl.where(length > SELECTED, length, 0)
     if requests is None:
-        request = token // tokens_per_request
+        request = source // tokens_per_request
     else:
-        request = tl.load(requests + token, token < tokens, 0)
+        request = tl.load(requests + source, token < tokens, 0)
     # A pass is led by its longest token, and by the last of equals.
     rank = length * GROUP + place[None, :]
     top = tl.max(tl.where(request[:, :, None] == request[:, None, :], rank[:, None, :], 0), 2)
@@ -87,7 +89,7 @@ def _strand_bits(pages, SELECTED: tl.constexpr):
 
 
 @triton.jit(
-    do_not_specialize=["pages", "table_stride", "tokens", "tokens_per_request"],
+    do_not_specialize=[*SIZES, "table_stride", "tokens_per_request"],
     do_not_specialize_on_alignment=["page_table", "lengths", "requests"],
 )
 def score(
@@ -104,13 +106,16 @@ def score(
     table_stride,
     tokens,
     tokens_per_request,
+    first_group,
+    group_step,
     SELECTED: tl.constexpr,
     PACKED_SCALES: tl.constexpr,
     STAGES: tl.constexpr,
 ):
     """Any grid of one axis. Without `requests`, each has `tokens_per_request`."""
     DIRECT: tl.constexpr = DIRECT_TILES * 2 * SELECTED
-    batch = (lengths, requests, tokens, tokens_per_request, pages)
+    groups = (first_group, group_step)
+    batch = (lengths, requests, tokens, tokens_per_request, pages, groups)
     dim, key, place = tl.arange(0, _DIM), tl.arange(0, PAGE)[:, None], tl.arange(0, GROUP)[None, :]
     # A thread holds two of every eight columns. In this order those are all one token's heads,
     # so their sum needs no other thread.
@@ -124,8 +129,11 @@ def score(
     while at < end:
         group, before = _count_pages(batch, at, SELECTED)
         length, request, led = _passes(batch, tl.full([1, 1], group, tl.int32), SELECTED)
-        header, _, minima, sort_keys = row_parts(workspace, group * GROUP + place, pages, row_stride)
-        head = tl.minimum(group * GROUP + column // 2 % GROUP, tokens - 1) * _HEADS
+        header, _, minima, sort_keys = row_parts(
+            workspace, group * GROUP + place, pages, row_stride
+        )
+        head = source_of(tl.minimum(group * GROUP + column // 2 % GROUP, tokens - 1), groups)
+        head *= _HEADS
         head += column // (2 * GROUP) * 2 + column % 2
         q = tl.load(query + head[None, :] * _DIM + dim[:, None])
         head_weight = tl.load(head_weights + head)

@@ -26,8 +26,10 @@ from glmpatch_kernels.indexer._workspace import (
     MOST_SLICES,
     NO_KEY,
     PAGE,
+    SIZES,
     SLICE_BITS,
     row_parts,
+    source_of,
 )
 
 _RUN = gl.constexpr(8)  # shortlists are padded to this, so that a thread's values are of one list
@@ -177,11 +179,17 @@ def _best(source, low, high, index, WARPS: gl.constexpr):
 
 
 @jit
+def _length(batch, token):
+    lengths, tokens, pages, groups = batch
+    length = gl.load(lengths + source_of(token, groups), token < tokens, 0, cache_modifier=".cg")
+    return gl.minimum(length, pages * PAGE)
+
+
+@jit
 def _listed_tiles(batch, token, TILE: gl.constexpr):
     """Of these tokens' rows. One that is selected from directly counts for none."""
-    lengths, tokens, pages = batch
-    length = gl.load(lengths + token, token < tokens, 0, cache_modifier=".cg")
-    return gl.where(length > DIRECT_TILES * TILE, gl.cdiv(gl.minimum(length, pages * PAGE), TILE), 0)
+    length = _length(batch, token)
+    return gl.where(length > DIRECT_TILES * TILE, gl.cdiv(length, TILE), 0)
 
 
 @jit
@@ -216,9 +224,18 @@ def _find_slice(batch, helpers, TILE: gl.constexpr, WARPS: gl.constexpr):
     return token, gl.where(block < helpers, block - before + 1, 0), usual, token + before
 
 
-@jit(do_not_specialize=["tokens", "pages"], do_not_specialize_on_alignment=["lengths"])
+@jit(do_not_specialize=SIZES, do_not_specialize_on_alignment=["lengths"])
 def select(
-    lengths, workspace, out, tokens, pages, row_stride, SELECTED: gl.constexpr, WARPS: gl.constexpr
+    lengths,
+    workspace,
+    out,
+    tokens,
+    pages,
+    row_stride,
+    first_group,
+    group_step,
+    SELECTED: gl.constexpr,
+    WARPS: gl.constexpr,
 ):
     """Grid (under 4,096 helpers + T). out [T, SELECTED] gets ascending positions, then -1."""
     TILE: gl.constexpr = 2 * SELECTED
@@ -226,7 +243,8 @@ def select(
     place = gl.arange(0, SELECTED, runs(SELECTED, WARPS))
     starts = gl.allocate_shared_memory(gl.int32, [MOST_SLICES], LINE)
     # Scoring has already waited for the lengths.
-    batch, helpers = (lengths, tokens, pages), gl.num_programs(0) - tokens
+    batch = (lengths, tokens, pages, (first_group, group_step))
+    helpers = gl.num_programs(0) - tokens
     token, block, usual, first_list = gl.program_id(0) - helpers, 0, 1, 0
     if (token < 0) | (_listed_tiles(batch, gl.maximum(token, 0), TILE) > 0):
         token, block, usual, first_list = _find_slice(batch, helpers, TILE, WARPS)
@@ -236,7 +254,7 @@ def select(
     lists = row_parts(workspace, tokens, pages, row_stride)[0].to(gl.pointer_type(gl.uint64))
     lists += first_list * TILE
     out += token.to(gl.int64) * SELECTED + place
-    length = gl.minimum(gl.load(lengths + token, cache_modifier=".cg"), pages * PAGE)
+    length = _length(batch, token)
     count, listed = gl.cdiv(length, PAGE) * PAGE, length > DIRECT_TILES * TILE
     wait_for_inputs()
 

@@ -19,7 +19,7 @@ import triton.language as tl
 
 from glmpatch_kernels.indexer import layout
 
-PAGE = tl.constexpr(layout.PAGE)
+PAGE, GROUP = tl.constexpr(layout.PAGE), tl.constexpr(layout.GROUP)
 DIRECT_TILES = tl.constexpr(2)
 """A row of at most this many tiles has no minima and no shortlists."""
 MINIMA_TILES = tl.constexpr(4)
@@ -28,6 +28,8 @@ SLICE_BITS = tl.constexpr(5)
 MOST_SLICES = tl.constexpr(2**SLICE_BITS.value)
 NO_KEY = tl.constexpr(2**32 - 1)
 """The sort key of an empty place. Even minus infinity sorts before it."""
+SIZES = ("tokens", "pages", "first_group", "group_step")
+"""Arguments of both kernels that change while serving."""
 
 
 def most_strands(pages: int, selected: int) -> int:
@@ -36,6 +38,12 @@ def most_strands(pages: int, selected: int) -> int:
 
 def row_words(pages: int, selected: int) -> int:
     return 2 * MOST_SLICES.value + layout.PAGE * (most_strands(pages, selected) + pages)
+
+
+@triton.jit
+def source_of(token, groups):
+    """Where a token's inputs are. `groups` has the first that is served, and their step."""
+    return (groups[0] + token // GROUP * groups[1]) * GROUP + token % GROUP
 
 
 @triton.jit

@@ -5,23 +5,18 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class IndexerConfig:
-    blocks: int = 1056  # that score keys, for all tokens together
-    stages: int = 4  # of each block's pipeline
+    blocks: int = 396  # that score keys
+    stages: int = 7  # of each block's pipeline
+    registers: int = 168  # for each thread: this lets three blocks share an SM
     select_warps: int = 16
-    select_blocks: int = 132  # that shortlist long contexts, for all tokens together
+    select_blocks: int = 132  # that help with long contexts, beyond one for each token
 
 
-def candidates() -> list[IndexerConfig]:
-    """The configs worth timing, likeliest first. Blocks come in multiples of 132 and 148 SMs."""
-    shapes = [
-        (1056, 4, 16, 132),
-        (660, 7, 16, 132),
-        (792, 5, 16, 132),
-        (528, 7, 16, 132),
-        (528, 5, 16, 132),
-        (1056, 4, 32, 132),
-        (1184, 4, 16, 148),
-        (888, 5, 16, 148),
-        (740, 7, 16, 148),
+def candidates(arch: int) -> list[IndexerConfig]:
+    """The configs worth timing on a chip (90, 100), likeliest first."""
+    sms = 148 if arch >= 100 else 132
+    shapes = [(3, 7, 168, 16, 1), (2, 7, 255, 16, 1), (4, 5, 128, 16, 1), (3, 7, 168, 16, 2)]
+    return [
+        IndexerConfig(scoring * sms, stages, registers, warps, selecting * sms)
+        for scoring, stages, registers, warps, selecting in shapes
     ]
-    return [IndexerConfig(*values) for values in shapes]

@@ -9,6 +9,9 @@ from glmpatch_kernels.sparse_mla import layout as mla
 PAGE = mla.PAGE
 HEADS = 32
 DIM = 128
+GROUP = 4
+"""Adjacent tokens that share a pass over the keys: one for each thread that holds a row of an
+MMA's sums."""
 ROW = DIM + 4
 """Bytes for each key. A page holds its E4M3 keys, then their scales of four bytes each."""
 

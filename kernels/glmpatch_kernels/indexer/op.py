@@ -6,7 +6,7 @@ import triton
 from glmpatch_kernels.arguments import require_tensor
 from glmpatch_kernels.indexer import _score, _select, _workspace
 from glmpatch_kernels.indexer.config import IndexerConfig
-from glmpatch_kernels.indexer.layout import DIM, HEADS, PAGE, IndexKeys
+from glmpatch_kernels.indexer.layout import DIM, GROUP, HEADS, PAGE, IndexKeys
 from glmpatch_kernels.launching import launch
 
 
@@ -25,6 +25,13 @@ def workspace_bytes(tokens: int, longest: int, selected: int, config: IndexerCon
     return 4 * (rows + (tokens + config.select_blocks) * 4 * selected)
 
 
+def tokens_in(groups: range, tokens: int) -> int:
+    """Of a step's last group, some may be missing."""
+    if groups and not 0 <= groups[0] <= groups[-1] < triton.cdiv(tokens, GROUP):
+        raise ValueError(f"{tokens} tokens do not have the groups {groups}")
+    return len(groups) and GROUP * len(groups) - max(GROUP * (groups[-1] + 1) - tokens, 0)
+
+
 def select(
     query: torch.Tensor,
     weights: torch.Tensor,
@@ -32,26 +39,33 @@ def select(
     out: torch.Tensor,
     config: IndexerConfig,
     workspace: torch.Tensor | None = None,
+    groups: range | None = None,
 ) -> None:
     """Fill int32 out [T, K] with each token's best K positions, ascending, and then with -1.
 
     A key's score is its scale x the sum over heads of weight x relu(query . key), for E4M3 `query`
     [T, 32, 128] and FP32 `weights` [T, 32]. The result is the first K of a stable descending sort.
     Safe to capture in a CUDA graph. `workspace` lends `workspace_bytes` bytes, of any content.
+
+    With `groups`, only those groups of GROUP tokens are served, and `out` has only their rows.
     """
-    tokens, selected = out.shape
+    tokens, selected = len(query), out.shape[1]
+    groups = range(triton.cdiv(tokens, GROUP)) if groups is None else groups
+    served = tokens_in(groups, tokens)
     for name, tensor, dtype, shape in (
         ("query", query, torch.float8_e4m3fn, (tokens, HEADS, DIM)),
         ("weights", weights, torch.float32, (tokens, HEADS)),
         ("lengths", keys.lengths, torch.int32, (tokens,)),
-        ("out", out, torch.int32, (tokens, triton.next_power_of_2(selected))),
+        ("out", out, torch.int32, (served, triton.next_power_of_2(selected))),
     ):
         require_tensor(name, tensor, dtype, shape)
     if keys.longest > longest_context(selected):
         raise ValueError(f"a context of {keys.longest} is over {longest_context(selected)}")
     if keys.requests is not None:
         require_tensor("requests", keys.requests, torch.int32, (tokens,))
-    size = workspace_bytes(tokens, keys.longest, selected, config)
+    if not served:
+        return
+    size = workspace_bytes(served, keys.longest, selected, config)
     if workspace is None:
         workspace = out.new_empty(size, dtype=torch.uint8)
     require_tensor("workspace", workspace[:size], torch.uint8, (size,))
@@ -61,7 +75,9 @@ def select(
     shared = {
         "lengths": keys.lengths,
         "workspace": workspace,
-        "tokens": tokens,
+        "tokens": served,
+        "first_group": groups.start,
+        "group_step": groups.step,
         "pages": pages,
         "row_stride": _workspace.row_words(pages, selected),
         "SELECTED": selected,
@@ -76,11 +92,12 @@ def select(
         tokens_per_request=tokens // len(keys.page_table),
         PACKED_SCALES=keys.packed_scales,
         STAGES=config.stages,
+        maxnreg=config.registers,
         warps=4,
     )
     launch(
         _select.select,
-        (config.select_blocks + tokens,),
+        (config.select_blocks + served,),
         **shared,
         out=out,
         WARPS=config.select_warps,
