@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bench import rank, recording, serve, servers
+from bench.node import trial
 from bench.node.loads import BehindALongPrompt, Users
 from bench.node.prompts import CONTEXT
 from bench.node.rival import FORCED_MQA, SHARDING, Rivalled
@@ -56,7 +57,7 @@ def served(layers: int, *, modelled: bool) -> tuple[configs.Config, dict[str, An
         return whole, OPTIONS | real
     # The launcher and the engine expect one worker, which widens the model for itself.
     config = configs.model_config("rank", layers=layers) | {"vocab_size": whole["vocab_size"]}
-    return config, OPTIONS | {"worker_cls": "bench.node.worker.ModelledWorker"}
+    return config, OPTIONS | {"worker_cls": trial.WORKER}
 
 
 def profile(server: Server, names: list[str], logs: Path) -> None:
@@ -76,6 +77,8 @@ def main() -> int:
     parser.set_defaults(repeats=1)
     args, modelled = parser.parse_args(), gpu_count() < NODE_GPUS
     config, options = served(args.layers, modelled=modelled)
+    if modelled:
+        trial.run_if_needed()
     names = recording.matching(CASES, args.cases) if args.profile else []
     return servers.run(
         "node",
@@ -84,6 +87,8 @@ def main() -> int:
         {"stock": rank.STOCK},
         options,
         config=config,
+        # Beside the stand-in, a split step gets echoes for the rows of other ranks.
+        switches={"start_check": "off"} if modelled else None,
         marks={"modelled": modelled},
         afterwards=lambda server: profile(server, names, args.logs),
     )

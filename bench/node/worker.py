@@ -11,7 +11,7 @@ import torch
 from vllm.models.deepseek_v32.attention import DeepseekV32Attention
 from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
 
-from bench.node import peers
+from bench.node import peers, trial
 from bench.worker import BenchmarkWorker
 from glmpatch_kernels.indexer.cases import random_pages
 from glmpatch_kernels.sparse_mla.cases import random_rows
@@ -132,6 +132,7 @@ class ModelledWorker(NodeWorker):
     """The only worker of an engine at TP=1, whose model has one rank's widths."""
 
     def _init_workspace_and_model_runner(self) -> None:
+        trial.add_to_own_plan()
         peers.widen(self.vllm_config)
         self._peers = peers.Peers(self.device)
         self._peers.join()

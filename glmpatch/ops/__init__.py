@@ -13,9 +13,9 @@ __all__ = ["CACHE_FORMATS", "OPS", "Op"]
 _NAMES = (
     "moe",
     "sparse_mla",
-    "split_attention",
     "indexer",
-    "split_indexer",
+    "split",
+    "direct_split",
     "projections",
     "o_proj",
     "prompt_graph",

@@ -16,9 +16,9 @@ from glmpatch.plan import Entry, Shape
 from glmpatch.plan.shape import GLM_5_2_RANK
 from glmpatch.plan.store import plan_paths
 from glmpatch.tuning.case import cache_format, first_gpu, read_model_config
-from glmpatch.tuning.tuner import TIME_LIMIT_S, Job, log_of, tune
+from glmpatch.tuning.tuner import TIME_LIMIT_S, Job, log_of, node_obstacle, tune
 
-_DEFAULT_OPS = "all, but collectives only if GLMPATCH_ENABLE names them"
+_DEFAULT_OPS = "all that are on and that this machine can try"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +36,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--time-limit", type=_positive, default=TIME_LIMIT_S, metavar="SECONDS")
 
 
+def _default_ops(env: Env, ranks: int) -> list[str]:
+    return [
+        name
+        for name, op in OPS.items()
+        if name in env.enable
+        or (op.patch.default_on and not (op.exchanges and node_obstacle(ranks)))
+    ]
+
+
 def run(args: argparse.Namespace) -> int:
     shape, ranks = _shape(args.model, args.tensor_parallel_size)
     gpu = first_gpu()
@@ -51,8 +60,7 @@ def run(args: argparse.Namespace) -> int:
             gpu.name,
             shape,
             args.cache_format or cache_format(gpu, "auto", args.attention_backend),
-            args.ops
-            or [name for name, op in OPS.items() if not op.exchanges or name in env.enable],
+            args.ops or _default_ops(env, ranks),
             [Path(scratch, "plan.json")] if discard else paths,
             tokens=args.tokens,
             force=args.force,

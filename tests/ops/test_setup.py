@@ -8,7 +8,7 @@ from glmpatch_kernels.projection import layout as projection
 from glmpatch_kernels.sparse_mla import layout as mla
 from support.glm_widths import GLM_WIDTHS
 
-ON_ATTENTION = {"sparse_mla", "split_attention", "projections", "prompt_graph"}
+ON_ATTENTION = {"sparse_mla", "split", "direct_split", "projections", "prompt_graph"}
 
 
 @pytest.mark.parametrize(
@@ -23,7 +23,7 @@ ON_ATTENTION = {"sparse_mla", "split_attention", "projections", "prompt_graph"}
         (
             Setup(GLM_WIDTHS | {"index_topk": 512}, 8),
             9,
-            {"indexer", "split_indexer", "prompt_graph"},
+            {"indexer", "split", "direct_split", "prompt_graph"},
             "index_topk is 512",
         ),
     ],

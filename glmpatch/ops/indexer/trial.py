@@ -30,7 +30,7 @@ class IndexerTrial(KernelTrial):
     op, config_type = "indexer", IndexerConfig
     slot: Slot[Any] = STATE
     # A graph serves every context with one config, so times are the geometric mean over these.
-    contexts: tuple[int, ...] = (4096, 32768, 131072)
+    contexts: tuple[int, ...] = (4096, 32768, 131072, 2**20)
     _with_drafts = True
 
     def __init__(self, layers: Layers, compiler: Compiler) -> None:
@@ -43,7 +43,7 @@ class IndexerTrial(KernelTrial):
 
     @staticmethod
     def candidates(tokens: int) -> list[Config]:
-        return [asdict(config) for config in candidates() if tokens <= MAX_TOKENS]
+        return [asdict(config) for config in candidates(arch()) if tokens <= MAX_TOKENS]
 
     @staticmethod
     def rehearsal(shape: Shape, cache_format: str, tokens: int, config: Config) -> Rehearsal:

@@ -7,7 +7,7 @@ from glmpatch.patching.record import Patch, Target
 
 _ADAPTER, _GRAPHS = f"{__name__}.adapter", f"{__name__}.graphs"
 
-MAX_TOKENS = 3072
+MAX_TOKENS = 4096
 """A larger step keeps the GPU busy for as long as stock's keeps the host."""
 
 _PATCH = Patch(

@@ -284,10 +284,8 @@ def test_a_superseded_op_is_not_claimed_where_the_other_runs(tmp_path, monkeypat
     assert receipt("o_proj")["chosen"] and not receipt("sparse_mla")["chosen"]
 
 
-@pytest.mark.parametrize(
-    ("whole", "split"), [("indexer", "split_indexer"), ("sparse_mla", "split_attention")]
-)
-def test_an_op_that_is_split_at_every_size_need_not_launch(tmp_path, whole, split):
+def test_an_op_that_is_superseded_at_every_size_need_not_launch(tmp_path):
+    whole, split = "split", "direct_split"
     with rank(tmp_path):
         both = [Choices(op, dict, [Row(1, {"warps": 4})]) for op in (whole, split)]
         for choices in both:
@@ -341,7 +339,7 @@ def fp32_selection(query, weights, keys, out, _config):
 def test_the_indexer_selects_for_a_request_with_a_draft(tmp_path, monkeypatch):
     model = {"index_topk": 2048, "max_position_embeddings": 4096}
     with rank(tmp_path, model=model, max_model_len=4096) as r:
-        r.plan("indexer", {TOKENS: IndexerConfig(blocks=2)})
+        r.plan("indexer", {TOKENS: IndexerConfig(blocks=2, select_blocks=1)})
         with monkeypatch.context() as start_up:  # its check would take the interpreter minutes
             start_up.setattr(index_op, "select", fp32_selection)
             layer = Attention(r, WITH_INDEXER).layer
@@ -375,7 +373,7 @@ def test_the_indexer_selects_for_a_request_with_a_draft(tmp_path, monkeypatch):
             sparse_mla.select_keys(layer, shares, query, shares.float())
         assert receipt("indexer")["launches"] == {"select": 1}
         # The scores went into vLLM's buffer, and took room only for the real contexts.
-        assert 2 * 2199 <= prefill_buffer.view(torch.int32).count_nonzero() <= 2 * 2240
+        assert 2 * 2199 <= prefill_buffer.view(torch.int32).count_nonzero() <= 2 * 2241
         found = layer.topk_indices_buffer
         assert index_reference.error(query, shares.float(), keys, found) <= TOLERANCE
 
@@ -404,7 +402,7 @@ def prompt_graphs(tmp_path, monkeypatch):
                 decode_query_len=1,
             )
             both = graphs._Graphs(runner)
-            both.models[manager].longest = {TOKENS: 4096, 2048: 4096}
+            both.models[manager].longest[False].update({TOKENS: 4096, 2048: 4096})
             yield attention, runner, both
 
     return built
@@ -419,11 +417,26 @@ def test_a_short_prompt_reads_its_keys_where_stock_does(prompt_graphs, monkeypat
         runner.input_buffers.query_start_loc[1] = runner.input_buffers.seq_lens[0] = TOKENS
         with attention.step():
             inputs = {"positions": attention.positions, "hidden_states": attention.x}
-            out = both.models[runner.cudagraph_manager].run(PromptConfig(), **inputs)
+            out = both.models[runner.cudagraph_manager].runs[False](PromptConfig(), None, **inputs)
         from_cache = (attention.layer.topk_indices_buffer >= 0).sum(1).tolist()
         assert from_cache == ([1, 2] if force_mqa else [0, 0])
         if force_mqa:
             assert worst_row_error(out, expected_output(attention)) <= TOLERANCE
+
+
+@pytest.mark.parametrize("last", [0, 1])
+def test_a_drafts_last_row_gets_what_it_gets_among_all(prompt_graphs, monkeypatch, last):
+    monkeypatch.setattr(index_op, "select", lambda *given: fp32_selection(*given[:5]))
+    with prompt_graphs() as (attention, _, _), attention.step():
+        layer, attention.table[:] = attention.layer, attention.table[0].clone()
+        attention.cache_with_stocks_kernel(torch.arange(PAGES * PAGE))
+        token = prompt_graph.last_rows.set(torch.tensor([last, 0]))  # The second seat is unused.
+        out = layer(attention.positions, attention.x)
+        prompt_graph.last_rows.reset(token)
+        selection = layer.topk_indices_buffer[last]
+        assert selection[selection >= 0].tolist() == [*range(attention.positions[last] + 1)]
+        assert worst_row_error(out[[last]], expected_output(attention)[[last]]) <= TOLERANCE
+        assert not out[1 - last].any()
 
 
 @pytest.mark.parametrize("threshold", [256, 1024])
@@ -445,7 +458,31 @@ def test_no_graph_of_ours_serves_a_step_that_vllm_shards(prompt_graphs, threshol
                 num_scheduled_tokens=new.numpy(),
                 seq_lens_cpu_upper_bound=contexts,
             )
-            assert both.serves(batch) == (not build_shardq_split(metadata, runner.vllm_config))
+            is_sharded = bool(build_shardq_split(metadata, runner.vllm_config))
+            assert (both.route(batch) is None) == is_sharded
+
+
+@pytest.mark.parametrize(
+    ("requests", "expected"),
+    [
+        ([(1, 3000), (600, 4000)], "_WHOLE"),
+        ([(1, 3000), (1000, 4000), (30, 30)], "_SPLIT"),
+        ([(1, 3000), (40, 900_000)], "_SPLIT"),  # There is no room to score it on one rank.
+        ([(1, 3000)] * 1100 + [(30, 30)], "_WHOLE"),  # Stock would read those 30 keys in BF16.
+        ([(1, 900_000), (30, 30)], None),
+        ([(40, 1_000_001)], None),
+    ],
+)
+def test_a_step_is_split_if_most_rows_gain_or_if_it_must_be(prompt_graphs, requests, expected):
+    new, contexts = torch.tensor(requests).T
+    batch = SimpleNamespace(
+        num_tokens_after_padding=2048,
+        num_scheduled_tokens=new.numpy(),
+        seq_lens_cpu_upper_bound=contexts,
+    )
+    with prompt_graphs() as (_, runner, both):
+        both.models[runner.cudagraph_manager].longest[True][2048] = 1_000_000
+        assert both.route(batch) is (expected and getattr(graphs, expected))
 
 
 @pytest.mark.parametrize(

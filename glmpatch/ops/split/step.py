@@ -1,0 +1,86 @@
+"""A rank's work in a step that is split by token."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.attention.attention import get_attention_context
+
+from glmpatch.ops.choices import Choices
+from glmpatch.ops.indexer import adapter as indexer
+from glmpatch.ops.split.links import Links
+from glmpatch.patching import receipts
+from glmpatch_kernels.indexer.config import IndexerConfig
+from glmpatch_kernels.indexer.layout import IndexKeys
+from glmpatch_kernels.sparse_mla.layout import HEADS
+
+
+@dataclass(frozen=True)
+class SplitConfig(IndexerConfig):
+    attention: bool = True  # Otherwise every rank gets all positions, and attends with its heads.
+
+
+@dataclass(frozen=True)
+class Splitter:
+    """What an op keeps on the target's attention layers."""
+
+    op: str
+    choices: Choices[SplitConfig]
+    links: Links
+    key_cache: Any  # of any layer's indexer: they share their metadata
+
+    def step(self, tokens: int) -> "SplitStep | None":
+        config = self.choices[tokens]
+        return SplitStep(self, config, tokens) if config else None
+
+
+class SplitStep:
+    """It serves all layers of one forward pass."""
+
+    def __init__(self, splitter: Splitter, config: SplitConfig, tokens: int) -> None:
+        self.op, self._links, self._tokens = splitter.op, splitter.links, tokens
+        self.config, self.share = config, splitter.links.share(tokens)
+        self._metadata: Any = None
+
+    def select(
+        self, layer: Any, query: torch.Tensor, weights: torch.Tensor, keys: IndexKeys
+    ) -> None:
+        """If attention is split too, the buffer's first rows get this rank's positions alone."""
+        receipts.launched(self.op, "select")
+        share, selection = self.share, layer.topk_indices_buffer[: self._tokens]
+        own = selection if self.config.attention else torch.empty_like(selection[: share.most])
+        tensors = query[: self._tokens], weights[: self._tokens], keys, own[: len(share.rows)]
+        indexer.select(*tensors, self.config, layer.indexer.max_total_seq_len, share.groups)
+        if not self.config.attention:
+            self._links.gather(own, selection)
+
+    def attend(self, layer: Any, requests: torch.Tensor, tensors: tuple[Any, ...]) -> None:
+        """On vLLM's own kernel. `tensors` are the arguments of `_sparse_indexer_and_attn`."""
+        receipts.launched(self.op, "attend")
+        latent, query, output = (each[: self._tokens] for each in tensors[-3:])
+        if not layer._fp8_query:  # Then that holds only the rotated part.
+            query = torch.cat((latent, query), -1)
+        whole, _, cache, _ = get_attention_context(layer.layer_name)
+        queries = self._links.to_owners(query)
+        attended = layer.W_UV.new_empty(0, queries.shape[1], layer.kv_lora_rank)
+        if len(queries):
+            self._metadata = self._metadata or _narrowed(whole, requests[self.share.rows])
+            cache = cache.view(torch.float8_e4m3fn) if layer._fp8_kv_needs_view else cache
+            attended, _ = layer.impl.forward_mqa(queries, cache, self._metadata, layer)
+        latents = self._links.from_owners(attended, self._tokens)
+        values = output.unflatten(1, (HEADS, -1))
+        torch.bmm(latents.transpose(0, 1), layer.W_UV, out=values.transpose(0, 1))
+
+
+def _narrowed(metadata: Any, requests: torch.Tensor) -> Any:
+    """For these tokens alone, in the form that vLLM gives its share of a long prefill."""
+    narrowed = replace(
+        metadata, num_decodes=0, num_decode_tokens=0, topk_start=0, req_id_per_token=requests
+    )
+    if whole := getattr(metadata, "fp8_extra_metadata", None):
+        # FlashMLA's schedule holds for one token count, and is made by the first call.
+        unmade = type(whole.scheduler_metadata)()
+        narrowed.fp8_extra_metadata = replace(
+            whole, scheduler_metadata=unmade, chunk_scheduler_metadata={}
+        )
+    return narrowed

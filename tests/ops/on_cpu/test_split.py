@@ -1,0 +1,142 @@
+"""`split` on two ranks, with vLLM's own layers, collectives and mapping of positions to rows."""
+
+import pytest
+import torch
+
+from support.vllm_layers import on_two_ranks, rank, receipt
+
+# isort: split
+from vllm.distributed import get_tp_group
+from vllm.forward_context import set_forward_context
+from vllm.models.deepseek_v32.attention import DeepseekV32Attention
+from vllm.v1.attention.backends.mla import flashmla_sparse
+from vllm.v1.attention.backends.mla import indexer as vllm_indexer
+from vllm.v1.attention.ops import shardq
+
+from glmpatch.ops.indexer import adapter as indexer
+from glmpatch.ops.sparse_mla import adapter as sparse_mla
+from glmpatch.ops.split import links
+from glmpatch.ops.split.step import SplitConfig
+from glmpatch_kernels.checking import TOLERANCE, worst_row_error
+from glmpatch_kernels.indexer import cases as index_cases
+from glmpatch_kernels.indexer import reference as index_reference
+from glmpatch_kernels.sparse_mla import cases, reference
+from glmpatch_kernels.sparse_mla.config import SparseMlaConfig
+from glmpatch_kernels.sparse_mla.layout import PAGE, SelectedKeys
+
+# Each has a draft. The ranks own six rows and four, and only the second selects among its keys.
+CONTEXTS, TOKENS, SELECTED = [9, 70, 2100, 130, 5], 10, 2048
+MODEL = {"index_topk": SELECTED, "max_position_embeddings": 4096, "num_attention_heads": 16}
+
+
+@pytest.fixture(autouse=True)
+def without_a_gpu(monkeypatch):
+    """vLLM then exchanges rows as it does without NVLink. The check would take minutes."""
+    monkeypatch.setattr(shardq, "direct_cp_enabled", lambda *_: False)
+    monkeypatch.setattr(indexer, "check", lambda *_: None)
+
+
+def fp32_flash_mla(*, q, k_cache, indices, softmax_scale, **_):
+    """In place of the GPU's kernel."""
+    rows = reference.decode_rows(k_cache.flatten(0, 2), 1.0)[indices[0].clamp(min=0)]
+    scores = torch.einsum("thd,tkd->thk", q[0].float(), rows) * softmax_scale
+    shares = scores.masked_fill(indices[0, :, None] < 0, -torch.inf).softmax(2)
+    return (shares @ rows[..., :512]).bfloat16()[None], scores.logsumexp(2).T[None]
+
+
+def metadata_of(layer, keys):
+    lengths, table = keys.lengths.view(-1, 2), keys.page_table
+    decode = vllm_indexer.DeepSeekV32IndexerDecodeMetadata(table, lengths, None, False, None)
+    counts = {"num_decodes": len(table), "num_decode_tokens": TOKENS, "num_prefills": 0}
+    of_indexer = vllm_indexer.DeepseekV32IndexerMetadata(
+        lengths[:, -1], 2100, None, **counts, num_prefill_tokens=0, decode=decode
+    )
+    kind = flashmla_sparse.FlashMLASparseMetadata
+    of_attention = kind(
+        num_reqs=len(table),
+        max_query_len=2,
+        max_seq_len=2100,
+        num_actual_tokens=TOKENS,
+        query_start_loc=torch.arange(0, TOKENS + 1, 2),
+        slot_mapping=None,
+        block_table=table,
+        req_id_per_token=keys.requests,
+        fp8_use_mixed_batch=True,
+        fp8_extra_metadata=kind.FP8KernelMetadata(flashmla_sparse.FlashMLASchedMeta(), None, None),
+    )
+    return of_attention, of_indexer
+
+
+@pytest.mark.parametrize("attention", [True, False])
+def test_each_rank_gets_its_heads_of_every_row(tmp_path, monkeypatch, attention):
+    monkeypatch.setattr(flashmla_sparse, "flash_mla_with_kvcache", fp32_flash_mla)
+    monkeypatch.setattr(sparse_mla, "_check", lambda *_: None)
+
+    def run(index, two):
+        options = {"max_model_len": 4096, "max_num_batched_tokens": 128}
+        with rank(tmp_path, index=index, model=MODEL, **two, **options) as r:
+            config = SplitConfig(blocks=2, select_blocks=1, attention=attention)
+            r.plan("split", {TOKENS: config}, "fp8_ds_mla")
+            r.plan("sparse_mla", {TOKENS: SparseMlaConfig(32, merge_rows=128)}, "fp8_ds_mla")
+            selection = torch.full((TOKENS, SELECTED), -1, dtype=torch.int32)
+            layers = [
+                DeepseekV32Attention(
+                    r.config, r.hf_config, f"model.layers.{n}.self_attn", selection
+                )
+                for n in (2, 3)  # The second has no indexer.
+            ]
+            r.finish_loading(torch.nn.ModuleList(r.fill(each, "self_attn") for each in layers))
+            torch.set_default_dtype(torch.float32)
+            torch.manual_seed(0)
+            keys = index_cases.ragged_keys([[n - 1, n] for n in CONTEXTS], False, "cpu")
+            index_query, weights = index_cases.random_query(TOKENS, "cpu")
+            layers[0].indexer.k_cache.kv_cache = keys.cache
+            cache = cases.random_rows(len(keys.cache) * PAGE, 656, "cpu").view(-1, PAGE, 656)
+            expected_selection = torch.full_like(selection, -1)
+            for token, row in enumerate(expected_selection):
+                scores = index_reference.scores(index_query, weights, keys, token)
+                row[: min(len(scores), SELECTED)] = index_reference.best(scores, SELECTED)
+            selected = SelectedKeys(cache, keys.page_table, keys.requests, expected_selection)
+            of_attention, of_indexer = metadata_of(layers[0], keys)
+            step = {layer.layer_name: of_attention for layer in layers}
+            step[layers[0].indexer.k_cache.prefix] = of_indexer
+            torch.manual_seed(1 + index)
+            errors = []
+            with set_forward_context(step, r.config, TOKENS):
+                for layer in layers:
+                    layer.kv_cache, out = cache, layer.W_UV.new_empty(TOKENS, 8 * 256)
+                    query = cases.random_query(TOKENS, torch.bfloat16, "cpu")
+                    layer._sparse_indexer_and_attn(
+                        *[None] * 4, index_query, None, weights, None, None, *query, out
+                    )
+                    expected = reference.attend(*query, selected, layer.W_UV, layer.scale)
+                    errors.append(worst_row_error(out, expected))
+            return errors, receipt("split"), receipt("sparse_mla")["launches"]
+
+    for errors, found, whole in on_two_ranks(run):
+        assert not found["declined"] and max(errors) <= TOLERANCE
+        assert found["launches"] == {"select": 1} | ({"attend": 2} if attention else {})
+        assert bool(whole) != attention
+
+
+def test_rows_that_arrive_changed_leave_the_op_stock_on_both_ranks(tmp_path, monkeypatch):
+    right = links.VllmLinks.to_owners
+
+    def one_rank_is_wrong(own, query):
+        return right(own, query).roll(get_tp_group().rank_in_group, 0)
+
+    monkeypatch.setattr(links.VllmLinks, "to_owners", one_rank_is_wrong)
+
+    def run(index, two):
+        with rank(tmp_path, index=index, model=MODEL, max_num_batched_tokens=128, **two) as r:
+            r.plan("split", {TOKENS: SplitConfig()}, "fp8_ds_mla")
+            selection = torch.empty(TOKENS, SELECTED, dtype=torch.int32)
+            layer = DeepseekV32Attention(
+                r.config, r.hf_config, "model.layers.2.self_attn", selection
+            )
+            r.finish_loading(r.fill(layer, "self_attn"))
+            return receipt("split")
+
+    for found in on_two_ranks(run):
+        assert "on rank 1, rows from other ranks arrived changed" in found["declined"][0]
+        assert not found["chosen"]
