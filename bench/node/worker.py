@@ -16,8 +16,6 @@ from bench.worker import BenchmarkWorker
 from glmpatch_kernels.indexer.cases import random_pages
 from glmpatch_kernels.sparse_mla.cases import random_rows
 
-_PAGES_AT_ONCE = 1024
-
 
 @dataclass
 class _Step:
@@ -34,7 +32,6 @@ class NodeWorker(BenchmarkWorker):
     _wanted: list[int] | None = None
     _profiler: torch.profiler.profile | None = None
     _events: list[dict[str, Any]] | None = None
-    _is_filled = False
 
     def configure(self, settings: dict[str, Any]) -> None:
         """Of the attention config. vLLM reads those that the rivals change anew in every step."""
@@ -43,31 +40,28 @@ class NodeWorker(BenchmarkWorker):
     def skip_prompts(self, skip: bool) -> None:
         """Then only the draft layer computes a prompt. The others keep random rows for it."""
         graphs, width = self.model_runner.cudagraph_manager, self.model_config.get_hidden_size()
+        zeroer = self.model_runner.kv_block_zeroer
         if not skip:
-            del graphs.run_pw_graph
+            del graphs.run_pw_graph, zeroer.zero_block_ids
             return
-        if not self._is_filled:
-            self._fill_caches()
+        # vLLM clears each block that it hands out. Keys of zeros would all tie in the indexer.
+        zeroer.zero_block_ids = self._fill_blocks
         graphs.run_pw_graph = lambda _, inputs: torch.randn(
             len(inputs["positions"]), width, dtype=self.model_config.dtype, device=self.device
         )
 
-    @torch.inference_mode()
-    def _fill_caches(self) -> None:
+    def _fill_blocks(self, blocks: list[int]) -> None:
         layers = self.vllm_config.compilation_config.static_forward_context.values()
         layers = [each for each in layers if isinstance(each, DeepseekV32Attention)]
         latents = [each.kv_cache.view(torch.uint8) for each in layers]
         keys = [each.indexer.k_cache.kv_cache.view(torch.uint8) for each in layers if each.indexer]
-        pages, (page, row) = self.model_runner.kv_cache_config.num_blocks, latents[0].shape[-2:]
-        for first in range(0, pages, _PAGES_AT_ONCE):
-            count = min(_PAGES_AT_ONCE, pages - first)
-            for caches, values in (
-                (latents, random_rows(count * page, row, self.device)),
-                (keys, random_pages(count, mqa_logits_use_mx_scales(), str(self.device))),
-            ):
-                for cache in caches:
-                    cache[first : first + count] = values.view(count, *cache.shape[1:])
-        self._is_filled = True
+        (page, row), places = latents[0].shape[-2:], torch.tensor(blocks, device=self.device)
+        for caches, values in (
+            (latents, random_rows(len(blocks) * page, row, self.device)),
+            (keys, random_pages(len(blocks), mqa_logits_use_mx_scales(), str(self.device))),
+        ):
+            for cache in caches:
+                cache[places] = values.view(len(blocks), *cache.shape[1:])
 
     def start_timeline(self) -> None:
         self._timeline = []
