@@ -16,17 +16,20 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.models.common.ops.sequence_parallel import sp_all_gather, sp_reduce_scatter, sp_shard
 from vllm.models.deepseek_v32 import attention
 from vllm.models.deepseek_v32.nvidia.model import DeepseekV32DecoderLayer
+from vllm.v1.worker.utils import KVBlockZeroer
 
 from bench.node import links, peers
+from bench.node.worker import NodeWorker
 
 fused = importlib.import_module("vllm.models.common.ops.fused_allreduce_rms_norm")
 MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
 
 
-def shapes(r):
+def shapes(r, *, forget=True):
     selection = torch.empty(1, r.hf_config.index_topk, dtype=torch.int32)
     layer = DeepseekV32DecoderLayer(r.config, "model.layers.6", None, selection)
-    r.config.compilation_config.static_forward_context.clear()
+    if forget:
+        r.config.compilation_config.static_forward_context.clear()
     return {name: each.shape for name, each in layer.named_parameters()}, layer
 
 
@@ -89,6 +92,26 @@ def test_queries_and_results_have_a_real_ranks_shapes(joined):
     assert torch.isin(own, torch.cat(q, -1)[2:]).all()
     out = attention.unshard_out(own, split, decodes)
     assert torch.equal(out, torch.cat(q, -1))
+
+
+def test_a_skipped_prompts_blocks_get_random_rows_where_vllm_would_clear_them(joined):
+    layer = shapes(joined, forget=False)[1].self_attn
+    caches = [torch.zeros(4, 64, row, dtype=torch.uint8) for row in (656, 132)]
+    layer.kv_cache, layer.indexer.k_cache.kv_cache = caches
+    worker, zeroer = object.__new__(NodeWorker), object.__new__(KVBlockZeroer)
+    worker.vllm_config, worker.model_config = joined.config, joined.config.model_config
+    worker.model_runner = SimpleNamespace(
+        cudagraph_manager=SimpleNamespace(), kv_block_zeroer=zeroer
+    )
+    worker.device = torch.device("cpu")
+    torch.set_default_dtype(torch.float32)
+    worker.skip_prompts(True)
+    zeroer.zero_block_ids([3, 1])
+    for cache in caches:
+        assert cache.flatten(1).any(1).tolist() == [False, True, False, True]
+        assert not cache[1].equal(cache[3])
+    worker.skip_prompts(False)
+    assert zeroer.zero_block_ids.__func__ is KVBlockZeroer.zero_block_ids
 
 
 def test_every_token_has_an_embedding(joined):
