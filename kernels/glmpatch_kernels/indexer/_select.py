@@ -23,11 +23,12 @@ from glmpatch_kernels.indexer._block import (
 )
 from glmpatch_kernels.indexer._workspace import (
     DIRECT_TILES,
+    MINIMA_TILES,
     MOST_SLICES,
     NO_KEY,
-    PAGE,
     SIZES,
     SLICE_BITS,
+    SPAN,
     row_parts,
     source_of,
 )
@@ -39,7 +40,7 @@ _BINS = gl.constexpr(2**_BIN_BITS.value)
 
 @jit
 def _load(values, index, count):
-    """Scoring fills whole pages, so the mask covers whole vectors."""
+    """Scoring fills whole spans, so the mask covers whole vectors."""
     return gl.load(values + index, index < gl.multiple_of(count, _RUN), NO_KEY)
 
 
@@ -111,9 +112,9 @@ def _threshold(first, index, source, low, high, SLACK: gl.constexpr, WARPS: gl.c
 def _bound(minima, count, index, WARPS: gl.constexpr):
     """The best sort key of the row, and one that at least K of its keys reach."""
     TILE: gl.constexpr = index.numel
-    best = _load(minima, index, count)
-    for start in range(TILE, count, TILE):
-        best = gl.minimum(best, _load(minima, start + index, count))
+    best = gl.load(minima + index)
+    for tile in gl.static_range(1, MINIMA_TILES * ((SPAN + TILE - 1) // TILE)):
+        best = gl.minimum(best, _load(minima, tile * TILE + index, count))
     low, high = block_range(best, best, WARPS)
     return low, _threshold(best, index, None, low, high, TILE // 16, WARPS)[0]
 
@@ -180,9 +181,9 @@ def _best(source, low, high, index, WARPS: gl.constexpr):
 
 @jit
 def _length(batch, token):
-    lengths, tokens, pages, groups = batch
+    lengths, tokens, longest, groups = batch
     length = gl.load(lengths + source_of(token, groups), token < tokens, 0, cache_modifier=".cg")
-    return gl.minimum(length, pages * PAGE)
+    return gl.minimum(length, longest)
 
 
 @jit
@@ -230,7 +231,7 @@ def select(
     workspace,
     out,
     tokens,
-    pages,
+    longest,
     row_stride,
     first_group,
     group_step,
@@ -242,20 +243,19 @@ def select(
     index = gl.arange(0, TILE, runs(TILE, WARPS))
     place = gl.arange(0, SELECTED, runs(SELECTED, WARPS))
     starts = gl.allocate_shared_memory(gl.int32, [MOST_SLICES], LINE)
-    # Scoring has already waited for the lengths.
-    batch = (lengths, tokens, pages, (first_group, group_step))
+    batch = (lengths, tokens, longest, (first_group, group_step))
     helpers = gl.num_programs(0) - tokens
     token, block, usual, first_list = gl.program_id(0) - helpers, 0, 1, 0
     if (token < 0) | (_listed_tiles(batch, gl.maximum(token, 0), TILE) > 0):
         token, block, usual, first_list = _find_slice(batch, helpers, TILE, WARPS)
     if token == tokens:
         return
-    header, counts, minima, sort_keys = row_parts(workspace, token, pages, row_stride)
-    lists = row_parts(workspace, tokens, pages, row_stride)[0].to(gl.pointer_type(gl.uint64))
+    header, counts, minima, sort_keys = row_parts(workspace, token, longest, row_stride)
+    lists = row_parts(workspace, tokens, longest, row_stride)[0].to(gl.pointer_type(gl.uint64))
     lists += first_list * TILE
     out += token.to(gl.int64) * SELECTED + place
     length = _length(batch, token)
-    count, listed = gl.cdiv(length, PAGE) * PAGE, length > DIRECT_TILES * TILE
+    count, listed = gl.cdiv(length, SPAN) * SPAN, length > DIRECT_TILES * TILE
     wait_for_inputs()
 
     if length <= SELECTED:
@@ -267,7 +267,7 @@ def select(
         begin, end = block * width, gl.minimum(block * width + width, count)
         strands = gl.load(header + 1, cache_modifier=".cg").to(gl.int32)
         first = _load(sort_keys, begin + index, end)
-        low, high = _bound(minima, gl.minimum(strands * PAGE, count), index, WARPS)
+        low, high = _bound(minima, gl.minimum(strands * SPAN, count), index, WARPS)
         found = _shortlist(sort_keys, first, begin, end, high, lists + block * TILE, index, WARPS)
         gl.store(counts + block, found)
         gl.barrier()

@@ -4,13 +4,14 @@
 |-----------|----------------|---------------------------------------------------------|
 | header    | MOST_SLICES    | the count of slices that are done, then that of strands |
 | counts    | MOST_SLICES    | the length of each slice's shortlist                    |
-| minima    | PAGE x strands | the best sort key at each place in a strand's pages     |
-| sort_keys | PAGE x pages   | one for each position                                   |
+| minima    | SPAN x strands | the best sort key at each place in a strand's spans     |
+| sort_keys | SPAN x spans   | one for each position                                   |
 
 After the rows, each slice of each token has a tile for its shortlist of (position, sort key).
 
 A *sort key* is a score as a uint32 that is smaller for a better score. NaN sorts first.
-A *strand* is every n-th page, so that a run of good keys falls into many different minima.
+A *span* is the two pages that are scored at a time.
+A *strand* is every n-th span, so that a run of good keys falls into many different minima.
 A *tile* is twice as many values as are selected: what one block works on at a time.
 """
 
@@ -19,7 +20,7 @@ import triton.language as tl
 
 from glmpatch_kernels.indexer import layout
 
-PAGE, GROUP = tl.constexpr(layout.PAGE), tl.constexpr(layout.GROUP)
+SPAN, GROUP = tl.constexpr(2 * layout.PAGE), tl.constexpr(layout.GROUP)
 DIRECT_TILES = tl.constexpr(2)
 """A row of at most this many tiles has no minima and no shortlists."""
 MINIMA_TILES = tl.constexpr(4)
@@ -28,16 +29,14 @@ SLICE_BITS = tl.constexpr(5)
 MOST_SLICES = tl.constexpr(2**SLICE_BITS.value)
 NO_KEY = tl.constexpr(2**32 - 1)
 """The sort key of an empty place. Even minus infinity sorts before it."""
-SIZES = ("tokens", "pages", "first_group", "group_step")
+SIZES = ("tokens", "longest", "first_group", "group_step")
 """Arguments of both kernels that change while serving."""
 
 
-def most_strands(pages: int, selected: int) -> int:
-    return min(pages, MINIMA_TILES.value * triton.cdiv(2 * selected, layout.PAGE))
-
-
-def row_words(pages: int, selected: int) -> int:
-    return 2 * MOST_SLICES.value + layout.PAGE * (most_strands(pages, selected) + pages)
+def row_words(longest: int, selected: int) -> int:
+    spans = max(triton.cdiv(longest, SPAN.value), 1)
+    strands = min(spans, MINIMA_TILES.value * triton.cdiv(2 * selected, SPAN.value))
+    return 2 * MOST_SLICES.value + SPAN.value * (strands + spans)
 
 
 @triton.jit
@@ -47,12 +46,12 @@ def source_of(token, groups):
 
 
 @triton.jit
-def row_parts(workspace, token, pages, row_stride):
+def row_parts(workspace, token, longest, row_stride):
     """Pointers to a token's header, counts, minima and sort keys."""
     header = workspace.to(tl.pointer_type(tl.uint32)) + token.to(tl.int64) * row_stride
     return (
         header,
         header + MOST_SLICES,
         header + 2 * MOST_SLICES,
-        header + (row_stride - pages * PAGE),
+        header + (row_stride - tl.cdiv(longest, SPAN) * SPAN),
     )

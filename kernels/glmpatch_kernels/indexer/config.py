@@ -1,22 +1,25 @@
 """The choices that tuning makes for the indexer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
 class IndexerConfig:
-    blocks: int = 396  # that score keys
-    stages: int = 7  # of each block's pipeline
-    registers: int = 168  # for each thread: this lets three blocks share an SM
+    blocks: int = 264  # that score keys
+    stages: int = 5  # of each block's pipeline
     select_warps: int = 16
-    select_blocks: int = 132  # that help with long contexts, beyond one for each token
+    select_blocks: int = 264  # that help with long contexts, beyond one for each token
 
 
 def candidates(arch: int) -> list[IndexerConfig]:
-    """The configs worth timing on a chip (90, 100), likeliest first."""
-    sms = 148 if arch >= 100 else 132
-    shapes = [(3, 7, 168, 16, 1), (2, 7, 255, 16, 1), (4, 5, 128, 16, 1), (3, 7, 168, 16, 2)]
-    return [
-        IndexerConfig(scoring * sms, stages, registers, warps, selecting * sms)
-        for scoring, stages, registers, warps, selecting in shapes
-    ]
+    """The configs worth timing on a chip (90, 100): a base, and changes to one kernel at a time."""
+    # As many scoring blocks as fit at once.
+    base = (
+        IndexerConfig(blocks=148, stages=7, select_blocks=296) if arch >= 100 else IndexerConfig()
+    )
+    changes = (
+        {"stages": base.stages + 2},
+        {"blocks": 2 * base.blocks},
+        {"select_blocks": base.select_blocks // 2},
+    )
+    return [base, *(replace(base, **change) for change in changes)]

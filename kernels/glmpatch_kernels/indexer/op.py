@@ -7,7 +7,7 @@ from glmpatch_kernels.arguments import require_tensor
 from glmpatch_kernels.indexer import _score, _select, _workspace
 from glmpatch_kernels.indexer.config import IndexerConfig
 from glmpatch_kernels.indexer.layout import DIM, GROUP, HEADS, PAGE, IndexKeys
-from glmpatch_kernels.launching import launch
+from glmpatch_kernels.launching import launch, target_arch
 
 
 def longest_context(selected: int) -> int:
@@ -15,13 +15,9 @@ def longest_context(selected: int) -> int:
     return 512 * selected
 
 
-def _pages(longest: int) -> int:
-    return max(triton.cdiv(longest, PAGE), 1)
-
-
 def workspace_bytes(tokens: int, longest: int, selected: int, config: IndexerConfig) -> int:
     """What `select` may use. It writes 4 bytes a key of the real contexts, and little else."""
-    rows = tokens * _workspace.row_words(_pages(longest), selected)
+    rows = tokens * _workspace.row_words(longest, selected)
     return 4 * (rows + (tokens + config.select_blocks) * 4 * selected)
 
 
@@ -47,6 +43,7 @@ def select(
     [T, 32, 128] and FP32 `weights` [T, 32]. The result is the first K of a stable descending sort.
     Safe to capture in a CUDA graph. `workspace` lends `workspace_bytes` bytes, of any content.
 
+    It reads the lengths and requests of `keys` early, so the previous kernel must not write them.
     With `groups`, only those groups of GROUP tokens are served, and `out` has only their rows.
     """
     tokens, selected = len(query), out.shape[1]
@@ -71,17 +68,18 @@ def select(
     require_tensor("workspace", workspace[:size], torch.uint8, (size,))
     if workspace.data_ptr() % 16:
         raise ValueError("workspace must start at a multiple of 16 bytes")
-    pages = min(_pages(keys.longest), keys.page_table.shape[1])
+    longest = min(keys.longest, PAGE * keys.page_table.shape[1])
     shared = {
         "lengths": keys.lengths,
         "workspace": workspace,
         "tokens": served,
         "first_group": groups.start,
         "group_step": groups.step,
-        "pages": pages,
-        "row_stride": _workspace.row_words(pages, selected),
+        "longest": longest,
+        "row_stride": _workspace.row_words(longest, selected),
         "SELECTED": selected,
     }
+    in_tensor_memory = target_arch() >= 100  # the MMA's sums
     launch(
         _score.score,
         (config.blocks,),
@@ -92,8 +90,8 @@ def select(
         tokens_per_request=tokens // len(keys.page_table),
         PACKED_SCALES=keys.packed_scales,
         STAGES=config.stages,
-        maxnreg=config.registers,
-        warps=4,
+        RUN=HEADS if in_tensor_memory else 2,
+        warps=8 if in_tensor_memory else 4,
     )
     launch(
         _select.select,
@@ -101,5 +99,6 @@ def select(
         **shared,
         out=out,
         WARPS=config.select_warps,
+        maxnreg=64,  # Two blocks then share an SM.
         warps=config.select_warps,
     )

@@ -33,6 +33,6 @@ def candidates(tokens: int) -> list[PromptConfig]:
     changes = (
         {"tiles": base.tiles // 2},
         {"queries": 128 if tokens > 512 else 64, "keys": 64},
-        {"score_blocks": 3 * 148},  # for a B200's SMs
+        {"score_blocks": 296},  # for a B200's SMs
     )
     return [base, *(replace(base, **change) for change in changes)]
