@@ -30,7 +30,7 @@ def share_out(model: Any) -> None:
 
 
 @functools.cache
-def _exchange(is_ours: bool) -> Exchange[AllReduceConfig]:
+def _exchange(is_ours: bool) -> Exchange:
     config = AllReduceConfig(release_early=is_ours, push=is_ours)
     choices = Choices("all_reduce", AllReduceConfig, [Row(1, asdict(config))], MOST_TOKENS)
     (room,) = adapter.rooms(_HIDDEN)

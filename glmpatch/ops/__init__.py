@@ -17,6 +17,7 @@ _NAMES = (
     "split",
     "direct_split",
     "projections",
+    "fused_q",
     "o_proj",
     "prompt_graph",
     "all_reduce",

@@ -11,6 +11,8 @@ import triton
 
 from glmpatch_kernels.exchange import cases as exchange
 from glmpatch_kernels.exchange.config import AllReduceConfig, RowsConfig
+from glmpatch_kernels.fused_q import cases as fused_q
+from glmpatch_kernels.fused_q.config import FusedQConfig
 from glmpatch_kernels.indexer import cases as indexer
 from glmpatch_kernels.indexer.config import IndexerConfig
 from glmpatch_kernels.launching import compile_only
@@ -39,6 +41,7 @@ def rehearsals(arch):
         partial(indexer.rehearse, IndexerConfig(), 2048, blackwell),
         partial(exchange.rehearse_all_reduce, AllReduceConfig(), 8, 24, 6144),
         partial(exchange.rehearse_rows, RowsConfig(), 8, 32, 9216),
+        partial(fused_q.rehearse, FusedQConfig()),
         partial(prompt.rehearse, PromptConfig(), row, blackwell),
         partial(projection.rehearse_queries, 6, QueryConfig(), 6144, row, blackwell),
         partial(projection.rehearse_linear, 6, GemmConfig(depth=4, blocks=132), 6144, 2048),

@@ -9,6 +9,9 @@ import triton
 from glmpatch_kernels.exchange import cases as exchange_cases
 from glmpatch_kernels.exchange import op as exchange
 from glmpatch_kernels.exchange.config import AllReduceConfig, RowsConfig
+from glmpatch_kernels.fused_q import cases as query_cases
+from glmpatch_kernels.fused_q import op as fused_q
+from glmpatch_kernels.fused_q.config import FusedQConfig
 from glmpatch_kernels.indexer import cases as index_cases
 from glmpatch_kernels.indexer import op as indexer
 from glmpatch_kernels.indexer.config import IndexerConfig
@@ -58,10 +61,13 @@ def run_prompts():
     step.run(PromptConfig(tiles=16))
     keys = index_cases.ragged_keys([[5], [K + 1, K + 2], [9 * K, 9 * K + 1]], False, "cuda")
     out = keys.lengths.new_empty(5, K)
-    indexer.select(*index_cases.random_query(5, "cuda"), keys, out, PromptConfig().indexer(5))
+    indexer.select(*index_cases.random_query(5, "cuda"), keys, out, PromptConfig().indexer)
 
 
 def run_projections():
+    for given in query_cases.every_kind(3, "cuda"):
+        fused_q.rotate(given, FusedQConfig())
+        fused_q.join(given.latent, given.rope)
     for case in ((1, SCALED_ROW, False), (3, SCALED_ROW, True), (17, PLAIN_ROW, True)):
         selection = torch.empty(case[0], K, dtype=torch.int32, device="cuda")
         projection.prepare_attention(*step(*case), selection, QueryConfig())

@@ -10,6 +10,7 @@ from glmpatch.ops.choices import Choices
 from glmpatch.ops.indexer import adapter as indexer
 from glmpatch.ops.split.links import Links
 from glmpatch.patching import receipts
+from glmpatch_kernels.fused_q.op import join
 from glmpatch_kernels.indexer.config import IndexerConfig
 from glmpatch_kernels.indexer.layout import IndexKeys
 from glmpatch_kernels.sparse_mla.layout import HEADS
@@ -59,7 +60,7 @@ class SplitStep:
         receipts.launched(self.op, "attend")
         latent, query, output = (each[: self._tokens] for each in tensors[-3:])
         if not layer._fp8_query:  # Then that holds only the rotated part.
-            query = torch.cat((latent, query), -1)
+            query = join(latent, query)
         whole, _, cache, _ = get_attention_context(layer.layer_name)
         queries = self._links.to_owners(query)
         attended = layer.W_UV.new_empty(0, queries.shape[1], layer.kv_lora_rank)

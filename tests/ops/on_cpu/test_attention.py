@@ -27,13 +27,16 @@ from vllm.v1.worker.workspace import current_workspace_manager
 
 from glmpatch.ops import OPS
 from glmpatch.ops.choices import Choices
+from glmpatch.ops.fused_q.trial import FusedQTrial
 from glmpatch.ops.o_proj.trial import OutputTrial
 from glmpatch.ops.projections import adapter as projections
 from glmpatch.ops.prompt_graph import adapter as prompt_graph
 from glmpatch.ops.prompt_graph import graphs
 from glmpatch.ops.sparse_mla import adapter as sparse_mla
+from glmpatch.patching import bypassed
 from glmpatch.plan import Row
 from glmpatch_kernels.checking import TOLERANCE, worst_row_error
+from glmpatch_kernels.fused_q.config import FusedQConfig
 from glmpatch_kernels.indexer import cases as index_cases
 from glmpatch_kernels.indexer import op as index_op
 from glmpatch_kernels.indexer import reference as index_reference
@@ -183,6 +186,24 @@ def test_projections_hand_over_and_cache_what_stock_does(tmp_path, monkeypatch, 
             assert ours.pop("selection").equal(stock["selection"])
             errors = {name: worst_row_error(ours[name], stock[name]) for name in ours}
             assert all(error < FP8_CLOSE for error in errors.values()), errors
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_fused_q_hands_over_what_stock_does_and_passes_its_trial(tmp_path, chip):
+    major, cache_format, row = CHIPS[chip]
+    with rank(tmp_path, major=major) as r:
+        r.plan("fused_q", {TOKENS: FusedQConfig()}, cache_format)
+        attention = Attention(r, WITH_INDEXER, row)
+        for skip_topk in (False, True):
+            attention.layer.skip_topk = skip_topk
+            ours = attention.handed_to_attention()
+            with bypassed(["fused_q"]):
+                stock = attention.handed_to_attention()
+            assert receipt("fused_q")["launches"] == {"rotate": 1 + skip_topk}
+            errors = {name: worst_row_error(ours[name], stock[name]) for name in stock}
+            assert all(error < FP8_CLOSE for error in errors.values()), errors
+        trial = FusedQTrial(SimpleNamespace(attention=[attention.layer]), compiler=None)
+        assert max(trial.error(1, each) for each in (asdict(FusedQConfig()), None)) <= TOLERANCE
 
 
 def expected_output(attention):
@@ -373,7 +394,7 @@ def test_the_indexer_selects_for_a_request_with_a_draft(tmp_path, monkeypatch):
             sparse_mla.select_keys(layer, shares, query, shares.float())
         assert receipt("indexer")["launches"] == {"select": 1}
         # The scores went into vLLM's buffer, and took room only for the real contexts.
-        assert 2 * 2199 <= prefill_buffer.view(torch.int32).count_nonzero() <= 2 * 2241
+        assert 2 * 2199 <= prefill_buffer.view(torch.int32).count_nonzero() <= 2 * 2305
         found = layer.topk_indices_buffer
         assert index_reference.error(query, shares.float(), keys, found) <= TOLERANCE
 

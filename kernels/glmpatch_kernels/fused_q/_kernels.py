@@ -1,0 +1,69 @@
+"""A block takes all heads of a token. Stock's takes one or two, and so waits for its launches."""
+
+import triton
+import triton.language as tl
+
+from glmpatch_kernels._device import wait_for_inputs
+from glmpatch_kernels.projection import layout
+from glmpatch_kernels.projection._norm_rope import _apply_rope, _offsets, _to_fp8
+from glmpatch_kernels.sparse_mla import layout as mla
+
+_HEADS, _LATENT, _ROPE = (tl.constexpr(size) for size in (mla.HEADS, mla.LATENT, mla.ROPE))
+_INDEX_HEADS, _INDEX_DIM = tl.constexpr(layout.INDEX_HEADS), tl.constexpr(layout.INDEX_DIM)
+
+
+@triton.jit
+def _load(heads, token, COUNT: tl.constexpr, WIDTH: tl.constexpr):
+    first = heads.data + token * heads.token_stride
+    return tl.load(first + _offsets(COUNT, WIDTH, heads.head_stride))
+
+
+@triton.jit
+def _store_whole(out, token, latent, rope):
+    head = out + (token * _HEADS + tl.arange(0, _HEADS)[:, None]) * (_LATENT + _ROPE)
+    tl.store(head + _offsets(1, _LATENT, 0), latent.to(out.dtype.element_ty))
+    tl.store(head + _LATENT + _offsets(1, _ROPE, 0), rope.to(out.dtype.element_ty))
+
+
+@triton.jit(do_not_specialize_on_alignment=["positions"])
+def rotate(
+    positions,
+    latent,
+    rope,
+    cos_sin,
+    inverse_scale,
+    out,
+    index_query,
+    head_weights,
+    index_cos_sin,
+    factor,
+    index_out,
+    weights_out,
+):
+    """Without `latent`, `out` gets only the rotated part."""
+    token = tl.program_id(0).to(tl.int64)
+    wait_for_inputs()
+    angles = tl.load(positions + token) * _ROPE
+    rotated = _apply_rope(_load(rope, token, _HEADS, _ROPE).to(tl.float32), cos_sin + angles)
+    if latent is None:
+        places = out + token * _HEADS * _ROPE + _offsets(_HEADS, _ROPE, _ROPE)
+        tl.store(places, rotated.to(tl.bfloat16))
+    else:
+        scaled = _load(latent, token, _HEADS, _LATENT).to(tl.float32) * inverse_scale
+        _store_whole(out, token, scaled, rotated * inverse_scale)
+    if index_query is not None:
+        query = _load(index_query, token, _INDEX_HEADS, _INDEX_DIM).to(tl.float32)
+        fp8, scales = _to_fp8(_apply_rope(query, index_cos_sin + angles), 1e-4)
+        head = token * _INDEX_HEADS + _offsets(_INDEX_HEADS, 1, 1)
+        tl.store(index_out + head * _INDEX_DIM + _offsets(1, _INDEX_DIM, 0), fp8)
+        weights = _load(head_weights, token, _INDEX_HEADS, 1).to(tl.float32)
+        tl.store(weights_out + head, weights * scales * factor)
+
+
+@triton.jit
+def join(latent, rope, out):
+    token = tl.program_id(0).to(tl.int64)
+    wait_for_inputs()
+    _store_whole(
+        out, token, _load(latent, token, _HEADS, _LATENT), _load(rope, token, _HEADS, _ROPE)
+    )
