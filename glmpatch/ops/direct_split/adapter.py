@@ -1,7 +1,7 @@
 """Gives `split` our mailboxes in place of vLLM's collectives."""
 
-import functools
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +13,6 @@ from glmpatch.ops.collectives.installing import Proposal, check_rows, installing
 from glmpatch.ops.collectives.peers import Room
 from glmpatch.ops.direct_split import OP
 from glmpatch.ops.split import adapter as split
-from glmpatch.ops.split.links import Share
 from glmpatch.ops.split.step import Splitter
 from glmpatch_kernels.exchange import op
 from glmpatch_kernels.exchange.config import RowsConfig
@@ -35,35 +34,32 @@ def _most_rows(tokens: int, ranks: int) -> int:
     return -(-tokens // (GROUP * ranks)) * GROUP
 
 
-class MailLinks:
-    """A rank owns adjacent rows, as the mailboxes need."""
+class Mailed:
+    """A `Deal` in which a rank owns adjacent rows, as the mailboxes need."""
 
-    def __init__(self, mailboxes: Sequence[Mailbox]) -> None:
+    def __init__(self, mailboxes: Sequence[Mailbox], tokens: int) -> None:
         self._positions, self._inward, self._outward = mailboxes
-        self._share = functools.cache(self._new_share)
+        self._tokens, self._ranks = tokens, self._inward.ranks
+        self.most = _most_rows(tokens, self._ranks)
+        self._own = op.owned(tokens, self.most, self._inward.rank)
+        self.groups = range(-(-self._own.start // GROUP), -(-self._own.stop // GROUP))
 
-    def share(self, tokens: int) -> Share:
-        return self._share(tokens)
+    def own(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows[self._own]
 
     def gather(self, own: torch.Tensor, out: torch.Tensor) -> None:
-        to_all = own[:, None].expand(-1, self._positions.ranks, -1)
-        op.from_owners(to_all, out, len(own), self._positions, _CONFIG)
+        to_all = own[:, None].expand(-1, self._ranks, -1)
+        op.from_owners(to_all, out, self.most, self._positions, _CONFIG)
 
     def to_owners(self, query: torch.Tensor) -> torch.Tensor:
-        own = op.to_owners(query.flatten(1), self.share(len(query)).most, self._inward, _CONFIG)
-        return own.view(len(own), self._inward.ranks * HEADS, query.shape[2])
+        own = op.to_owners(query.flatten(1), self.most, self._inward, _CONFIG)
+        return own.view(len(own), self._ranks * HEADS, query.shape[2])
 
-    def from_owners(self, own: torch.Tensor, tokens: int) -> torch.Tensor:
-        out = own.new_empty(tokens, HEADS * LATENT)
-        parts = own.reshape(len(own), self._outward.ranks, HEADS * LATENT)
-        op.from_owners(parts, out, self.share(tokens).most, self._outward, _CONFIG)
-        return out.view(tokens, HEADS, LATENT)
-
-    def _new_share(self, tokens: int) -> Share:
-        most = _most_rows(tokens, self._inward.ranks)
-        own = op.owned(tokens, most, self._inward.rank)
-        groups = range(-(-own.start // GROUP), -(-own.stop // GROUP))
-        return Share(groups, torch.arange(tokens, device=self._inward.inbox.device)[own], most)
+    def from_owners(self, own: torch.Tensor) -> torch.Tensor:
+        out = own.new_empty(self._tokens, HEADS * LATENT)
+        parts = own.reshape(len(own), self._ranks, HEADS * LATENT)
+        op.from_owners(parts, out, self.most, self._outward, _CONFIG)
+        return out.view(self._tokens, HEADS, LATENT)
 
 
 def _propose(model: Any) -> Proposal[Splitter]:
@@ -72,7 +68,7 @@ def _propose(model: Any) -> Proposal[Splitter]:
 
     def checked(mailboxes: Sequence[Mailbox]) -> Splitter:
         check_rows(mailboxes, [_CONFIG])
-        return Splitter(OP.name, choices, MailLinks(mailboxes), first.indexer.k_cache)
+        return Splitter(OP.name, choices, partial(Mailed, mailboxes), first.indexer)
 
     needed = rooms(get_tp_group().world_size, first.indexer.topk_tokens, first._fp8_query)
     return Proposal(choices, layers, needed, checked)
@@ -87,4 +83,4 @@ def install_layers(original: AfterLoading) -> AfterLoading:
     return process_weights_after_loading
 
 
-run_attention = split.splitting(STATE, Slot(f"{OP.name}_decode"))
+run_attention = split.splitting(STATE, OP.name)

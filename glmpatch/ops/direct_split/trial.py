@@ -1,6 +1,6 @@
 """The trial of `split` on our mailboxes, with `split` itself among the rivals."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from glmpatch.host.gpus import NODE_GPUS
 from glmpatch.ops.direct_split import OP, adapter
 from glmpatch.ops.split.adapter import require_all_heads
-from glmpatch.ops.split.links import Links
+from glmpatch.ops.split.deal import Deal
 from glmpatch.ops.split.trial import SplitTrial, steps
 from glmpatch.ops.testbed import ranks
 from glmpatch.ops.testbed.compiling import Rehearsal, arch, together
@@ -22,12 +22,12 @@ from glmpatch_kernels.prompt_attention.cases import Request
 class DirectSplitTrial(SplitTrial):
     op, slot = OP.name, adapter.STATE
 
-    def _connect(self) -> Links:
+    def _connect(self) -> Callable[[int], Deal]:
         require_all_heads(self._first)
         widths = self._layers.shape.index_topk, self._first._fp8_query
         rooms = adapter.rooms(self._layers.ranks, *widths)
         self._mailboxes = ranks.mailboxes(self._layers, self.op, rooms)
-        return adapter.MailLinks(self._mailboxes)
+        return partial(adapter.Mailed, self._mailboxes)
 
     @staticmethod
     def candidates(tokens: int) -> list[Config]:

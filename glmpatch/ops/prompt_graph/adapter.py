@@ -79,7 +79,7 @@ def longest_context(
     indexer: Any, tokens: int, config: PromptConfig, split: SplitStep | None
 ) -> int:
     """For which a graph of this size has room: the indexer keeps a score for each pair."""
-    scored, kernels = (split.share.most, split.config) if split else (tokens, config.indexer)
+    scored, kernels = (split.deal.most, split.config) if split else (tokens, config.indexer)
     room = max(indexer.max_total_seq_len * index_layout.ROW, _MAX_ALLOCATED)
 
     def size(longest: int) -> int:

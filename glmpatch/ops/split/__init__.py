@@ -46,6 +46,6 @@ OP = replace(
     patch=_PATCH,
     packages=(*indexer.OP.packages, "glmpatch_kernels.fused_q"),
     trial=f"{__name__}.trial:SplitTrial",
-    tokens=(16, 32, 64, 128, 256, 512, 1024, prompt_graph.MAX_TOKENS),
+    tokens=(16, 32, 64, 128, 256, 512, 1024, 4096, 8192),
     exchanges=True,
 )

@@ -1,7 +1,9 @@
-"""Splits decode steps. `prompt_graph` splits those with prompts, in its own graphs."""
+"""Splits the steps that run from vLLM's metadata. `prompt_graph` splits those in its graphs."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.config import get_current_vllm_config
 from vllm.forward_context import get_forward_context
 from vllm.models.deepseek_v32.nvidia.mtp import DeepseekV32MTP
+from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
 
 from glmpatch.ops.adoption import Slot, on_every_rank, require, require_supported
 from glmpatch.ops.attention_layers import (
@@ -19,10 +22,10 @@ from glmpatch.ops.attention_layers import (
 )
 from glmpatch.ops.choices import Choices
 from glmpatch.ops.indexer import adapter as indexer
-from glmpatch.ops.split import OP, links
+from glmpatch.ops.split import OP, deal
 from glmpatch.ops.split.step import SplitConfig, SplitStep, Splitter
 from glmpatch.patching.wrapping import replaced
-from glmpatch_kernels.indexer.layout import IndexKeys
+from glmpatch_kernels.indexer.layout import PAGE, IndexKeys
 
 STATE = Slot[Splitter](OP.name)
 # Others plan on the host for the step's own tokens.
@@ -40,19 +43,16 @@ def require_all_heads(layer: Any) -> None:
     require(layer.impl.use_shardq, "vLLM does not split this model's prefills by token")
 
 
-def planned(op: str, layer: Any, max_tokens: int) -> Choices[SplitConfig]:
+def planned(op: str, layer: Any, max_tokens: float = math.inf) -> Choices[SplitConfig]:
     """Once the indexer's kernels have passed their check. It needs no peer."""
     require_all_heads(layer)
-    budget = get_current_vllm_config().scheduler_config.max_num_batched_tokens
-    require(budget >= _CHECKED_TOKENS, f"steps of at most {budget} tokens are too small to split")
+    # vLLM's buffers hold an even part of a step, and two more rows for each request.
+    limits = get_current_vllm_config().scheduler_config
+    has_room = limits.max_num_batched_tokens >= _CHECKED_TOKENS and limits.max_num_seqs > 1
+    require(has_room, f"it needs room for two requests and {_CHECKED_TOKENS} tokens in a step")
     choices = Choices.planned(op, SplitConfig, cache_format(layer), max_tokens)
     indexer.check(layer, choices)
     return choices
-
-
-def check_links(chosen: links.Links, layer: Any) -> None:
-    dtype = torch.float8_e4m3fn if layer._fp8_query else torch.bfloat16
-    links.check(chosen, _CHECKED_TOKENS, layer.indexer.topk_tokens, dtype, layer.W_UV.device)
 
 
 def is_draft(model: Any) -> bool:
@@ -68,12 +68,13 @@ def install_layers(original: AfterLoading) -> AfterLoading:
         def alone() -> None:
             require_supported(OP.patch)
             first = attention_layers(model)[0]
-            choices = planned(OP.name, first, max(OP.tokens))
-            chosen = links.VllmLinks(first.W_UV.device)
-            made.append(Splitter(OP.name, choices, chosen, first.indexer.k_cache))
+            dealer = partial(deal.RoundRobin, device=first.W_UV.device)
+            made.append(Splitter(OP.name, planned(OP.name, first), dealer, first.indexer))
 
         def together() -> None:
-            check_links(made[0].links, attention_layers(model)[0])
+            first = attention_layers(model)[0]
+            dtype = torch.float8_e4m3fn if first._fp8_query else torch.bfloat16
+            deal.check(_CHECKED_TOKENS, first.indexer.topk_tokens, dtype, first.W_UV.device)
 
         if not is_draft(model) and all(on_every_rank(OP.name, f) for f in (alone, together)):
             for layer in attention_layers(model):
@@ -84,33 +85,38 @@ def install_layers(original: AfterLoading) -> AfterLoading:
 
 
 @dataclass(frozen=True)
-class _Decode:
-    """`step` is None for one that is not split."""
+class _Split:
+    """A step that runs from vLLM's metadata."""
 
-    step: SplitStep | None = None
-    requests: Any = None
-
-
-def index_keys(key_cache: Any, layer: Any) -> IndexKeys | None:
-    metadata = get_forward_context().attn_metadata[key_cache.prefix]
-    longest = layer.indexer.max_model_len if layer.indexer else 0
-    return indexer.index_keys(metadata, key_cache.kv_cache, longest)
+    step: SplitStep
+    keys: IndexKeys  # of any layer
+    requests: torch.Tensor
 
 
-def _decode(splitter: Splitter, layer: Any) -> _Decode:
-    every = get_forward_context().attn_metadata
-    if not isinstance(every, dict) or (metadata := every[layer.layer_name]).num_prefills:
-        return _Decode()
-    keys, tokens = index_keys(splitter.key_cache, layer), metadata.num_actual_tokens
-    is_even = keys is not None and len(keys.lengths) == tokens and metadata.shardq is None
-    return _Decode(splitter.step(tokens) if is_even else None, metadata.req_id_per_token)
+def _split(splitter: Splitter, positions: torch.Tensor, name: str) -> _Split | None:
+    """Even decodes, and the long prompts that vLLM would split itself."""
+    every, cache = get_forward_context().attn_metadata, splitter.indexer.k_cache
+    if not isinstance(every, dict) or every[name].block_size != PAGE:
+        return None
+    metadata, of_indexer = every[name], every[cache.prefix]
+    if not (step := splitter.step(tokens := metadata.num_actual_tokens)):
+        return None
+    requests, keys = metadata.req_id_per_token[:tokens], None
+    if not metadata.num_prefills:
+        keys = indexer.index_keys(of_indexer, cache.kv_cache, splitter.indexer.max_model_len)
+    elif metadata.shardq is not None and step.config.attention:
+        pages = cache.kv_cache.view(torch.uint8), of_indexer.block_table
+        contexts = positions[:tokens].int() + 1, metadata.max_seq_len
+        keys = IndexKeys(*pages, *contexts, mqa_logits_use_mx_scales(), requests)
+    return _Split(step, keys, requests) if keys and len(keys.lengths) == tokens else None
 
 
 Attention = Callable[..., None]
 
 
-def splitting(state: Slot[Splitter], decodes: Slot[_Decode]) -> Callable[[Attention], Attention]:
-    """A replacement for the indexer and attention. `decodes` is kept on the forward context."""
+def splitting(state: Slot[Splitter], op: str) -> Callable[[Attention], Attention]:
+    """A replacement for the indexer and attention."""
+    decided = Slot[list[_Split | None]](f"{op}_step")
 
     def replacement(original: Attention) -> Attention:
         @eager_break_during_capture
@@ -118,16 +124,15 @@ def splitting(state: Slot[Splitter], decodes: Slot[_Decode]) -> Callable[[Attent
             if (splitter := state.get(layer)) is None:
                 return original(layer, *tensors)
             # The first layer decides for all: they leave each other their positions.
-            if (decode := decodes.get(context := get_forward_context())) is None:
-                decodes.set(context, decode := _decode(splitter, layer))
-            if (step := decode.step) is None:
+            if not (verdict := decided.get(context := get_forward_context())):
+                decided.set(context, verdict := [_split(splitter, tensors[0], layer.layer_name)])
+            if (split := verdict[0]) is None:
                 return original(layer, *tensors)
             if layer.indexer is not None and not layer.skip_topk:
-                keys = index_keys(layer.indexer.k_cache, layer)
-                assert keys is not None
-                step.select(layer, tensors[4], tensors[6], keys)
-            if step.config.attention:
-                return step.attend(layer, decode.requests, tensors)
+                keys = replace(split.keys, cache=layer.indexer.k_cache.kv_cache.view(torch.uint8))
+                split.step.select(layer, tensors[4], tensors[6], keys)
+            if split.step.config.attention:
+                return split.step.attend(layer, split.requests, tensors)
             with replaced(layer, "skip_topk", True):
                 return original(layer, *tensors)
 
@@ -136,4 +141,4 @@ def splitting(state: Slot[Splitter], decodes: Slot[_Decode]) -> Callable[[Attent
     return replacement
 
 
-run_attention = splitting(STATE, Slot(f"{OP.name}_decode"))
+run_attention = splitting(STATE, OP.name)

@@ -1,5 +1,6 @@
 """A rank's work in a step that is split by token."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,11 +9,12 @@ from vllm.model_executor.layers.attention.attention import get_attention_context
 
 from glmpatch.ops.choices import Choices
 from glmpatch.ops.indexer import adapter as indexer
-from glmpatch.ops.split.links import Links
+from glmpatch.ops.split.deal import Deal
 from glmpatch.patching import receipts
 from glmpatch_kernels.fused_q.op import join
 from glmpatch_kernels.indexer.config import IndexerConfig
 from glmpatch_kernels.indexer.layout import IndexKeys
+from glmpatch_kernels.indexer.op import tokens_in
 from glmpatch_kernels.sparse_mla.layout import HEADS
 
 
@@ -27,8 +29,8 @@ class Splitter:
 
     op: str
     choices: Choices[SplitConfig]
-    links: Links
-    key_cache: Any  # of any layer's indexer: they share their metadata
+    deal: Callable[[int], Deal]  # for a step of so many tokens
+    indexer: Any  # of any layer: they share their metadata
 
     def step(self, tokens: int) -> "SplitStep | None":
         config = self.choices[tokens]
@@ -39,8 +41,8 @@ class SplitStep:
     """It serves all layers of one forward pass."""
 
     def __init__(self, splitter: Splitter, config: SplitConfig, tokens: int) -> None:
-        self.op, self._links, self._tokens = splitter.op, splitter.links, tokens
-        self.config, self.share = config, splitter.links.share(tokens)
+        self.op, self.config, self._tokens = splitter.op, config, tokens
+        self.deal = splitter.deal(tokens)
         self._metadata: Any = None
 
     def select(
@@ -48,12 +50,13 @@ class SplitStep:
     ) -> None:
         """If attention is split too, the buffer's first rows get this rank's positions alone."""
         receipts.launched(self.op, "select")
-        share, selection = self.share, layer.topk_indices_buffer[: self._tokens]
-        own = selection if self.config.attention else torch.empty_like(selection[: share.most])
-        tensors = query[: self._tokens], weights[: self._tokens], keys, own[: len(share.rows)]
-        indexer.select(*tensors, self.config, layer.indexer.max_total_seq_len, share.groups)
+        deal, selection = self.deal, layer.topk_indices_buffer[: self._tokens]
+        own = selection if self.config.attention else torch.empty_like(selection[: deal.most])
+        count = tokens_in(deal.groups, self._tokens)
+        tensors = query[: self._tokens], weights[: self._tokens], keys, own[:count]
+        indexer.select(*tensors, self.config, layer.indexer.max_total_seq_len, deal.groups)
         if not self.config.attention:
-            self._links.gather(own, selection)
+            deal.gather(own, selection)
 
     def attend(self, layer: Any, requests: torch.Tensor, tensors: tuple[Any, ...]) -> None:
         """On vLLM's own kernel. `tensors` are the arguments of `_sparse_indexer_and_attn`."""
@@ -62,13 +65,13 @@ class SplitStep:
         if not layer._fp8_query:  # Then that holds only the rotated part.
             query = join(latent, query)
         whole, _, cache, _ = get_attention_context(layer.layer_name)
-        queries = self._links.to_owners(query)
+        queries = self.deal.to_owners(query)
         attended = layer.W_UV.new_empty(0, queries.shape[1], layer.kv_lora_rank)
         if len(queries):
-            self._metadata = self._metadata or _narrowed(whole, requests[self.share.rows])
+            self._metadata = self._metadata or _narrowed(whole, self.deal.own(requests))
             cache = cache.view(torch.float8_e4m3fn) if layer._fp8_kv_needs_view else cache
             attended, _ = layer.impl.forward_mqa(queries, cache, self._metadata, layer)
-        latents = self._links.from_owners(attended, self._tokens)
+        latents = self.deal.from_owners(attended)
         values = output.unflatten(1, (HEADS, -1))
         torch.bmm(latents.transpose(0, 1), layer.W_UV, out=values.transpose(0, 1))
 

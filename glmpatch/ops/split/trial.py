@@ -1,7 +1,7 @@
 """A layer's indexer and attention split by token, against the fastest way without the op."""
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import asdict
 from functools import partial
@@ -17,9 +17,9 @@ from glmpatch.ops.prompt_graph.adapter import kernel_arguments
 from glmpatch.ops.prompt_graph.testbed import STREAMS, AttentionTestbed, checked_rows
 from glmpatch.ops.sparse_mla import adapter as sparse_mla
 from glmpatch.ops.split import adapter
-from glmpatch.ops.split.links import Links, VllmLinks
+from glmpatch.ops.split.deal import Deal, RoundRobin
 from glmpatch.ops.split.step import SplitConfig, Splitter
-from glmpatch.ops.testbed.compiling import Compiler, Rehearsal, arch
+from glmpatch.ops.testbed.compiling import Compiler, Rehearsal, arch, together
 from glmpatch.ops.testbed.engine import LONGEST_CONTEXT, Layers
 from glmpatch.ops.testbed.trial import KernelTrial, in_slot
 from glmpatch.plan import Config, Row, Shape
@@ -67,12 +67,12 @@ class SplitTrial(KernelTrial):
         super().__init__(layers, compiler)
         self._testbed = AttentionTestbed(layers)
         self._first = self._testbed.group[0]
-        self._links = self._connect()
+        self._deal = self._connect()
         self._rivals: dict[int, list[list[float]]] = {}
 
-    def _connect(self) -> Links:
+    def _connect(self) -> Callable[[int], Deal]:
         adapter.require_all_heads(self._first)
-        return VllmLinks(self._first.W_UV.device)
+        return partial(RoundRobin, device=self._first.W_UV.device)
 
     @staticmethod
     def candidates(tokens: int) -> list[Config]:
@@ -83,7 +83,8 @@ class SplitTrial(KernelTrial):
 
     @staticmethod
     def rehearsal(shape: Shape, cache_format: str, tokens: int, config: Config) -> Rehearsal:
-        return partial(index_cases.rehearse, SplitConfig(**config), shape.index_topk, arch() >= 100)
+        case = index_cases.rehearse, SplitConfig(**config), shape.index_topk, arch() >= 100
+        return together(partial(*case), partial(*case, ragged=True))
 
     def error(self, tokens: int, config: Config | None) -> float:
         """The reference attends to the keys that our indexer selects on one rank."""
@@ -115,7 +116,7 @@ class SplitTrial(KernelTrial):
         return max(statistics.geometric_mean(times), best * loss if loss > 1 else 0)
 
     def states(self, choices: Choices[SplitConfig]) -> dict[Any, Splitter]:
-        splitter = Splitter(self.op, choices, self._links, self._first.indexer.k_cache)
+        splitter = Splitter(self.op, choices, self._deal, self._first.indexer)
         return dict.fromkeys(self._layers.attention, splitter)
 
     def least_bytes(self, tokens: int) -> float:

@@ -218,12 +218,15 @@ def score(
     """
     groups = (first_group, group_step)
     batch = (lengths, requests, tokens, tokens_per_request, longest, groups)
+    if requests is not None:
+        wait_for_inputs()
     total = _count_spans(batch, 2**31 - 1, SELECTED)[1]
     share = tl.cdiv(total, tl.num_programs(0))
     at = tl.program_id(0) * share
     end = tl.minimum(at + share, total)
     group, before = _count_spans(batch, at, SELECTED)
-    wait_for_inputs()
+    if requests is None:  # A decode step's lengths are early, and its microseconds count.
+        wait_for_inputs()
 
     place, column = tl.arange(0, GROUP)[None, :, None], tl.arange(0, GROUP * _HEADS)[None, :]
     while at < end:

@@ -43,7 +43,7 @@ def select(
     [T, 32, 128] and FP32 `weights` [T, 32]. The result is the first K of a stable descending sort.
     Safe to capture in a CUDA graph. `workspace` lends `workspace_bytes` bytes, of any content.
 
-    It reads the lengths and requests of `keys` early, so the previous kernel must not write them.
+    Without `keys.requests` it reads the lengths early, so the previous kernel must not write them.
     With `groups`, only those groups of GROUP tokens are served, and `out` has only their rows.
     """
     tokens, selected = len(query), out.shape[1]

@@ -15,7 +15,7 @@ from vllm.v1.attention.ops import shardq
 
 from glmpatch.ops.indexer import adapter as indexer
 from glmpatch.ops.sparse_mla import adapter as sparse_mla
-from glmpatch.ops.split import links
+from glmpatch.ops.split import deal
 from glmpatch.ops.split.step import SplitConfig
 from glmpatch_kernels.checking import TOLERANCE, worst_row_error
 from glmpatch_kernels.indexer import cases as index_cases
@@ -44,12 +44,12 @@ def fp32_flash_mla(*, q, k_cache, indices, softmax_scale, **_):
     return (shares @ rows[..., :512]).bfloat16()[None], scores.logsumexp(2).T[None]
 
 
-def metadata_of(layer, keys):
+def metadata_of(keys, is_sharded):
     lengths, table = keys.lengths.view(-1, 2), keys.page_table
     decode = vllm_indexer.DeepSeekV32IndexerDecodeMetadata(table, lengths, None, False, None)
     counts = {"num_decodes": len(table), "num_decode_tokens": TOKENS, "num_prefills": 0}
     of_indexer = vllm_indexer.DeepseekV32IndexerMetadata(
-        lengths[:, -1], 2100, None, **counts, num_prefill_tokens=0, decode=decode
+        lengths[:, -1], 2100, None, **counts, num_prefill_tokens=0, decode=decode, block_table=table
     )
     kind = flashmla_sparse.FlashMLASparseMetadata
     of_attention = kind(
@@ -64,16 +64,18 @@ def metadata_of(layer, keys):
         fp8_use_mixed_batch=True,
         fp8_extra_metadata=kind.FP8KernelMetadata(flashmla_sparse.FlashMLASchedMeta(), None, None),
     )
+    if is_sharded:  # as for a long prompt
+        of_attention.num_prefills, of_attention.shardq, of_indexer.decode = 1, object(), None
     return of_attention, of_indexer
 
 
-@pytest.mark.parametrize("attention", [True, False])
-def test_each_rank_gets_its_heads_of_every_row(tmp_path, monkeypatch, attention):
+@pytest.mark.parametrize(("attention", "is_sharded"), [(True, False), (False, False), (True, True)])
+def test_each_rank_gets_its_heads_of_every_row(tmp_path, monkeypatch, attention, is_sharded):
     monkeypatch.setattr(flashmla_sparse, "flash_mla_with_kvcache", fp32_flash_mla)
     monkeypatch.setattr(sparse_mla, "_check", lambda *_: None)
 
     def run(index, two):
-        options = {"max_model_len": 4096, "max_num_batched_tokens": 128}
+        options = {"max_model_len": 4096, "max_num_batched_tokens": 128, "max_num_seqs": 5}
         with rank(tmp_path, index=index, model=MODEL, **two, **options) as r:
             config = SplitConfig(blocks=2, select_blocks=1, attention=attention)
             r.plan("split", {TOKENS: config}, "fp8_ds_mla")
@@ -97,7 +99,7 @@ def test_each_rank_gets_its_heads_of_every_row(tmp_path, monkeypatch, attention)
                 scores = index_reference.scores(index_query, weights, keys, token)
                 row[: min(len(scores), SELECTED)] = index_reference.best(scores, SELECTED)
             selected = SelectedKeys(cache, keys.page_table, keys.requests, expected_selection)
-            of_attention, of_indexer = metadata_of(layers[0], keys)
+            of_attention, of_indexer = metadata_of(keys, is_sharded)
             step = {layer.layer_name: of_attention for layer in layers}
             step[layers[0].indexer.k_cache.prefix] = of_indexer
             torch.manual_seed(1 + index)
@@ -107,7 +109,15 @@ def test_each_rank_gets_its_heads_of_every_row(tmp_path, monkeypatch, attention)
                     layer.kv_cache, out = cache, layer.W_UV.new_empty(TOKENS, 8 * 256)
                     query = cases.random_query(TOKENS, torch.bfloat16, "cpu")
                     layer._sparse_indexer_and_attn(
-                        *[None] * 4, index_query, None, weights, None, None, *query, out
+                        keys.lengths.long() - 1,
+                        *[None] * 3,
+                        index_query,
+                        None,
+                        weights,
+                        None,
+                        None,
+                        *query,
+                        out,
                     )
                     expected = reference.attend(*query, selected, layer.W_UV, layer.scale)
                     errors.append(worst_row_error(out, expected))
@@ -120,15 +130,17 @@ def test_each_rank_gets_its_heads_of_every_row(tmp_path, monkeypatch, attention)
 
 
 def test_rows_that_arrive_changed_leave_the_op_stock_on_both_ranks(tmp_path, monkeypatch):
-    right = links.VllmLinks.to_owners
+    right = deal.RoundRobin.to_owners
 
     def one_rank_is_wrong(own, query):
         return right(own, query).roll(get_tp_group().rank_in_group, 0)
 
-    monkeypatch.setattr(links.VllmLinks, "to_owners", one_rank_is_wrong)
+    monkeypatch.setattr(deal.RoundRobin, "to_owners", one_rank_is_wrong)
 
     def run(index, two):
-        with rank(tmp_path, index=index, model=MODEL, max_num_batched_tokens=128, **two) as r:
+        with rank(
+            tmp_path, index=index, model=MODEL, max_num_batched_tokens=128, max_num_seqs=2, **two
+        ) as r:
             r.plan("split", {TOKENS: SplitConfig()}, "fp8_ds_mla")
             selection = torch.empty(TOKENS, SELECTED, dtype=torch.int32)
             layer = DeepseekV32Attention(
