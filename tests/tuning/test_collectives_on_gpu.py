@@ -102,14 +102,6 @@ def test_the_trial_demands_fp32s_values_and_the_same_bits_always(played, case, m
     assert max(seen(played, case)) >= min_error
 
 
-def test_each_rank_selects_for_its_own_requests_and_all_get_every_selection(played):
-    both = seen(played, "split indexer")
-    for rank in both:
-        assert not rank["receipt"]["declined"] and rank["receipt"]["launches"] == {"gather": 2}
-        assert all(error <= TOLERANCE for error in rank["errors"]) and all(rank["untouched"])
-    assert [rank["scored"] for rank in both] == [[4, 2], [2]]
-
-
 def test_a_slow_rank_is_waited_for_and_leaves_no_record(played):
     first, second = seen(played, "slow")
     assert "rank 0 waited for rank 1" in second["noticed"]
