@@ -3,8 +3,11 @@
 A layout says where values live, never what they are, so without its layouts a Gluon kernel is a
 Triton kernel that computes the same thing. Shared memory becomes a NumPy array. An asynchronous
 copy spoils its destination at once and lands only when waited for, so a miscounted wait shows.
+Specialised warps are threads that take turns, each running until it has to wait at a barrier.
 """
 
+import threading
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from types import SimpleNamespace
 
 import numpy as np
@@ -67,7 +70,8 @@ class _SharedMemory:
         return tl.tensor(handle, tl.block_type(self.dtype, list(data.shape)))
 
     def spoil(self):
-        self.data[...] = np.nan if self.data.dtype.kind == "f" else 0x7FFF
+        kind = self.data.dtype
+        self.data[...] = np.nan if kind.kind == "f" else min(0x7FFF, np.iinfo(kind).max)
 
     def index(self, index):
         return _SharedMemory(self.data[_plain(index)], self.dtype)
@@ -78,6 +82,8 @@ class _SharedMemory:
 
     def reshape(self, shape):
         return _SharedMemory(self.data.reshape([_plain(size) for size in shape]), self.dtype)
+
+    _reinterpret = reshape
 
     def permute(self, order):
         return _SharedMemory(self.data.transpose(list(order)), self.dtype)
@@ -99,7 +105,7 @@ class _SharedMemory:
         self.data[...] = value.handle.data
 
 
-class _AsyncCopies:
+class _AsyncCopies(threading.local):
     def __init__(self):
         self._open, self._committed = [], []
 
@@ -115,6 +121,28 @@ class _AsyncCopies:
         while len(self._committed) > _plain(outstanding):
             for destination, value in self._committed.pop(0):
                 destination.store(value)
+
+
+class _Barriers:
+    """A barrier's word holds the arrivals that end a phase, above a count of all arrivals."""
+
+    MBarrierLayout = staticmethod(_ignored)
+    turn = threading.Condition()
+
+    def init(self, barrier, count):
+        barrier.data[0] = _plain(count) << 32
+
+    def arrive(self, barrier):
+        barrier.data[0] += 1
+        self.turn.notify_all()
+
+    def wait(self, barrier, phase, pred=True):
+        def is_over():
+            count, arrivals = divmod(barrier.data[0], 1 << 32)
+            return arrivals // count % 2 != _plain(phase)
+
+        if pred and not self.turn.wait_for(is_over, timeout=60):
+            raise TimeoutError("a barrier's phase never ended")
 
 
 class _LayoutFreeGluon:
@@ -141,6 +169,15 @@ class _LayoutFreeGluon:
     def convert_layout(self, value, _layout, assert_trivial=False):
         return value
 
+    def warp_specialize(self, partitions, _warps, _registers):
+        def run(function, arguments):
+            with _Barriers.turn:
+                function(*arguments)
+
+        with ThreadPoolExecutor(len(partitions)) as pool:
+            for ended in as_completed([pool.submit(run, *each) for each in partitions]):
+                ended.result()
+
     def allocate_shared_memory(self, dtype, shape, _layout, value=None):
         data = np.empty([_plain(size) for size in shape], interpreter._get_np_dtype(dtype))
         memory = _SharedMemory(data, dtype)
@@ -163,10 +200,17 @@ def mma_v2(a, b, accumulator):
     return tl.dot(a, b, accumulator)
 
 
+def _warpgroup_mma(a, b, accumulator, **_):
+    a = a.load(None) if isinstance(a, _SharedMemory) else a
+    return tl.dot(a, b.load(None), accumulator)
+
+
 gl = _LayoutFreeGluon()
 async_copy = _AsyncCopies()
 hopper = SimpleNamespace(
+    fence_async_shared=_ignored,
+    mbarrier=_Barriers(),
     warpgroup_mma_init=lambda accumulator: accumulator,
-    warpgroup_mma=lambda a, b, accumulator, **_: tl.dot(a, b.load(None), accumulator),
+    warpgroup_mma=_warpgroup_mma,
     warpgroup_mma_wait=lambda _outstanding, deps: deps[0] if len(deps) == 1 else tuple(deps),
 )
