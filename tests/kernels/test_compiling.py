@@ -9,6 +9,8 @@ import pytest
 import torch
 import triton
 
+from glmpatch_kernels.all_heads import cases as all_heads
+from glmpatch_kernels.all_heads.config import AllHeadsConfig
 from glmpatch_kernels.exchange import cases as exchange
 from glmpatch_kernels.exchange.config import AllReduceConfig, RowsConfig
 from glmpatch_kernels.indexer import cases as indexer
@@ -36,6 +38,7 @@ def rehearsals(arch):
         partial(moe.rehearse, 6, MoeConfig()),
         partial(moe.rehearse, 8192, MoeConfig(128 if arch == 90 else 64, wgmma=arch == 90)),
         partial(mla.rehearse, 6, SparseMlaConfig(), row, query),
+        *([] if blackwell else [partial(all_heads.rehearse, AllHeadsConfig())]),
         partial(indexer.rehearse, IndexerConfig(), 2048, blackwell),
         partial(exchange.rehearse_all_reduce, AllReduceConfig(), 8, 24, 6144),
         partial(exchange.rehearse_rows, RowsConfig(), 8, 32, 9216),
@@ -56,7 +59,7 @@ def test_every_kernel_compiles(arch, tmp_path):
     with compile_only(arch) as kernels:
         for rehearse in rehearsals(arch):
             rehearse()
-    assert {kernel.name for kernel in kernels} == kernel_names()
+    assert {kernel.name for kernel in kernels} == kernel_names(arch == 90)
     for kernel in kernels:
         assert kernel.metadata.shared <= MAX_SHARED_BYTES, kernel.name
         assert stack_bytes(kernel, tmp_path) <= 64, f"{kernel.name} spills registers"
@@ -77,6 +80,24 @@ def test_the_caches_are_flushed_before_the_next_kernel_may_start(arch):
         order = "".join(step[0] for step in steps)
         # Absorbing; each cache; after the first, the query's RoPE; the indexer's query.
         assert re.fullmatch("lt" + "t+flt" + "t+flltt" * (caches - 1), order), order
+
+
+def test_warpgroups_signal_only_what_all_their_warps_have_done():
+    """One thread arrives for a warpgroup, and relies on the barrier that Triton puts before it."""
+    with compile_only(90) as kernels:
+        all_heads.rehearse(AllHeadsConfig())
+    letters = {
+        "bar.sync": "b",
+        "st.shared": "s",
+        "stmatrix": "s",
+        "fence.proxy.async": "f",
+        "mbarrier.arrive": "a",
+        "wgmma.mma_async": "m",
+    }
+    order = "".join(letters[each] for each in re.findall("|".join(letters), kernels[0].asm["ptx"]))
+    # The weights, and each half's first tiles and later ones.
+    assert order.count("a") == order.count("ba") and order.count("sfba") == 5, order
+    assert not re.search("m[^ba]*s", order), order
 
 
 @pytest.mark.parametrize("arch", [90, 100])

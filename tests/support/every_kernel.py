@@ -6,6 +6,9 @@ from functools import partial
 import torch
 import triton
 
+from glmpatch_kernels.all_heads import cases as heads_cases
+from glmpatch_kernels.all_heads import op as all_heads
+from glmpatch_kernels.all_heads.config import AllHeadsConfig
 from glmpatch_kernels.exchange import cases as exchange_cases
 from glmpatch_kernels.exchange import op as exchange
 from glmpatch_kernels.exchange.config import AllReduceConfig, RowsConfig
@@ -51,6 +54,13 @@ def run_attention():
         for config in (SparseMlaConfig(tiles=1, stages=1), SparseMlaConfig(tiles=3, stages=2)):
             arguments = (*query(2, dtype, "cuda"), keys, mla_cases.random_w_uv("cuda"), 1 / 16)
             mla.attend(*arguments, rows(2, 2048), config)
+    if is_hopper():
+        keys = mla_cases.random_keys(2, 1500, K, SCALED_ROW, "cuda")
+        for config in (
+            AllHeadsConfig(tiles=5),
+            AllHeadsConfig(tiles=32, stagger=False, prefetch=True),
+        ):
+            all_heads.attend(heads_cases.random_query(2, "cuda"), keys, 1 / 16, config)
 
 
 def run_prompts():
