@@ -44,7 +44,7 @@ _PATCH = Patch(
 OP = replace(
     prompt_graph.OP,
     patch=_PATCH,
-    packages=indexer.OP.packages,
+    packages=(*indexer.OP.packages, "glmpatch_kernels.all_heads"),
     trial=f"{__name__}.trial:SplitTrial",
     tokens=(16, 32, 64, 128, 256, 512, 1024, prompt_graph.MAX_TOKENS),
     exchanges=True,

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.config import get_current_vllm_config
+from vllm.distributed import get_tp_group
 from vllm.forward_context import get_forward_context
 from vllm.models.deepseek_v32.nvidia.mtp import DeepseekV32MTP
 
-from glmpatch.ops.adoption import Slot, on_every_rank, require, require_supported
+from glmpatch.ops.adoption import Slot, on_every_rank, require, require_accuracy, require_supported
 from glmpatch.ops.attention_layers import (
     AfterLoading,
     attention_layers,
@@ -22,7 +23,11 @@ from glmpatch.ops.indexer import adapter as indexer
 from glmpatch.ops.split import OP, links
 from glmpatch.ops.split.step import SplitConfig, SplitStep, Splitter
 from glmpatch.patching.wrapping import replaced
+from glmpatch_kernels.all_heads import cases as all_heads
+from glmpatch_kernels.all_heads.config import AllHeadsConfig
+from glmpatch_kernels.all_heads.layout import HEADS
 from glmpatch_kernels.indexer.layout import IndexKeys
+from glmpatch_kernels.launching import target_arch
 
 STATE = Slot[Splitter](OP.name)
 # Others plan on the host for the step's own tokens.
@@ -40,13 +45,25 @@ def require_all_heads(layer: Any) -> None:
     require(layer.impl.use_shardq, "vLLM does not split this model's prefills by token")
 
 
+def _check_own_kernel(layer: Any) -> None:
+    require(
+        (target_arch(), cache_format(layer)) == (90, "fp8_ds_mla")
+        and layer.num_local_heads * get_tp_group().world_size <= HEADS,
+        f"our attention for all heads needs Hopper, an fp8_ds_mla cache and at most {HEADS} heads",
+    )
+    error = all_heads.error(AllHeadsConfig(), layer.indexer.topk_tokens, str(layer.W_UV.device))
+    require_accuracy(error, "attention with all heads")
+
+
 def planned(op: str, layer: Any, max_tokens: int) -> Choices[SplitConfig]:
-    """Once the indexer's kernels have passed their check. It needs no peer."""
+    """Once our kernels have passed their checks. It needs no peer."""
     require_all_heads(layer)
     budget = get_current_vllm_config().scheduler_config.max_num_batched_tokens
     require(budget >= _CHECKED_TOKENS, f"steps of at most {budget} tokens are too small to split")
     choices = Choices.planned(op, SplitConfig, cache_format(layer), max_tokens)
     indexer.check(layer, choices)
+    if any(config.own_kernel for _, config in choices.to_compile()):
+        _check_own_kernel(layer)
     return choices
 
 

@@ -10,14 +10,18 @@ from glmpatch.ops.choices import Choices
 from glmpatch.ops.indexer import adapter as indexer
 from glmpatch.ops.split.links import Links
 from glmpatch.patching import receipts
+from glmpatch_kernels.all_heads import op as all_heads
+from glmpatch_kernels.all_heads.config import AllHeadsConfig
+from glmpatch_kernels.all_heads.layout import HEADS as ALL_HEADS
 from glmpatch_kernels.indexer.config import IndexerConfig
 from glmpatch_kernels.indexer.layout import IndexKeys
-from glmpatch_kernels.sparse_mla.layout import HEADS
+from glmpatch_kernels.sparse_mla.layout import HEADS, SelectedKeys
 
 
 @dataclass(frozen=True)
 class SplitConfig(IndexerConfig):
     attention: bool = True  # Otherwise every rank gets all positions, and attends with its heads.
+    own_kernel: bool = False  # for that attention, on Hopper and its cache format
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class SplitStep:
         self.op, self._links, self._tokens = splitter.op, splitter.links, tokens
         self.config, self.share = config, splitter.links.share(tokens)
         self._metadata: Any = None
+        self._requests: torch.Tensor | None = None
 
     def select(
         self, layer: Any, query: torch.Tensor, weights: torch.Tensor, keys: IndexKeys
@@ -55,7 +60,7 @@ class SplitStep:
             self._links.gather(own, selection)
 
     def attend(self, layer: Any, requests: torch.Tensor, tensors: tuple[Any, ...]) -> None:
-        """On vLLM's own kernel. `tensors` are the arguments of `_sparse_indexer_and_attn`."""
+        """`tensors` are the arguments of `_sparse_indexer_and_attn`."""
         receipts.launched(self.op, "attend")
         latent, query, output = (each[: self._tokens] for each in tensors[-3:])
         if not layer._fp8_query:  # Then that holds only the rotated part.
@@ -63,13 +68,28 @@ class SplitStep:
         whole, _, cache, _ = get_attention_context(layer.layer_name)
         queries = self._links.to_owners(query)
         attended = layer.W_UV.new_empty(0, queries.shape[1], layer.kv_lora_rank)
-        if len(queries):
+        if len(queries) and self.config.own_kernel:
+            if self._requests is None:
+                self._requests = requests[self.share.rows]
+            positions = layer.topk_indices_buffer[: len(queries)]
+            keys = SelectedKeys(
+                cache.view(torch.uint8), whole.block_table, self._requests, positions
+            )
+            attended = _on_own_kernel(queries, keys, float(layer.scale))
+        elif len(queries):
             self._metadata = self._metadata or _narrowed(whole, requests[self.share.rows])
             cache = cache.view(torch.float8_e4m3fn) if layer._fp8_kv_needs_view else cache
             attended, _ = layer.impl.forward_mqa(queries, cache, self._metadata, layer)
         latents = self._links.from_owners(attended, self._tokens)
         values = output.unflatten(1, (HEADS, -1))
         torch.bmm(latents.transpose(0, 1), layer.W_UV, out=values.transpose(0, 1))
+
+
+def _on_own_kernel(queries: torch.Tensor, keys: SelectedKeys, scale: float) -> torch.Tensor:
+    """A model on fewer than eight ranks has fewer heads than the kernel."""
+    if missing := ALL_HEADS - (heads := queries.shape[1]):
+        queries = torch.nn.functional.pad(queries, (0, 0, 0, missing))
+    return all_heads.attend(queries, keys, scale, AllHeadsConfig())[:, :heads].contiguous()
 
 
 def _narrowed(metadata: Any, requests: torch.Tensor) -> Any:

@@ -1,5 +1,6 @@
 """A layer's indexer and attention split by token, against the fastest way without the op."""
 
+import math
 import statistics
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -19,11 +20,13 @@ from glmpatch.ops.sparse_mla import adapter as sparse_mla
 from glmpatch.ops.split import adapter
 from glmpatch.ops.split.links import Links, VllmLinks
 from glmpatch.ops.split.step import SplitConfig, Splitter
-from glmpatch.ops.testbed.compiling import Compiler, Rehearsal, arch
+from glmpatch.ops.testbed.compiling import Compiler, Rehearsal, arch, together
 from glmpatch.ops.testbed.engine import LONGEST_CONTEXT, Layers
 from glmpatch.ops.testbed.trial import KernelTrial, in_slot
 from glmpatch.plan import Config, Row, Shape
-from glmpatch_kernels.checking import worst_row_error
+from glmpatch_kernels.all_heads import cases as all_heads
+from glmpatch_kernels.all_heads.config import AllHeadsConfig
+from glmpatch_kernels.checking import TOLERANCE, worst_row_error
 from glmpatch_kernels.indexer import cases as index_cases
 from glmpatch_kernels.indexer import config as index_config
 from glmpatch_kernels.indexer.layout import GROUP
@@ -60,7 +63,7 @@ def _prompt_config(requests: list[Request]) -> prompt_config.PromptConfig | None
 
 class SplitTrial(KernelTrial):
     op, config_type, slot = "split", SplitConfig, adapter.STATE
-    # The kernel is vLLM's, which on sm_100 multiplies in FP8. A row that goes astray is 1 away.
+    # For vLLM's kernel, which on sm_100 multiplies in FP8. A row that goes astray is 1 away.
     tolerance = 0.15
 
     def __init__(self, layers: Layers, compiler: Compiler) -> None:
@@ -79,14 +82,22 @@ class SplitTrial(KernelTrial):
         # vLLM's exchanges need a row for every rank.
         ways = [True] * (tokens > GROUP * NODE_GPUS) + [False] * (tokens <= _MOST_DECODE_TOKENS)
         kernels = asdict(index_config.candidates(arch())[0])
-        return [kernels | {"attention": way} for way in ways if tokens >= _MIN_TOKENS]
+        configs = [kernels | {"attention": way} for way in ways if tokens >= _MIN_TOKENS]
+        own = [each | {"own_kernel": True} for each in configs if each["attention"]]
+        return own + configs if arch() == 90 else configs
 
     @staticmethod
     def rehearsal(shape: Shape, cache_format: str, tokens: int, config: Config) -> Rehearsal:
-        return partial(index_cases.rehearse, SplitConfig(**config), shape.index_topk, arch() >= 100)
+        chosen, selected = SplitConfig(**config), shape.index_topk
+        selecting = partial(index_cases.rehearse, chosen, selected, arch() >= 100)
+        attending = partial(all_heads.rehearse, AllHeadsConfig(), selected)
+        return together(selecting, attending) if chosen.own_kernel else selecting
 
     def error(self, tokens: int, config: Config | None) -> float:
-        """The reference attends to the keys that our indexer selects on one rank."""
+        """The reference attends to the keys that our indexer selects on one rank.
+
+        Infinite if our own kernel is beyond the usual tolerance.
+        """
         errors, rows = [], checked_rows(tokens)
         for requests in steps(tokens):
             with self._testbed.step(requests, prompt_config.PromptConfig()) as (step, tensors):
@@ -100,7 +111,8 @@ class SplitTrial(KernelTrial):
             ):
                 self._first._sparse_indexer_and_attn(*tensors)
             errors.append(worst_row_error(tensors[-1][rows], expected))
-        return torch.tensor(errors).max().item()
+        worst = torch.tensor(errors).max().item()
+        return math.inf if config and config.get("own_kernel") and worst > TOLERANCE else worst
 
     def time_us(self, tokens: int, config: Config | None) -> float:
         """The geometric mean over the steps. A loss to stock in any of them counts for all."""

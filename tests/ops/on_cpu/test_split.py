@@ -15,11 +15,13 @@ from vllm.v1.attention.ops import shardq
 
 from glmpatch.ops.indexer import adapter as indexer
 from glmpatch.ops.sparse_mla import adapter as sparse_mla
-from glmpatch.ops.split import links
+from glmpatch.ops.split import adapter, links
 from glmpatch.ops.split.step import SplitConfig
+from glmpatch.ops.split.trial import SplitTrial
 from glmpatch_kernels.checking import TOLERANCE, worst_row_error
 from glmpatch_kernels.indexer import cases as index_cases
 from glmpatch_kernels.indexer import reference as index_reference
+from glmpatch_kernels.launching import compile_only
 from glmpatch_kernels.sparse_mla import cases, reference
 from glmpatch_kernels.sparse_mla.config import SparseMlaConfig
 from glmpatch_kernels.sparse_mla.layout import PAGE, SelectedKeys
@@ -67,15 +69,16 @@ def metadata_of(layer, keys):
     return of_attention, of_indexer
 
 
-@pytest.mark.parametrize("attention", [True, False])
-def test_each_rank_gets_its_heads_of_every_row(tmp_path, monkeypatch, attention):
-    monkeypatch.setattr(flashmla_sparse, "flash_mla_with_kvcache", fp32_flash_mla)
+@pytest.mark.parametrize(("attention", "own"), [(True, False), (True, True), (False, False)])
+def test_each_rank_gets_its_heads_of_every_row(tmp_path, monkeypatch, attention, own):
+    if not own:
+        monkeypatch.setattr(flashmla_sparse, "flash_mla_with_kvcache", fp32_flash_mla)
     monkeypatch.setattr(sparse_mla, "_check", lambda *_: None)
 
     def run(index, two):
         options = {"max_model_len": 4096, "max_num_batched_tokens": 128}
         with rank(tmp_path, index=index, model=MODEL, **two, **options) as r:
-            config = SplitConfig(blocks=2, select_blocks=1, attention=attention)
+            config = SplitConfig(blocks=2, select_blocks=1, attention=attention, own_kernel=own)
             r.plan("split", {TOKENS: config}, "fp8_ds_mla")
             r.plan("sparse_mla", {TOKENS: SparseMlaConfig(32, merge_rows=128)}, "fp8_ds_mla")
             selection = torch.full((TOKENS, SELECTED), -1, dtype=torch.int32)
@@ -119,17 +122,10 @@ def test_each_rank_gets_its_heads_of_every_row(tmp_path, monkeypatch, attention)
         assert bool(whole) != attention
 
 
-def test_rows_that_arrive_changed_leave_the_op_stock_on_both_ranks(tmp_path, monkeypatch):
-    right = links.VllmLinks.to_owners
-
-    def one_rank_is_wrong(own, query):
-        return right(own, query).roll(get_tp_group().rank_in_group, 0)
-
-    monkeypatch.setattr(links.VllmLinks, "to_owners", one_rank_is_wrong)
-
+def receipts_after_loading(tmp_path, config):
     def run(index, two):
         with rank(tmp_path, index=index, model=MODEL, max_num_batched_tokens=128, **two) as r:
-            r.plan("split", {TOKENS: SplitConfig()}, "fp8_ds_mla")
+            r.plan("split", {TOKENS: config}, "fp8_ds_mla")
             selection = torch.empty(TOKENS, SELECTED, dtype=torch.int32)
             layer = DeepseekV32Attention(
                 r.config, r.hf_config, "model.layers.2.self_attn", selection
@@ -137,6 +133,34 @@ def test_rows_that_arrive_changed_leave_the_op_stock_on_both_ranks(tmp_path, mon
             r.finish_loading(r.fill(layer, "self_attn"))
             return receipt("split")
 
-    for found in on_two_ranks(run):
+    return on_two_ranks(run)
+
+
+def test_rows_that_arrive_changed_leave_the_op_stock_on_both_ranks(tmp_path, monkeypatch):
+    right = links.VllmLinks.to_owners
+
+    def one_rank_is_wrong(own, query):
+        return right(own, query).roll(get_tp_group().rank_in_group, 0)
+
+    monkeypatch.setattr(links.VllmLinks, "to_owners", one_rank_is_wrong)
+    for found in receipts_after_loading(tmp_path, SplitConfig()):
         assert "on rank 1, rows from other ranks arrived changed" in found["declined"][0]
         assert not found["chosen"]
+
+
+@pytest.mark.parametrize(("arch", "reason"), [(90, "differs from FP32"), (100, "needs Hopper")])
+def test_our_kernel_serves_only_where_it_is_right(tmp_path, monkeypatch, arch, reason):
+    monkeypatch.setattr(adapter, "target_arch", lambda: arch)
+    monkeypatch.setattr(
+        adapter.all_heads, "attend", lambda *a: 1.02 * adapter.all_heads.expected(*a[:3])
+    )
+    for found in receipts_after_loading(tmp_path, SplitConfig(own_kernel=True)):
+        assert reason in found["declined"][0] and not found["chosen"]
+
+
+@pytest.mark.parametrize("arch", [90, 100])
+def test_our_kernel_is_tried_first_and_only_on_hopper(arch):
+    with compile_only(arch):
+        offered = [SplitConfig(**each) for each in SplitTrial.candidates(512)]
+    ways = [(True, True)] * (arch == 90) + [(True, False), (False, False)]
+    assert [(each.attention, each.own_kernel) for each in offered] == ways
