@@ -10,7 +10,7 @@ from pathlib import Path
 from glmpatch.envs import Env
 from glmpatch.errors import GlmpatchError
 from glmpatch.host.gpus import NODE_GPUS
-from glmpatch.ops import CACHE_FORMATS, OPS
+from glmpatch.ops import CACHE_FORMATS, OPS, Op
 from glmpatch.ops.setup import Setup
 from glmpatch.plan import Entry, Shape
 from glmpatch.plan.shape import GLM_5_2_RANK
@@ -18,7 +18,7 @@ from glmpatch.plan.store import plan_paths
 from glmpatch.tuning.case import cache_format, first_gpu, read_model_config
 from glmpatch.tuning.tuner import TIME_LIMIT_S, Job, log_of, node_obstacle, tune
 
-_DEFAULT_OPS = "all that are on and that this machine can try"
+_DEFAULT_OPS = "all, but those that span ranks only if they are on"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,11 +37,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _default_ops(env: Env, ranks: int) -> list[str]:
+    def is_due(op: Op) -> bool:
+        return op.patch.default_on and op.name not in env.disable and not node_obstacle(ranks)
+
     return [
-        name
-        for name, op in OPS.items()
-        if name in env.enable
-        or (op.patch.default_on and not (op.exchanges and node_obstacle(ranks)))
+        name for name, op in OPS.items() if not op.exchanges or name in env.enable or is_due(op)
     ]
 
 

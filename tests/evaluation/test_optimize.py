@@ -327,7 +327,7 @@ def test_a_collective_that_loses_its_trial_is_not_started(
     faster_with_collectives(monkeypatch, launches)
     assert optimize.main([*WORDS, "--search=direct_split=on", reference, "--", *PINNED]) == 0
     assert "direct_split would stay stock: stock is faster" in capsys.readouterr().out
-    assert not any(map(enabled, launches.environments))
+    assert not any("direct_split" in enabled(env) for env in launches.environments)
 
 
 @pytest.mark.parametrize("cause", ["failed the gate", "could not test all_reduce"])

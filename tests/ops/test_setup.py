@@ -18,7 +18,7 @@ ON_ATTENTION = {"sparse_mla", "split", "direct_split", "projections", "prompt_gr
         (Setup(GLM_WIDTHS, 8, moe_backend="FLASHINFER-TRTLLM"), 10, set(), ""),
         (Setup(GLM_WIDTHS, 8, moe_backend="marlin"), 9, set(), ""),
         (Setup(GLM_WIDTHS, 8, moe_backend="flashinfer_cutlass"), None, {"moe"}, "--moe-backend"),
-        (Setup(GLM_WIDTHS, 4), 10, {"moe", *ON_ATTENTION}, "--tensor-parallel-size 4"),
+        (Setup(GLM_WIDTHS, 4), 10, {"moe", "fused_q", *ON_ATTENTION}, "--tensor-parallel-size 4"),
         (Setup(GLM_WIDTHS, 8, "bfloat16"), 9, ON_ATTENTION, "--kv-cache-dtype bfloat16"),
         (
             Setup(GLM_WIDTHS | {"index_topk": 512}, 8),

@@ -144,7 +144,10 @@ def test_the_limit_follows_the_models_own_noise_up_to_a_ceiling():
         (lambda run: [each.hidden[-1].neg_() for each in run], "the last row of each step"),
         (lambda run: run[3].sampled["g"].append(5), "the sampled tokens"),
         (lambda run: [run[n].drafts[:, 6].add_(1) for n in (1, 4)], "the drafts of length 7"),
-        (lambda run: [each.draft_hidden[1:].mul_(1.1) for each in run], "the drafts, by 0.1"),
+        (
+            lambda run: [each.draft_hidden[1:].mul_(1.1) for each in run],
+            "the drafts of steps with prompts",
+        ),
     ],
 )
 def test_a_fault_is_named(spoil, named):

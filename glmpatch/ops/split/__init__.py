@@ -44,7 +44,7 @@ _PATCH = Patch(
 OP = replace(
     prompt_graph.OP,
     patch=_PATCH,
-    packages=(*indexer.OP.packages, "glmpatch_kernels.fused_q"),
+    packages=(*indexer.OP.packages, "glmpatch_kernels.fused_q", "glmpatch_kernels.all_heads"),
     trial=f"{__name__}.trial:SplitTrial",
     tokens=(16, 32, 64, 128, 256, 512, 1024, 4096, 8192),
     exchanges=True,
