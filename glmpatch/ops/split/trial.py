@@ -89,9 +89,9 @@ class SplitTrial(KernelTrial):
     @staticmethod
     def rehearsal(shape: Shape, cache_format: str, tokens: int, config: Config) -> Rehearsal:
         chosen, selected = SplitConfig(**config), shape.index_topk
-        case = index_cases.rehearse, chosen, selected, arch() >= 100
+        selecting = partial(index_cases.rehearse, chosen, selected, arch() >= 100)
         attending = [partial(all_heads.rehearse, AllHeadsConfig(), selected)] * chosen.own_kernel
-        return together(partial(*case), partial(*case, ragged=True), *attending)
+        return together(selecting, partial(selecting, ragged=True), *attending)
 
     def error(self, tokens: int, config: Config | None) -> float:
         """The reference attends to the keys that our indexer selects on one rank.
