@@ -35,6 +35,7 @@ def rehearsals(arch):
         partial(moe.rehearse, 1, MoeConfig(lone_token=True, prefetch_down=True, down_tiles=3)),
         partial(moe.rehearse, 6, MoeConfig()),
         partial(moe.rehearse, 8192, MoeConfig(128 if arch == 90 else 64, wgmma=arch == 90)),
+        partial(moe.rehearse, 256, MoeConfig(16, wgmma=arch == 90, blocks=132, up_prefetch=256)),
         partial(mla.rehearse, 6, SparseMlaConfig(), row, query),
         partial(indexer.rehearse, IndexerConfig(), 2048, blackwell),
         partial(exchange.rehearse_all_reduce, AllReduceConfig(), 8, 24, 6144),
@@ -64,6 +65,16 @@ def test_every_kernel_compiles(arch, tmp_path):
         assert "griddepcontrol.wait" in kernel.asm["ptx"], kernel.name
         if kernel.name.startswith(("gate_up_", "down_")):
             assert ("cvt.rn.bf16x2.e2m1x2" in kernel.asm["ptx"]) == (arch == 100)
+
+
+def test_the_persistent_gemms_do_not_wait_for_every_mma():
+    """Short of registers, ptxas does so with no more than a note."""
+    with compile_only(90) as kernels:
+        moe.rehearse(8192, MoeConfig(128, wgmma=True, blocks=132))
+    gate_up, down = (kernel for kernel in kernels if kernel.name.endswith("_tiles"))
+    for kernel in (gate_up, down):
+        assert kernel.metadata.shared <= MAX_SHARED_BYTES
+        assert kernel.asm["sass"].count("WARPGROUP.ARRIVE") * 4 == kernel.asm["sass"].count("HGMMA")
 
 
 @pytest.mark.parametrize("arch", [90, 100])

@@ -95,6 +95,7 @@ def run_moe():
         (9, MoeConfig(down_sets=3)),
         (1, grouped),
         (1, replace(grouped, slots=64, wgmma=is_hopper())),
+        (40, MoeConfig(64, wgmma=is_hopper(), blocks=132)),
         (33, MoeConfig()),  # routed in three launches
     ):
         x = rows(1).repeat(tokens, 1) if tokens > 2 else rows(tokens)
