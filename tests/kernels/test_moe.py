@@ -77,7 +77,7 @@ def assert_matches(x, weights, config, rows=None):
         *(
             pytest.param(n, replace(PERSISTENT, **changes), marks=gpu_only)
             for n, changes in (
-                (1000, {"up_prefetch": 256, "router_splits": 8}),
+                (1000, {"up_prefetch": 256, "router_splits": 8, "down_stagger": True}),
                 (300, {"slots": 32, "up_groups": 4, "down_groups": 4, "turns_per_block": 2}),
             )
         ),
@@ -181,7 +181,7 @@ def test_persistent_blocks_follow_uneven_items_and_skip_padding(weights):
     """Seven experts get 39 rows each, which take two MMAs, and two more share 39."""
     weights, x = favouring(favouring(weights, range(9)), range(7)), inputs(41)
     padding = torch.arange(41, device=DEVICE) % 20 == 7
-    out = moe_block(x, weights, PERSISTENT, padding)
+    out = moe_block(x, weights, replace(PERSISTENT, down_stagger=True), padding)
     rows = reference.settled_rows(x, weights) & ~padding
     assert worst_row_error(out[rows], reference.moe_block(x[rows], weights)) < TOLERANCE
     assert out.isfinite().all()

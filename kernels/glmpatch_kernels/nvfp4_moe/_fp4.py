@@ -32,12 +32,12 @@ def word_ptx(native, multiply=False):
     and pair i gets values i and i + 4: see `pair_order`. The product with the scale is exact.
 
     Shifts and masks share one half-rate pipe. With `multiply`, most left shifts are products
-    instead, with 16 in $20 and 256 in $28.
+    instead, with 16 in $16 and 256 in $24.
     """
 
     def left(result, source, bits):
         if multiply:
-            return f"mul.lo.u32 {result}, {source}, ${20 if bits == 4 else 28};"
+            return f"mul.lo.u32 {result}, {source}, ${16 if bits == 4 else 24};"
         return f"shl.b32 {result}, {source}, {bits};"
 
     if native:

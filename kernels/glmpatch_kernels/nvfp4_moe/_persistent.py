@@ -67,6 +67,7 @@ class Ring(NamedTuple):
     inputs: Any  # BF16 [2 x chunks, SLOTS, 64]
     full: Any  # barriers [STAGES, 1]: the chunk has arrived
     empty: Any  # barriers [STAGES, 1]: every group is done with it
+    led: Any  # barriers [STAGES, 1]: the even groups have started all its MMAs
 
 
 def boxes_of(packed: torch.Tensor) -> Any:
@@ -89,11 +90,13 @@ def _new_ring(STAGES: gl.constexpr, GROUPS: gl.constexpr, SLOTS: gl.constexpr, K
         gl.allocate_shared_memory(gl.bfloat16, [2 * KEPT, SLOTS, 64], _INPUTS),
         gl.allocate_shared_memory(gl.int64, [STAGES, 1], hopper.mbarrier.MBarrierLayout()),
         gl.allocate_shared_memory(gl.int64, [STAGES, 1], hopper.mbarrier.MBarrierLayout()),
+        gl.allocate_shared_memory(gl.int64, [STAGES, 1], hopper.mbarrier.MBarrierLayout()),
     )
     for stage in gl.static_range(STAGES):
         # Each fetching thread arrives for its copies, and one once more for the copy engine's.
         hopper.mbarrier.init(ring.full.index(stage), 128 + 1)
         hopper.mbarrier.init(ring.empty.index(stage), GROUPS)
+        hopper.mbarrier.init(ring.led.index(stage), GROUPS // 2)
     hopper.fence_async_shared()
     return ring
 
@@ -120,7 +123,7 @@ def _read_tile(items, size, wave, PARTS: gl.constexpr):
 
 @jit
 def _at_width(WORK: gl.constexpr, arguments, ring, wave, tile, COLUMNS: gl.constexpr):
-    """Call WORK with the narrowest width up to COLUMNS that holds the tile's rows, if it has any."""
+    """Call WORK with the narrowest width up to COLUMNS that holds the tile's rows, if any."""
     NARROWER: gl.constexpr = COLUMNS - grain(ring.inputs.shape[1])
     if tile[2] > NARROWER:
         WORK(ring, wave, tile, COLUMNS, *arguments)
@@ -351,7 +354,7 @@ def _fetch_gate_up(
 
 @jit
 def _store_rows(channels, START: gl.constexpr, count, y, PIECE: gl.constexpr):
-    """Store y as the rows from START to `count`. PIECE rows at a time pass through shared memory."""
+    """Store y as the rows from START to `count`. PIECE at a time pass through shared memory."""
     if y.shape[0] > PIECE:
         upper, lower = y.reshape(2, y.shape[0] // 2, 64).permute(1, 2, 0).split()
         _store_rows(channels, START, count, upper, PIECE)
@@ -382,7 +385,7 @@ def _gate_up(
     # If MMAs run on into a loop's next turn, ptxas keeps their registers from all other loops.
     SLOTS: gl.constexpr = ring.inputs.shape[1]
     RUN_ON: gl.constexpr = (
-        WGMMA and GROUPS == 2 and (COLUMNS == SLOTS or SLOTS < 128 and COLUMNS < 48)
+        WGMMA and GROUPS == 2 and (COLUMNS == SLOTS or (SLOTS < 128 and COLUMNS < 48))
     )
     start, end = wave * (HIDDEN // _CHUNK), (wave + 1) * (HIDDEN // _CHUNK)
     first, second = _zeros(COLUMNS, WGMMA, RUN_ON), _zeros(COLUMNS, WGMMA, RUN_ON)
@@ -444,6 +447,7 @@ def _down(
     expert_outputs,
     HIDDEN: gl.constexpr,
     TURNS: gl.constexpr,
+    STAGGER: gl.constexpr,
     WGMMA: gl.constexpr,
     NATIVE_FP4: gl.constexpr,
 ):
@@ -456,6 +460,9 @@ def _down(
         for j in gl.static_range(2):
             # From n, or the MMAs' descriptors would be computed before the loop and spilled.
             kept = n // (2 * TURNS) % 2 * 2 + j
+            stage, phase = _stage_and_phase(ring, n + j)
+            if STAGGER and GROUP % 2 == 1:  # a chunk behind, so as to multiply while others store
+                hopper.mbarrier.wait(ring.led.index(stage), phase)
             first, second = _multiply_chunk(
                 first,
                 second,
@@ -468,6 +475,8 @@ def _down(
                 WGMMA,
                 NATIVE_FP4,
             )
+            if STAGGER and GROUP % 2 == 0:
+                hopper.mbarrier.arrive(ring.led.index(stage))
         first, second = _finish_chunk(first, second, ring, n + 1, WGMMA)
         for i in gl.static_range(len(first)):
             y = _in_source_order(first[i], second[i]).to(gl.bfloat16)
@@ -480,7 +489,7 @@ def _down(
 
 @jit
 def _group(MULTIPLY: gl.constexpr, results, work, PARTS: gl.constexpr, GROUP: gl.constexpr):
-    _each_tile(MULTIPLY, (GROUP,) + results, work, PARTS)
+    _each_tile(MULTIPLY, (GROUP,) + results, work, PARTS)  # noqa: RUF005
 
 
 @jit
@@ -555,6 +564,7 @@ def down_tiles(
     GROUPS: gl.constexpr,
     STAGES: gl.constexpr,
     TURNS: gl.constexpr,
+    STAGGER: gl.constexpr,
     WGMMA: gl.constexpr,
     NATIVE_FP4: gl.constexpr,
 ):
@@ -573,6 +583,6 @@ def down_tiles(
         _fetch_down,
         (intermediate, boxes, w2.scales, HIDDEN, TURNS),
         _down,
-        (expert_outputs, HIDDEN, TURNS, WGMMA, NATIVE_FP4),
+        (expert_outputs, HIDDEN, TURNS, STAGGER, WGMMA, NATIVE_FP4),
         *(ring, items, HIDDEN // ROWS),
     )

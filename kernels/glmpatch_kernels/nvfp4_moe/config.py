@@ -44,6 +44,7 @@ class MoeConfig:
     blocks: int = 0  # one for each SM; 0 picks the kernels with blocks for each item
     up_groups: int = 2  # of four warps, which take 128 rows; 2, or up to 32 slots also 4
     down_groups: int = 2
+    down_stagger: bool = False  # every other group stays a chunk behind
     up_prefetch: int = 0  # bytes of a row that L2 is asked for at once; 0, 256 or 512
     router_splits: int = 0  # of K, when routing takes three launches; 0 goes by the tokens
 
@@ -118,7 +119,7 @@ def _persistent_candidates(tokens: int) -> Iterator[MoeConfig]:
     base = replace(base, combine_tokens=64 if tokens <= 1024 else 128)
     yield base
     yield from (replace(base, up_prefetch=size) for size in (256, 512))
-    yield replace(base, turns_per_block=8)
+    yield from (replace(base, turns_per_block=8), replace(base, down_stagger=True))
     yield from (replace(base, combine_tokens=n) for n in (32, 2 * base.combine_tokens))
     yield from (replace(base, router_splits=n) for n in ((4, 8) if tokens <= 1024 else (2, 4)))
     if tokens <= 1024:

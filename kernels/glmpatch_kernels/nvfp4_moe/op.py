@@ -152,6 +152,7 @@ class _Call:
             NATIVE_FP4=self.native_fp4,
             GROUPS=config.down_groups,
             STAGES=min(stages, 2 * config.turns_per_block + 2),
+            STAGGER=config.down_stagger,
             TURNS=config.turns_per_block,
             warps=4,
         )
