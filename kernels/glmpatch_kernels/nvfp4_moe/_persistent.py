@@ -379,9 +379,9 @@ def _gate_up(
 ):
     GROUPS: gl.constexpr = ring.words.shape[0] // ring.full.shape[0]
     expert, first_row, count, part = tile
-    gate_scale = gl.load(global_scales + expert * 3) * SHORTFALL
-    up_scale = gl.load(global_scales + expert * 3 + 1) * SHORTFALL
-    up_scale *= gl.load(global_scales + expert * 3 + 2) * SHORTFALL
+    global_scales += expert * 3
+    gate_scale, up_scale = gl.load(global_scales), gl.load(global_scales + 1)
+    down_scale = gl.load(global_scales + 2)
     # If MMAs run on into a loop's next turn, ptxas keeps their registers from all other loops.
     SLOTS: gl.constexpr = ring.inputs.shape[1]
     RUN_ON: gl.constexpr = (
@@ -399,6 +399,7 @@ def _gate_up(
     if RUN_ON:
         first, second = _finish_chunk(first, second, ring, end - 1, WGMMA)
 
+    gate_scale, up_scale = gate_scale * SHORTFALL, up_scale * SHORTFALL * (down_scale * SHORTFALL)
     # In `mma_order`, two groups take turns through a chunk's 128 channels, four at a time.
     column = along(1, 64, _STORED, 2)
     channels = intermediate + first_row * WIDTH + (part * GROUPS + GROUP) // 2 * 128
@@ -463,17 +464,9 @@ def _down(
             stage, phase = _stage_and_phase(ring, n + j)
             if STAGGER and GROUP % 2 == 1:  # a chunk behind, so as to multiply while others store
                 hopper.mbarrier.wait(ring.led.index(stage), phase)
+            follows = True if j > 0 else None
             first, second = _multiply_chunk(
-                first,
-                second,
-                ring,
-                n + j,
-                kept,
-                turn == 0,
-                True if j > 0 else None,
-                GROUP,
-                WGMMA,
-                NATIVE_FP4,
+                first, second, ring, n + j, kept, turn == 0, follows, GROUP, WGMMA, NATIVE_FP4
             )
             if STAGGER and GROUP % 2 == 0:
                 hopper.mbarrier.arrive(ring.led.index(stage))
