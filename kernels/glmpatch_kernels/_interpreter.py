@@ -3,7 +3,7 @@
 A layout says where values live, never what they are, so without its layouts a Gluon kernel is a
 Triton kernel that computes the same thing. Shared memory becomes a NumPy array. An asynchronous
 copy spoils its destination at once and lands only when waited for, so a miscounted wait shows.
-Specialised warps are threads that take turns, each running until it has to wait at a barrier.
+Warps with roles of their own take turns, each running until it must wait at a barrier.
 """
 
 import threading
@@ -105,6 +105,61 @@ class _SharedMemory:
         self.data[...] = value.handle.data
 
 
+class _Barriers:
+    """`hopper.mbarrier`, and the copies and roles that go with it."""
+
+    MBarrierLayout = staticmethod(_ignored)
+    _states = {}  # noqa: RUF012
+    _turn = threading.Condition()
+
+    @classmethod
+    def state(cls, barrier):
+        return cls._states[barrier.data.ctypes.data]
+
+    @classmethod
+    def init(cls, barrier, count):
+        state = SimpleNamespace(count=_plain(count), arrived=0, bytes=0, copies=[])
+        cls._states[barrier.data.ctypes.data] = state
+
+    @classmethod
+    def arrive(cls, barrier, count=1, pred=True):
+        cls.state(barrier).arrived += count * _plain(pred)
+        cls._turn.notify_all()
+
+    @classmethod
+    def expect(cls, barrier, size):
+        cls.state(barrier).bytes += _plain(size)
+        cls.arrive(barrier)
+
+    @classmethod
+    def bulk_load(cls, descriptor, corner, barrier, destination):
+        destination.spoil()
+        cls.state(barrier).copies.append((destination, descriptor.load(corner)))
+        cls.state(barrier).bytes -= destination.data.nbytes
+
+    @classmethod
+    def wait(cls, barrier, phase, pred=True):
+        if not pred:
+            return
+        state, phase = cls.state(barrier), _plain(phase)
+        if not cls._turn.wait_for(lambda: state.arrived // state.count % 2 != phase, 60):
+            raise TimeoutError("a barrier's phase never ended")
+        assert state.bytes == 0
+        while state.copies:
+            destination, value = state.copies.pop()
+            destination.store(value)
+
+    @classmethod
+    def run_roles(cls, roles, _warps, _registers):
+        def run(role):
+            with cls._turn:
+                role[0](*role[1])
+
+        with ThreadPoolExecutor(len(roles)) as pool:
+            for done in as_completed([pool.submit(run, role) for role in roles]):
+                done.result()
+
+
 class _AsyncCopies(threading.local):
     def __init__(self):
         self._open, self._committed = [], []
@@ -117,38 +172,23 @@ class _AsyncCopies(threading.local):
         self._committed.append(self._open)
         self._open = []
 
+    def mbarrier_arrive(self, barrier, increment_count):
+        assert not increment_count
+        _Barriers.state(barrier).copies += self._open
+        self._open = []
+        _Barriers.arrive(barrier, count=32 * 4)
+
     def wait_group(self, outstanding):
         while len(self._committed) > _plain(outstanding):
             for destination, value in self._committed.pop(0):
                 destination.store(value)
 
 
-class _Barriers:
-    """A barrier's word holds the arrivals that end a phase, above a count of all arrivals."""
-
-    MBarrierLayout = staticmethod(_ignored)
-    turn = threading.Condition()
-
-    def init(self, barrier, count):
-        barrier.data[0] = _plain(count) << 32
-
-    def arrive(self, barrier):
-        barrier.data[0] += 1
-        self.turn.notify_all()
-
-    def wait(self, barrier, phase, pred=True):
-        def is_over():
-            count, arrivals = divmod(barrier.data[0], 1 << 32)
-            return arrivals // count % 2 != _plain(phase)
-
-        if pred and not self.turn.wait_for(is_over, timeout=60):
-            raise TimeoutError("a barrier's phase never ended")
-
-
 class _LayoutFreeGluon:
     BlockedLayout = SliceLayout = DotOperandLayout = staticmethod(_ignored)
     NVMMADistributedLayout = NVMMASharedLayout = SwizzledSharedLayout = staticmethod(_ignored)
     DistributedLinearLayout = barrier = staticmethod(_ignored)
+    warp_specialize = _Barriers.run_roles
 
     def __getattr__(self, name):
         # Looked up late: the interpreter swaps these functions while a kernel runs.
@@ -168,15 +208,6 @@ class _LayoutFreeGluon:
 
     def convert_layout(self, value, _layout, assert_trivial=False):
         return value
-
-    def warp_specialize(self, partitions, _warps, _registers):
-        def run(function, arguments):
-            with _Barriers.turn:
-                function(*arguments)
-
-        with ThreadPoolExecutor(len(partitions)) as pool:
-            for ended in as_completed([pool.submit(run, *each) for each in partitions]):
-                ended.result()
 
     def allocate_shared_memory(self, dtype, shape, _layout, value=None):
         data = np.empty([_plain(size) for size in shape], interpreter._get_np_dtype(dtype))
@@ -208,8 +239,9 @@ def _warpgroup_mma(a, b, accumulator, **_):
 gl = _LayoutFreeGluon()
 async_copy = _AsyncCopies()
 hopper = SimpleNamespace(
+    mbarrier=_Barriers,
+    tma=SimpleNamespace(async_load=_Barriers.bulk_load),
     fence_async_shared=_ignored,
-    mbarrier=_Barriers(),
     warpgroup_mma_init=lambda accumulator: accumulator,
     warpgroup_mma=_warpgroup_mma,
     warpgroup_mma_wait=lambda _outstanding, deps: deps[0] if len(deps) == 1 else tuple(deps),
