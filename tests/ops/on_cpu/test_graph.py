@@ -64,12 +64,12 @@ def test_a_replay_skips_no_call_of_the_offloading_connector():
 
 @pytest.mark.parametrize("tokens", OP.tokens)
 def test_each_step_of_the_trial_is_one_that_its_graph_would_serve(tmp_path, tokens):
-    context = engine._LONGEST_CONTEXT
+    context = engine.LONGEST_CONTEXT
     options = BUDGET | {"max_model_len": context}
     with rank(tmp_path, model={"max_position_embeddings": context}, **options) as r:
         keys = get_max_prefill_buffer_size(r.config)
     indexer = SimpleNamespace(max_total_seq_len=keys, topk_tokens=2048, max_model_len=context)
-    room = min(adapter.longest_context(indexer, tokens, each) for each in candidates(tokens))
+    room = min(adapter.longest_context(indexer, tokens, each, None) for each in candidates(tokens))
     for step in trial._steps(tokens):
         assert sum(new for _, new in step) == tokens
         assert max(map(sum, step)) <= room
