@@ -114,8 +114,11 @@ def test_some_groups_get_what_they_get_among_all(groups):
     contexts = [[9 * K] * 3, [5], [6 * K + n for n in range(7)], [K + 1, 20 * K]]
     keys, query = cases.ragged_keys(contexts, False, DEVICE), cases.random_query(13, DEVICE)
     expected = select(query, keys)[[token for token in range(13) if token // 4 in groups]]
-    op.select(*query, keys, out := torch.zeros_like(expected), CONFIG, groups=groups)
-    assert torch.equal(out, expected)
+    for room in (13, 5):  # In the second, groups take turns.
+        size = op.workspace_bytes(room, keys.longest, K, CONFIG)
+        workspace = torch.empty(size, dtype=torch.uint8, device=DEVICE)
+        op.select(*query, keys, out := torch.zeros_like(expected), CONFIG, workspace, groups)
+        assert torch.equal(out, expected)
 
 
 def test_a_long_context_among_many_short_ones():

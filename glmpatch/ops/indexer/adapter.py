@@ -91,11 +91,11 @@ def select(
 ) -> None:
     """`op.select`, in the buffer in which vLLM gathers a prefill's keys, which is idle meanwhile.
 
-    That holds the scores of 1,300 tokens at any context, so only a small one does not fit.
+    That holds the scores of 500 tokens at a long context. At a short one it may be too small.
     """
     size, workspace = op.workspace_bytes(len(out), keys.longest, out.shape[1], config), None
-    if size <= prefill_keys * layout.ROW:
-        (workspace,) = current_workspace_manager().get_simultaneous(((size,), torch.uint8))
+    if (lent := min(size, prefill_keys * layout.ROW)) >= min(size, op.MAX_ALLOCATED):
+        (workspace,) = current_workspace_manager().get_simultaneous(((lent,), torch.uint8))
     op.select(query, weights, keys, out, config, workspace, groups)
 
 

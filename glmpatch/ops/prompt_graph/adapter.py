@@ -1,6 +1,5 @@
 """Runs a layer's indexer and attention on our kernels, from what the GPU knows of the step."""
 
-import bisect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -29,8 +28,6 @@ from glmpatch_kernels.sparse_mla.layout import SelectedKeys
 
 NAME = "prompt_graph"
 STATE = Slot[Choices[PromptConfig]](NAME)
-# Where vLLM's own buffer is smaller. A graph's MoE takes about as much, and at other times.
-_MAX_ALLOCATED = 2**28
 
 
 @dataclass(frozen=True)
@@ -39,25 +36,16 @@ class Step:
 
     rows: layout.Rows
     config: PromptConfig
-    longest: int  # context
     cache_only: bool = False  # A short prompt then reads even this step's keys from the cache.
     split: SplitStep | None = None
 
-    @classmethod
-    def of(
-        cls,
-        indexer: Any,
-        rows: layout.Rows,
-        config: PromptConfig,
-        cache_only: bool,
-        split: SplitStep | None = None,
-    ) -> "Step":
-        longest = longest_context(indexer, len(rows.contexts), config, split)
-        return cls(rows, config, longest, cache_only or bool(split), split)
+    @property
+    def has_own_keys(self) -> bool:
+        return not (self.cache_only or self.split)
 
     @property
     def cached(self) -> torch.Tensor:
-        return self.rows.contexts if self.cache_only else self.rows.cached
+        return self.rows.cached if self.has_own_keys else self.rows.contexts
 
 
 _step: ContextVar[Step | None] = ContextVar("step", default=None)
@@ -73,19 +61,6 @@ def by_token(step: Step) -> Iterator[None]:
         yield
     finally:
         _step.reset(token)
-
-
-def longest_context(
-    indexer: Any, tokens: int, config: PromptConfig, split: SplitStep | None
-) -> int:
-    """For which a graph of this size has room: the indexer keeps a score for each pair."""
-    scored, kernels = (split.deal.most, split.config) if split else (tokens, config.indexer)
-    room = max(indexer.max_total_seq_len * index_layout.ROW, _MAX_ALLOCATED)
-
-    def size(longest: int) -> int:
-        return index_op.workspace_bytes(scored, longest, indexer.topk_tokens, kernels)
-
-    return bisect.bisect(range(1, indexer.max_model_len + 1), room, key=size)
 
 
 def check_support(layer: Any) -> None:
@@ -141,7 +116,7 @@ def index_keys(indexer: Any, step: Step) -> index_layout.IndexKeys:
         cache=indexer.k_cache.kv_cache.view(torch.uint8),
         page_table=_page_table(indexer.k_cache.prefix),
         lengths=step.cached,
-        longest=step.longest,
+        longest=indexer.max_model_len,
         packed_scales=mqa_logits_use_mx_scales(),
         requests=step.rows.requests,
     )
@@ -163,7 +138,7 @@ def kernel_arguments(
         cache_scale=float(layer._k_scale_float),
     )
     own = None
-    if not step.cache_only:
+    if step.has_own_keys:
         heads = layer.kv_b_proj(kv_c)[0].view(tokens, layer.num_local_heads, -1)
         own = layout.OwnKeys(heads, k_pe, step.rows.first)
     return layout.Queries(q_nope, ql_nope, q_rope), cached, own, layer.W_UV, float(layer.scale)
@@ -211,9 +186,7 @@ def _attend_last_rows(layer: Any, config: PromptConfig, tensors: tuple[Any, ...]
     rope = None if layer._fp8_query else mqa_q[rows]
     out = output.new_empty(len(rows), output.shape[1])
     few = (positions, None, q_nope, q_pe[rows], index_query[rows], None, weights[rows])
-    step = Step(
-        layout.Rows(request, contexts, contexts, request), config, layer.indexer.max_model_len, True
-    )
+    step = Step(layout.Rows(request, contexts, contexts, request), config, cache_only=True)
     _attend(layer, step, (*few, None, None, latent, rope, out))
     selection[rows] = selection[source]
     output.zero_()[rows] = out[source]

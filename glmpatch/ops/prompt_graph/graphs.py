@@ -10,14 +10,7 @@ from vllm.forward_context import get_forward_context
 from vllm.models.deepseek_v32.attention import DeepseekV32Attention
 
 from glmpatch.ops.adoption import Declined, Slot, require
-from glmpatch.ops.prompt_graph.adapter import (
-    NAME,
-    STATE,
-    Step,
-    by_token,
-    config_for_last_rows,
-    longest_context,
-)
+from glmpatch.ops.prompt_graph.adapter import NAME, STATE, Step, by_token
 from glmpatch.ops.split.step import SplitStep, Splitter
 from glmpatch.patching import blame, receipts
 from glmpatch_kernels.prompt_attention.config import PromptConfig
@@ -50,20 +43,16 @@ class _ModelGraphs:
         self._buffers, self._decode_tokens = runner.input_buffers, runner.decode_query_len
         # By whether they are split. The first call at a size captures, and later ones replay.
         self.runs = [BreakableCUDAGraphWrapper(self._forward, runner.vllm_config) for _ in range(2)]
-        self.longest: tuple[dict[int, int], ...] = ({}, {})  # context, by the graph's tokens
+        self.sizes: tuple[set[int], ...] = (set(), set())
 
     def capture(self, inputs: dict[str, Any]) -> None:
-        tokens, indexer = len(inputs["positions"]), self._layer.indexer
-        if not (config := self._choices[tokens]):
+        if not (config := self._choices[tokens := len(inputs["positions"])]):
             return
-        longest = longest_context(indexer, tokens, config, None)
-        if config_for_last_rows(self._layer):
-            longest = indexer.max_model_len
-        self.longest[False][tokens] = longest
+        self.sizes[False].add(tokens)
         with blame.on(NAME, "capturing its graphs"):
             self.runs[False](config, None, **inputs)
         if split := next(filter(None, (s.step(tokens) for s in _splitters(self._layer))), None):
-            self.longest[True][tokens] = longest_context(indexer, tokens, config, split)
+            self.sizes[True].add(tokens)
             with blame.on(split.op, "capturing its graphs"):
                 self.runs[True](config, split, **inputs)
 
@@ -71,7 +60,7 @@ class _ModelGraphs:
         tokens, buffers = len(inputs["positions"]), self._buffers
         starts, selected = buffers.query_start_loc, self._layer.indexer.topk_tokens
         rows = Rows.of(starts, buffers.seq_lens, tokens, self._decode_tokens, selected)
-        with by_token(Step.of(self._layer.indexer, rows, config, self._cache_only, split)):
+        with by_token(Step(rows, config, self._cache_only, split)):
             return self._model(**inputs)
 
 
@@ -102,19 +91,15 @@ class _Graphs:
         contexts = batch.seq_lens_cpu_upper_bound.numpy()[: len(new)].astype(np.int64)
         is_long, is_prompt = contexts > self._selected, new > self._decode_tokens
         has_long_prompt = (is_long & is_prompt).any()
-        target, *draft = self.models.values()
-
-        def has_room(*graphs: dict[int, int]) -> bool:
-            return all(contexts.max() <= longest.get(size, 0) for longest in graphs)
-
-        if not has_room(*(each.longest[False] for each in draft)):
+        target, *_ = models = self.models.values()
+        if not all(size in each.sizes[False] for each in models):
             return None
         # At TP=8 stock then gives each rank an eighth of the tokens.
         sharded = has_long_prompt and new[is_prompt].sum() >= self._sharded_from
         pairs = (new * contexts)[is_long].sum()
-        whole = has_room(target.longest[False]) and pairs <= _MOST_PAIRS and not sharded
+        whole = pairs <= _MOST_PAIRS and not sharded
         # It reads all keys from the cache, which stock does only beside a long prompt.
-        may_split = has_room(target.longest[True]) and (has_long_prompt or not is_prompt.any())
+        may_split = size in target.sizes[True] and (has_long_prompt or not is_prompt.any())
         # A short prompt's rows cost little whole, and as much as any when they are split.
         if may_split and (not whole or 2 * new[is_long].sum() > size):
             return _SPLIT
@@ -142,9 +127,6 @@ def capture_beside_stock(original: Callable[..., int]) -> Callable[..., int]:
             graphs.models.clear()
         else:
             _GRAPHS.set(runner.model_state, graphs)
-            whole, split = graphs.models[runner.cudagraph_manager].longest
-            longest = whole | split
-            receipts.note(NAME, "longest_context_by_tokens", dict(sorted(longest.items())))
         return size
 
     return capture_model
@@ -172,7 +154,7 @@ def run_graph(original: Callable[[Any, Any, Any], Any]) -> Callable[[Any, Any, A
         if graphs := _GRAPHS.get(manager):
             own, route = graphs.models[manager], get_forward_context().attn_metadata
             if route is _WHOLE or route is _SPLIT:
-                return own.runs[route is _SPLIT and bool(own.longest[True])](**inputs)
+                return own.runs[route is _SPLIT and bool(own.sizes[True])](**inputs)
             if graphs.capturing:
                 own.capture(inputs)
         return original(manager, model, inputs)

@@ -79,7 +79,7 @@ class AttentionTestbed:
         layer, tokens = self.group[0], sum(new for _, new in requests)
         starts, lengths = cases.boundaries(requests, "cuda")
         rows = layout.Rows.of(starts, lengths, tokens, cases.DECODE, layer.indexer.topk_tokens)
-        step = adapter.Step.of(layer.indexer, rows, config or PromptConfig(), False, split)
+        step = adapter.Step(rows, config or PromptConfig(), False, split)
         positions, page_table = rows.contexts.long() - 1, self._page_table[: len(requests)]
         metadata = self._layers.ragged_metadata(starts.cpu(), lengths.cpu(), page_table)
         own = {module: module.kv_cache for module in self._caches}

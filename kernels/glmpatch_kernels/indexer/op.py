@@ -1,5 +1,7 @@
 """The indexer in two launches: scores, then selection."""
 
+import bisect
+
 import torch
 import triton
 
@@ -9,6 +11,9 @@ from glmpatch_kernels.indexer.config import IndexerConfig
 from glmpatch_kernels.indexer.layout import DIM, GROUP, HEADS, PAGE, IndexKeys
 from glmpatch_kernels.launching import launch, target_arch
 
+MAX_ALLOCATED = 2**28
+"""In bytes, for a workspace that is not lent."""
+
 
 def longest_context(selected: int) -> int:
     """The longest that is tested: 1,048,576 for the top 2,048."""
@@ -16,7 +21,7 @@ def longest_context(selected: int) -> int:
 
 
 def workspace_bytes(tokens: int, longest: int, selected: int, config: IndexerConfig) -> int:
-    """What `select` may use. It writes 4 bytes a key of the real contexts, and little else."""
+    """To serve these at once. Little is written but 4 bytes a key of the real contexts."""
     rows = tokens * _workspace.row_words(longest, selected)
     return 4 * (rows + (tokens + config.select_blocks) * 4 * selected)
 
@@ -41,7 +46,8 @@ def select(
 
     A key's score is its scale x the sum over heads of weight x relu(query . key), for E4M3 `query`
     [T, 32, 128] and FP32 `weights` [T, 32]. The result is the first K of a stable descending sort.
-    Safe to capture in a CUDA graph. `workspace` lends `workspace_bytes` bytes, of any content.
+    Safe to capture in a CUDA graph. `workspace` lends bytes of any content. With fewer than
+    `workspace_bytes`, the tokens take turns in it.
 
     Without `keys.requests` it reads the lengths early, so the previous kernel must not write them.
     With `groups`, only those groups of GROUP tokens are served, and `out` has only their rows.
@@ -62,12 +68,31 @@ def select(
         require_tensor("requests", keys.requests, torch.int32, (tokens,))
     if not served:
         return
-    size = workspace_bytes(served, keys.longest, selected, config)
+
+    def size(count: int) -> int:
+        return workspace_bytes(min(GROUP * count, served), keys.longest, selected, config)
+
     if workspace is None:
-        workspace = out.new_empty(size, dtype=torch.uint8)
-    require_tensor("workspace", workspace[:size], torch.uint8, (size,))
-    if workspace.data_ptr() % 16:
-        raise ValueError("workspace must start at a multiple of 16 bytes")
+        workspace = out.new_empty(min(size(len(groups)), MAX_ALLOCATED), dtype=torch.uint8)
+    require_tensor("workspace", workspace, torch.uint8, (len(workspace),))
+    at_once = bisect.bisect(range(1, len(groups) + 1), len(workspace), key=size)
+    if not at_once or workspace.data_ptr() % 16:
+        raise ValueError(f"workspace must have {size(1)} bytes, and start at a multiple of 16")
+    for turn, rows in enumerate(out.split(GROUP * at_once)):
+        _select_some(query, weights, keys, rows, config, workspace, groups[turn * at_once :])
+
+
+def _select_some(
+    query: torch.Tensor,
+    weights: torch.Tensor,
+    keys: IndexKeys,
+    out: torch.Tensor,
+    config: IndexerConfig,
+    workspace: torch.Tensor,
+    groups: range,
+) -> None:
+    """The first tokens of these groups, as many as `out` has rows."""
+    tokens, (served, selected) = len(query), out.shape
     longest = min(keys.longest, PAGE * keys.page_table.shape[1])
     shared = {
         "lengths": keys.lengths,

@@ -423,7 +423,7 @@ def prompt_graphs(tmp_path, monkeypatch):
                 decode_query_len=1,
             )
             both = graphs._Graphs(runner)
-            both.models[manager].longest[False].update({TOKENS: 4096, 2048: 4096})
+            both.models[manager].sizes[False].update({TOKENS, 2048})
             yield attention, runner, both
 
     return built
@@ -488,10 +488,10 @@ def test_no_graph_of_ours_serves_a_step_that_vllm_shards(prompt_graphs, threshol
     [
         ([(1, 3000), (600, 4000)], "_WHOLE"),
         ([(1, 3000), (1000, 4000), (30, 30)], "_SPLIT"),
-        ([(1, 3000), (40, 900_000)], "_SPLIT"),  # There is no room to score it on one rank.
+        ([(1, 3000), (90, 900_000)], "_SPLIT"),  # One rank would score it too slowly.
         ([(1, 3000)] * 1100 + [(30, 30)], "_WHOLE"),  # Stock would read those 30 keys in BF16.
-        ([(1, 900_000), (30, 30)], None),
-        ([(40, 1_000_001)], None),
+        ([(1, 900_000), (30, 30)], "_WHOLE"),
+        ([(1, 900_000)] * 90 + [(30, 30)], None),
     ],
 )
 def test_a_step_is_split_if_most_rows_gain_or_if_it_must_be(prompt_graphs, requests, expected):
@@ -502,7 +502,7 @@ def test_a_step_is_split_if_most_rows_gain_or_if_it_must_be(prompt_graphs, reque
         seq_lens_cpu_upper_bound=contexts,
     )
     with prompt_graphs() as (_, runner, both):
-        both.models[runner.cudagraph_manager].longest[True][2048] = 1_000_000
+        both.models[runner.cudagraph_manager].sizes[True].add(2048)
         assert both.route(batch) is (expected and getattr(graphs, expected))
 
 
