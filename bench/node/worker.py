@@ -138,8 +138,11 @@ class ModelledWorker(NodeWorker):
         for embedding in {each.model.embed_tokens for each in models}:
             peers.hold_whole_vocabulary(embedding)
 
+    def set_links(self, options: dict[str, bool]) -> None:
+        self._peers.set_links(**options)
+
     def _charged_ns(self) -> torch.Tensor:
-        return self._peers.charged_ns.clone()
+        return self._peers.charged_ns
 
 
 def _now() -> torch.cuda.Event:

@@ -20,6 +20,7 @@ _NAMES = (
     "fused_q",
     "o_proj",
     "prompt_graph",
+    "borrowed_weights",
     "all_reduce",
 )
 

@@ -53,6 +53,14 @@ def index_keys(metadata: Any, cache: torch.Tensor, max_model_len: int) -> layout
     )
 
 
+def keys_by_token(
+    indexer: Any, table: torch.Tensor, contexts: torch.Tensor, requests: torch.Tensor, longest: int
+) -> layout.IndexKeys:
+    """For a step of any mix. `contexts` and `requests` have a value for each token."""
+    cache = indexer.k_cache.kv_cache.view(torch.uint8)
+    return layout.IndexKeys(cache, table, contexts, longest, mqa_logits_use_mx_scales(), requests)
+
+
 def check(layer: Any, choices: Choices[Any]) -> None:
     """It has no weights of its own. These lengths take each of its paths."""
     selected, device = layer.indexer.topk_tokens, str(layer.W_UV.device)

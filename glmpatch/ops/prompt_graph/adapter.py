@@ -112,14 +112,8 @@ def _page_table(name: str) -> torch.Tensor:
 
 
 def index_keys(indexer: Any, step: Step) -> index_layout.IndexKeys:
-    return index_layout.IndexKeys(
-        cache=indexer.k_cache.kv_cache.view(torch.uint8),
-        page_table=_page_table(indexer.k_cache.prefix),
-        lengths=step.cached,
-        longest=indexer.max_model_len,
-        packed_scales=mqa_logits_use_mx_scales(),
-        requests=step.rows.requests,
-    )
+    table, rows = _page_table(indexer.k_cache.prefix), (step.cached, step.rows.requests)
+    return indexer_adapter.keys_by_token(indexer, table, *rows, indexer.max_model_len)
 
 
 def kernel_arguments(

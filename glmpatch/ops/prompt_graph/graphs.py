@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from vllm.compilation.breakable_cudagraph import BreakableCUDAGraphWrapper
 from vllm.config import CUDAGraphMode
 from vllm.forward_context import get_forward_context
 from vllm.models.deepseek_v32.attention import DeepseekV32Attention
 
 from glmpatch.ops.adoption import Declined, Slot, require
+from glmpatch.ops.mix import Mix
 from glmpatch.ops.prompt_graph.adapter import NAME, STATE, Step, by_token
 from glmpatch.ops.split.step import SplitStep, Splitter
 from glmpatch.patching import blame, receipts
@@ -81,27 +81,19 @@ class _Graphs:
             "vLLM captures no graph for a step with a prompt",
         )
         self.capturing = True
-        self._selected = config.model_config.hf_config.index_topk
-        self._decode_tokens = runner.decode_query_len
-        self._sharded_from = config.attention_config.sparse_mla_shard_q_min_tokens
+        self._config = config
 
     def route(self, batch: Any) -> dict[str, Any] | None:
-        """None for vLLM's own. It asks only what the scheduler said, so all ranks agree."""
-        size, new = batch.num_tokens_after_padding, batch.num_scheduled_tokens
-        contexts = batch.seq_lens_cpu_upper_bound.numpy()[: len(new)].astype(np.int64)
-        is_long, is_prompt = contexts > self._selected, new > self._decode_tokens
-        has_long_prompt = (is_long & is_prompt).any()
+        """None for vLLM's own."""
+        size, mix = batch.num_tokens_after_padding, Mix(batch, self._config)
         target, *_ = models = self.models.values()
         if not all(size in each.sizes[False] for each in models):
             return None
-        # At TP=8 stock then gives each rank an eighth of the tokens.
-        sharded = has_long_prompt and new[is_prompt].sum() >= self._sharded_from
-        pairs = (new * contexts)[is_long].sum()
-        whole = pairs <= _MOST_PAIRS and not sharded
+        whole = (mix.new * mix.contexts)[mix.is_long].sum() <= _MOST_PAIRS and not mix.is_sharded
         # It reads all keys from the cache, which stock does only beside a long prompt.
-        may_split = size in target.sizes[True] and (has_long_prompt or not is_prompt.any())
+        may_split = size in target.sizes[True] and (mix.has_long_prompt or not mix.is_prompt.any())
         # A short prompt's rows cost little whole, and as much as any when they are split.
-        if may_split and (not whole or 2 * new[is_long].sum() > size):
+        if may_split and (not whole or 2 * mix.new[mix.is_long].sum() > size):
             return _SPLIT
         return _WHOLE if whole else None
 

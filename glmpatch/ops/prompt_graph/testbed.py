@@ -24,6 +24,7 @@ from glmpatch_kernels.sparse_mla import layout as mla
 
 STREAMS = [(4096, cases.DECODE)] * 4
 """Those beside a prompt."""
+GROUP_OF_LAYERS = slice(2, 6)
 
 # A prime number of different pages, repeated until the indexer's keys are several times L2.
 _PAGES, _COPIES = 2053, 16
@@ -36,7 +37,7 @@ def checked_rows(tokens: int) -> list[int]:
 
 class AttentionTestbed:
     def __init__(self, layers: Layers) -> None:
-        self._layers, self.group = layers, layers.attention[2:6]
+        self._layers, self.group = layers, layers.attention[GROUP_OF_LAYERS]
         first = self.group[0]
         adapter.check_support(first)
         rows = mla_cases.random_rows(_PAGES * mla.PAGE, row_bytes(first), "cuda")

@@ -12,7 +12,6 @@ from vllm.config import get_current_vllm_config
 from vllm.distributed import get_tp_group
 from vllm.forward_context import get_forward_context
 from vllm.models.deepseek_v32.nvidia.mtp import DeepseekV32MTP
-from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
 
 from glmpatch.ops.adoption import Slot, on_every_rank, require, require_accuracy, require_supported
 from glmpatch.ops.attention_layers import (
@@ -122,9 +121,8 @@ def _split(splitter: Splitter, positions: torch.Tensor, name: str) -> _Split | N
     if not metadata.num_prefills:
         keys = indexer.index_keys(of_indexer, cache.kv_cache, splitter.indexer.max_model_len)
     elif metadata.shardq is not None and step.config.attention:
-        pages = cache.kv_cache.view(torch.uint8), of_indexer.block_table
-        contexts = positions[:tokens].int() + 1, metadata.max_seq_len
-        keys = IndexKeys(*pages, *contexts, mqa_logits_use_mx_scales(), requests)
+        rows = of_indexer.block_table, positions[:tokens].int() + 1, requests
+        keys = indexer.keys_by_token(splitter.indexer, *rows, metadata.max_seq_len)
     return _Split(step, keys, requests) if keys and len(keys.lengths) == tokens else None
 
 

@@ -47,8 +47,7 @@ class SplitStep:
     def __init__(self, splitter: Splitter, config: SplitConfig, tokens: int) -> None:
         self.op, self.config, self._tokens = splitter.op, config, tokens
         self.deal = splitter.deal(tokens)
-        self._metadata: Any = None
-        self._requests: torch.Tensor | None = None
+        self._rows: OwnRows | None = None
 
     def select(
         self, layer: Any, query: torch.Tensor, weights: torch.Tensor, keys: IndexKeys
@@ -69,24 +68,35 @@ class SplitStep:
         latent, query, output = (each[: self._tokens] for each in tensors[-3:])
         if not layer._fp8_query:  # Then that holds only the rotated part.
             query = join(latent, query)
-        whole, _, cache, _ = get_attention_context(layer.layer_name)
-        queries = self.deal.to_owners(query)
-        attended = layer.W_UV.new_empty(0, queries.shape[1], layer.kv_lora_rank)
-        if self._requests is None:
-            self._requests = self.deal.own(requests)
-        if len(queries) and self.config.own_kernel:
-            positions = layer.topk_indices_buffer[: len(queries)]
-            keys = SelectedKeys(
-                cache.view(torch.uint8), whole.block_table, self._requests, positions
-            )
-            attended = _on_own_kernel(queries, keys, float(layer.scale))
-        elif len(queries):
-            self._metadata = self._metadata or _narrowed(whole, self._requests)
-            cache = cache.view(torch.float8_e4m3fn) if layer._fp8_kv_needs_view else cache
-            attended, _ = layer.impl.forward_mqa(queries, cache, self._metadata, layer)
-        latents = self.deal.from_owners(attended)
+        self._rows = self._rows or OwnRows(self.deal.own(requests), self.config.own_kernel)
+        latents = self.deal.from_owners(self._rows.attend(layer, self.deal.to_owners(query)))
         values = output.unflatten(1, (HEADS, -1))
         torch.bmm(latents.transpose(0, 1), layer.W_UV, out=values.transpose(0, 1))
+
+
+class OwnRows:
+    """Attention with all heads, for one step's rows whose positions lead vLLM's buffer."""
+
+    def __init__(self, requests: torch.Tensor, own_kernel: bool) -> None:
+        self.requests, self._own_kernel = requests, own_kernel
+        self._metadata: Any = None
+
+    def attend(self, layer: Any, queries: Any) -> torch.Tensor:
+        """`queries` are whole, or a pair of their latent and rotated parts."""
+        whole, _, cache, _ = get_attention_context(layer.layer_name)
+        if isinstance(queries, tuple):
+            queries = torch.cat(queries, 2)
+        if not len(queries):
+            return layer.W_UV.new_empty(0, queries.shape[1], layer.kv_lora_rank)
+        if self._own_kernel:
+            positions = layer.topk_indices_buffer[: len(queries)]
+            keys = SelectedKeys(
+                cache.view(torch.uint8), whole.block_table, self.requests, positions
+            )
+            return _on_own_kernel(queries, keys, float(layer.scale))
+        self._metadata = self._metadata or _narrowed(whole, self.requests)
+        cache = cache.view(torch.float8_e4m3fn) if layer._fp8_kv_needs_view else cache
+        return layer.impl.forward_mqa(queries, cache, self._metadata, layer)[0]
 
 
 def _on_own_kernel(queries: torch.Tensor, keys: SelectedKeys, scale: float) -> torch.Tensor:

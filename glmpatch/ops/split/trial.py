@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import asdict
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,7 +15,12 @@ from glmpatch.ops.attention_layers import row_bytes
 from glmpatch.ops.choices import Choices
 from glmpatch.ops.indexer import adapter as indexer
 from glmpatch.ops.prompt_graph.adapter import kernel_arguments
-from glmpatch.ops.prompt_graph.testbed import STREAMS, AttentionTestbed, checked_rows
+from glmpatch.ops.prompt_graph.testbed import (
+    GROUP_OF_LAYERS,
+    STREAMS,
+    AttentionTestbed,
+    checked_rows,
+)
 from glmpatch.ops.sparse_mla import adapter as sparse_mla
 from glmpatch.ops.split import adapter
 from glmpatch.ops.split.deal import Deal, RoundRobin
@@ -68,10 +73,13 @@ class SplitTrial(KernelTrial):
 
     def __init__(self, layers: Layers, compiler: Compiler) -> None:
         super().__init__(layers, compiler)
-        self._testbed = AttentionTestbed(layers)
-        self._first = self._testbed.group[0]
+        self._first = layers.attention[GROUP_OF_LAYERS][0]
         self._deal = self._connect()
         self._rivals: dict[int, list[list[float]]] = {}
+
+    @cached_property
+    def _testbed(self) -> AttentionTestbed:
+        return AttentionTestbed(self._layers)
 
     def _connect(self) -> Callable[[int], Deal]:
         adapter.require_all_heads(self._first)

@@ -61,6 +61,7 @@ def _eager_later_drafts(runner: Any) -> Iterator[None]:
 CHECKS = (
     Check("split", scripts.crowded, _eager_target),
     Check("direct_split", scripts.crowded, _eager_target),
+    Check("borrowed_weights", scripts.long_prompts),
     Check("draft_rows", scripts.turn_and_each_length, _eager_first_draft),
     Check("draft_graph", scripts.each_length, _eager_later_drafts),
     Check("padding", scripts.padded),

@@ -69,6 +69,15 @@ def prompts(_lengths: Sequence[int]) -> list[Step]:
     ]
 
 
+def long_prompts(_lengths: Sequence[int]) -> list[Step]:
+    """Beside decoding requests, a step for each size that is tuned. None fills its ranks evenly."""
+    sizes = ((2600,), (3300, 401), (2500, 2203))
+    return [
+        Step((Prompt(40), Prompt(11))),
+        *(Step(tuple(Prompt(tokens, decodes=False) for tokens in each)) for each in sizes),
+    ]
+
+
 def repeated(lengths: Sequence[int]) -> list[Step]:
     """A step is replayed if the last had the same requests and as many drafts."""
     # So hot that even a model that is sure of its answer shows a wrong seed or setting.

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from support.split_steps import MODEL, SELECTED, fp32_flash_mla, metadata_of
 from support.vllm_layers import on_two_ranks, rank, receipt
 
 # isort: split
@@ -10,7 +11,6 @@ from vllm.distributed import get_tp_group
 from vllm.forward_context import set_forward_context
 from vllm.models.deepseek_v32.attention import DeepseekV32Attention
 from vllm.v1.attention.backends.mla import flashmla_sparse
-from vllm.v1.attention.backends.mla import indexer as vllm_indexer
 from vllm.v1.attention.ops import shardq
 
 from glmpatch.ops.indexer import adapter as indexer
@@ -27,8 +27,7 @@ from glmpatch_kernels.sparse_mla.config import SparseMlaConfig
 from glmpatch_kernels.sparse_mla.layout import PAGE, SelectedKeys
 
 # Each has a draft. The ranks own six rows and four, and only the second selects among its keys.
-CONTEXTS, TOKENS, SELECTED = [9, 70, 2100, 130, 5], 10, 2048
-MODEL = {"index_topk": SELECTED, "max_position_embeddings": 4096, "num_attention_heads": 16}
+CONTEXTS, TOKENS = [9, 70, 2100, 130, 5], 10
 
 
 @pytest.fixture(autouse=True)
@@ -36,39 +35,6 @@ def without_a_gpu(monkeypatch):
     """vLLM then exchanges rows as it does without NVLink. The check would take minutes."""
     monkeypatch.setattr(shardq, "direct_cp_enabled", lambda *_: False)
     monkeypatch.setattr(indexer, "check", lambda *_: None)
-
-
-def fp32_flash_mla(*, q, k_cache, indices, softmax_scale, **_):
-    """In place of the GPU's kernel."""
-    rows = reference.decode_rows(k_cache.flatten(0, 2), 1.0)[indices[0].clamp(min=0)]
-    scores = torch.einsum("thd,tkd->thk", q[0].float(), rows) * softmax_scale
-    shares = scores.masked_fill(indices[0, :, None] < 0, -torch.inf).softmax(2)
-    return (shares @ rows[..., :512]).bfloat16()[None], scores.logsumexp(2).T[None]
-
-
-def metadata_of(keys, is_sharded):
-    lengths, table = keys.lengths.view(-1, 2), keys.page_table
-    decode = vllm_indexer.DeepSeekV32IndexerDecodeMetadata(table, lengths, None, False, None)
-    counts = {"num_decodes": len(table), "num_decode_tokens": TOKENS, "num_prefills": 0}
-    of_indexer = vllm_indexer.DeepseekV32IndexerMetadata(
-        lengths[:, -1], 2100, None, **counts, num_prefill_tokens=0, decode=decode, block_table=table
-    )
-    kind = flashmla_sparse.FlashMLASparseMetadata
-    of_attention = kind(
-        num_reqs=len(table),
-        max_query_len=2,
-        max_seq_len=2100,
-        num_actual_tokens=TOKENS,
-        query_start_loc=torch.arange(0, TOKENS + 1, 2),
-        slot_mapping=None,
-        block_table=table,
-        req_id_per_token=keys.requests,
-        fp8_use_mixed_batch=True,
-        fp8_extra_metadata=kind.FP8KernelMetadata(flashmla_sparse.FlashMLASchedMeta(), None, None),
-    )
-    if is_sharded:  # as for a long prompt
-        of_attention.num_prefills, of_attention.shardq, of_indexer.decode = 1, object(), None
-    return of_attention, of_indexer
 
 
 @pytest.mark.parametrize(

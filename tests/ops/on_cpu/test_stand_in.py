@@ -20,6 +20,7 @@ from vllm.v1.worker.utils import KVBlockZeroer
 
 from bench.node import links, peers
 from bench.node.worker import NodeWorker
+from glmpatch.ops.borrowed_weights.library import Library
 
 fused = importlib.import_module("vllm.models.common.ops.fused_allreduce_rms_norm")
 MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
@@ -34,7 +35,9 @@ def shapes(r, *, forget=True):
 
 
 @pytest.fixture
-def joined(tmp_path):
+def joined(tmp_path, monkeypatch):
+    for name in ("of_every_rank", "send_for"):  # so that they are put back
+        monkeypatch.setattr(Library, name, getattr(Library, name))
     before = {module: dict(vars(module)) for module in (attention, mla_attention, fused)}
     with rank(tmp_path, max_num_batched_tokens=4, **MTP) as r:
         r.alone, _ = shapes(r)
@@ -65,6 +68,13 @@ def test_the_residual_is_scattered_and_gathered_with_rows_that_differ(joined):
     for part in gathered.chunk(8):
         assert torch.equal(part.flatten().sort().values, own.flatten().sort().values)
     assert int(joined.peers.charged_ns) == 2 * round(1000 * links.gather_us(x.nbytes))
+
+
+def test_faster_links_are_charged_half(joined):
+    x = torch.randn(24, HIDDEN).bfloat16()
+    joined.peers.set_links(halved=True)
+    sp_reduce_scatter(x)
+    assert int(joined.peers.charged_ns) == round(1000 * links.gather_us(x.nbytes)) // 2
 
 
 @pytest.mark.parametrize("width", [24, 3])
