@@ -32,8 +32,8 @@ def scales_of(keys):
 
 def attend_and_check(keys, config=CONFIG, query=None, scale=1 / 16, rows=slice(None)):
     query = cases.random_query(len(keys.requests), DEVICE) if query is None else query
-    out = op.attend(query, keys, scale, config)
-    assert worst_row_error(out[rows], cases.expected(query, keys, scale)[rows]) < TOLERANCE
+    out = op.attend(*query, keys, scale, config)
+    assert worst_row_error(out[rows], cases.expected(*query, keys, scale)[rows]) < TOLERANCE
     return out
 
 
@@ -55,7 +55,7 @@ def test_holes_and_padding_select_nothing_of_a_cache_full_of_nan():
     kept = keys.cache[place]
     keys.cache.fill_(0xFF)
     keys.cache[place] = kept
-    query[1:] = torch.nan
+    query[0][1:] = query[1][1:] = torch.nan
     for config in (AllHeadsConfig(tiles=2), AllHeadsConfig(tiles=32)):
         assert not attend_and_check(keys, config, query, rows=slice(1))[1:].any()
 
@@ -68,8 +68,8 @@ def test_magnitudes_outside_the_range_of_fp16(queries, latents, ropes):
     keys, query = keys_for(1), cases.random_query(1, DEVICE)
     scales_of(keys).mul_(2.0**latents)
     keys.cache[..., 528:].view(torch.bfloat16).mul_(2.0**ropes)
-    query[..., :512] *= 2.0 ** (queries - latents)
-    query[..., 512:] *= 2.0 ** (queries - ropes)
+    query[0].mul_(2.0 ** (queries - latents))
+    query[1].mul_(2.0 ** (queries - ropes))
     attend_and_check(keys, query=query, scale=2.0**-queries / 16)
 
 
@@ -78,7 +78,7 @@ def test_a_huge_key_that_no_head_attends_to_costs_the_others_no_precision():
     keys.cache[0, 0, :512] = 0
     keys.cache[0, 0, 0] = 0x7E  # 448
     scales_of(keys)[0, 0] = 2.0**14
-    query[..., 0] = -1
+    query[0][..., 0] = -1
     attend_and_check(keys, query=query)
 
 
@@ -91,11 +91,17 @@ def test_tokens_of_one_request_and_pages_far_apart():
     attend_and_check(replace(keys, cache=spread[:, 1], requests=torch.ones_like(keys.requests)))
 
 
+def test_the_parts_of_a_query_may_lie_in_one_tensor():
+    keys, query = keys_for(2, selected=64), cases.random_query(2, DEVICE)
+    joined = torch.cat(query, 2).split(512, 2)
+    assert torch.equal(attend_and_check(keys, query=query), attend_and_check(keys, query=joined))
+
+
 @gpu_only
 @pytest.mark.parametrize("tokens", [6, 80, 300])
 def test_a_graph_follows_a_growing_context_and_repeats_its_bits(tokens):
     keys = keys_for(tokens)
-    arguments, every = (cases.random_query(tokens, DEVICE), keys, 1 / 16), keys.positions.clone()
+    arguments, every = (*cases.random_query(tokens, DEVICE), keys, 1 / 16), keys.positions.clone()
     graph, out = captured(lambda: op.attend(*arguments, CONFIG))
     for count in (1, 700, SELECTED):
         keys.positions.fill_(-1)[:, :count] = every[:, :count]
@@ -110,13 +116,17 @@ def test_few_tokens_are_split_to_fill_the_chip(tokens, tiles):
 
 
 def test_what_the_kernel_would_misread_is_named():
-    keys, query = keys_for(1), cases.random_query(1, DEVICE)
+    keys, (latent, rope) = keys_for(1), cases.random_query(1, DEVICE)
     plain = random_keys(1, 64, 64, PLAIN_ROW, DEVICE)
     for arguments, message in (
-        ((query[:, :8], keys, 1.0, CONFIG), "query must be contiguous"),
-        ((query, plain, 1.0, CONFIG), "rows must have 656 bytes"),
-        ((query, keys, -1.0, CONFIG), "scale must be positive"),
-        ((query, keys, 1.0, AllHeadsConfig(tiles=33)), "tiles 0 to 32"),
+        ((latent[:, :8], rope, keys, 1.0, CONFIG), "latent must be BF16"),
+        ((latent.half(), rope, keys, 1.0, CONFIG), "latent must be BF16"),
+        ((latent, latent[..., :128:2], keys, 1.0, CONFIG), "rope must be BF16"),
+        ((latent, latent[..., 1:65], keys, 1.0, CONFIG), "rope must be BF16"),
+        ((latent, rope.new_empty(1, 64, 65)[..., :64], keys, 1.0, CONFIG), "rope must be BF16"),
+        ((latent, rope, plain, 1.0, CONFIG), "rows must have 656 bytes"),
+        ((latent, rope, keys, -1.0, CONFIG), "scale must be positive"),
+        ((latent, rope, keys, 1.0, AllHeadsConfig(tiles=33)), "tiles 0 to 32"),
     ):
         with pytest.raises(ValueError, match=message):
             op.attend(*arguments)

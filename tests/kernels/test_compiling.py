@@ -114,6 +114,14 @@ def test_warpgroups_signal_only_what_all_their_warps_have_done():
     assert not re.search("m[^ba]*s", order), order
 
 
+def test_all_heads_ask_for_the_query_while_they_look_up_their_keys():
+    """A bulk prefetch would not do: ptxas moves it behind those loads, and their two latencies."""
+    with compile_only(90) as kernels:
+        all_heads.rehearse(AllHeadsConfig())
+    steps = re.findall(r"CCTL\.E\.PF2|LDG\.E\S*", kernels[0].asm["sass"])
+    assert steps[:5] == ["CCTL.E.PF2"] * 5 and steps.count("LDG.E.128") >= 36, steps
+
+
 @pytest.mark.parametrize("arch", [90, 100])
 @pytest.mark.parametrize("early", [True, False])
 def test_an_exchange_sends_after_its_producer_and_waits_with_a_bound(arch, early):

@@ -11,15 +11,7 @@ which was scored by then, and the scorer weighs tile i + 2 after both halves hav
 
 from typing import Any, NamedTuple
 
-from glmpatch_kernels._device import (
-    along,
-    halves,
-    index_of,
-    prefetch_to_l2,
-    relabel,
-    tile_layout,
-    wait_for_inputs,
-)
+from glmpatch_kernels._device import along, halves, index_of, relabel, tile_layout, wait_for_inputs
 from glmpatch_kernels._dialect import INTERPRETED, async_copy, gl, hopper, jit
 from glmpatch_kernels._splits import (
     KEYS,
@@ -30,6 +22,7 @@ from glmpatch_kernels._splits import (
     unit_and_gain,
 )
 from glmpatch_kernels.all_heads import layout
+from glmpatch_kernels.sparse_mla.heads import Heads
 from glmpatch_kernels.sparse_mla.layout import LATENT, ROPE, SCALED_ROW
 
 _HEADS = gl.constexpr(layout.HEADS)
@@ -142,11 +135,29 @@ def _key_unit_and_gain(shared):
 
 
 @jit
-def _query_words(query, START: gl.constexpr, WIDTH: gl.constexpr):
+def _start_of(part, head):
+    """Of this block's token, in a part of the queries."""
+    token = gl.program_id(0).to(gl.int64)
+    return part.data + token * part.token_stride + head.to(gl.int64) * part.head_stride
+
+
+@jit
+def _prefetch_query(part, WIDTH: gl.constexpr):
+    """Pull it into L2, a line of 64 values at a time."""
+    if not INTERPRETED:
+        LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [16, 2], [4, 1], [1, 0])
+        first = _start_of(part, along(0, _HEADS, LAYOUT, 2))
+        lines = (first + 64 * along(1, WIDTH // 64, LAYOUT, 2)).to(gl.int64)
+        ASK: gl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
+        gl.inline_asm_elementwise(ASK, "=r,l", [lines], gl.int32, False, 1)
+
+
+@jit
+def _query_words(part, START: gl.constexpr, WIDTH: gl.constexpr):
     """A warp tile of pairs of BF16, which the compiler would unpack as soon as it had them."""
     TILE: gl.constexpr = tile_layout(4, 4)
     head = along(0, 4, TILE) * 16 + along(1, 16, TILE)
-    first = (query + head * (_LATENT + _ROPE) + START).to(gl.pointer_type(gl.uint32))
+    first = (_start_of(part, head) + START).to(gl.pointer_type(gl.uint32))
     return gl.load(first + along(2, WIDTH // 2, TILE))
 
 
@@ -165,11 +176,11 @@ def _unpacked(words):
 @jit
 def _query_operands(query, shared):
     """The latent part by quarters, the RoPE part, and the units of each head and of the keys."""
-    rope = _query_words(query, _LATENT, _ROPE)
+    rope = _query_words(query[1], 0, _ROPE)
     # BF16 has the range for the RoPE part. These bounds only keep its products finite.
     largest = gl.maximum(_largest(rope) * 2.0**-32, 2.0**-48)
     rope = gl.allocate_shared_memory(gl.bfloat16, [_HEADS, _ROPE], _OPERAND, _unpacked(rope))
-    latent = (_query_words(query, 0, _HALF), _query_words(query, _HALF, _HALF))
+    latent = (_query_words(query[0], 0, _HALF), _query_words(query[0], _HALF, _HALF))
     largest = gl.maximum(largest, gl.maximum(_largest(latent[0]), _largest(latent[1])))
     unit, gain = unit_and_gain(relabel(largest.reshape(_HEADS), gl.SliceLayout(1, _SCORES)), 14)
     # Registers hold three quarters. They too pass through shared memory, or ptxas would put off
@@ -342,7 +353,8 @@ def _sum_half(
     do_not_specialize_on_alignment=["requests", "page_table"],
 )
 def attend_heads(
-    query,
+    latent: Heads,
+    rope: Heads,
     selection: Selection,
     partials: Partials,
     cache,
@@ -371,8 +383,8 @@ def attend_heads(
     multiplied, scored = _barriers(1, 1).index(0), _barriers(3, 1)
     wait_for_inputs()
 
-    query += token * (_HEADS * (_LATENT + _ROPE))
-    prefetch_to_l2(query, 2 * _HEADS * (_LATENT + _ROPE))
+    _prefetch_query(latent, _LATENT)
+    _prefetch_query(rope, _ROPE)
     key = gl.arange(0, _LISTED, _LINE)
     first = selection.positions + token * selection.token_stride + split * span
     position = gl.load(first + key, mask=key < gl.minimum(span, selected - split * span), other=-1)
@@ -389,7 +401,7 @@ def attend_heads(
     out, lse = partials.out + place * _LATENT, partials.lse + place
     gl.warp_specialize(
         [
-            (_score, (shared, tiles, whole_tiles, query, lse, score_scale, STAGGER)),
+            (_score, (shared, tiles, whole_tiles, (latent, rope), lse, score_scale, STAGGER)),
             (_sum_half, (shared, cache, tiles, out, 0, False, PREFETCH)),
             (_sum_half, (shared, cache, tiles, out, 1, STAGGER, False)),
         ],

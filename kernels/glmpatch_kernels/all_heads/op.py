@@ -11,8 +11,8 @@ from glmpatch_kernels._splits import KEYS, Partials, Selection
 from glmpatch_kernels.all_heads import _attend
 from glmpatch_kernels.all_heads.config import AllHeadsConfig
 from glmpatch_kernels.all_heads.layout import HEADS, MOST_TILES
-from glmpatch_kernels.arguments import require_tensor
 from glmpatch_kernels.launching import launch
+from glmpatch_kernels.sparse_mla.heads import Heads
 from glmpatch_kernels.sparse_mla.layout import LATENT, ROPE, SCALED_ROW, SelectedKeys
 
 # In the time of a tile: a block's start and end, and the merge for each block that an SM has run.
@@ -45,24 +45,40 @@ def _processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 1
 
 
+def _part(name: str, x: torch.Tensor, tokens: int, width: int) -> Heads:
+    """Triton loads 16 bytes at a time only if it sees that 16 divides the start and the strides."""
+    shape, aligned = (tokens, HEADS, width), math.gcd(x.data_ptr(), *x.stride()[:2]) % 16 == 0
+    if (x.dtype, x.shape, x.stride(-1), aligned) != (torch.bfloat16, shape, 1, True):
+        raise ValueError(
+            f"{name} must be BF16 {list(shape)}, with each head contiguous and aligned, "
+            f"not {x.dtype} {list(x.shape)} with strides {x.stride()} from {x.storage_offset()}"
+        )
+    return Heads(x, *x.stride()[:2])
+
+
 def attend(
-    query: torch.Tensor, keys: SelectedKeys, scale: float, config: AllHeadsConfig
+    latent: torch.Tensor,
+    rope: torch.Tensor,
+    keys: SelectedKeys,
+    scale: float,
+    config: AllHeadsConfig,
 ) -> torch.Tensor:
     """softmax(`scale` q K^T) V, as BF16 [T, 64, 512]. Safe to capture in a CUDA graph.
 
-    `query` is BF16 [T, 64, 576]. A token with no keys gets zeros.
+    The query's parts are BF16 [T, 64, 512] and [T, 64, 64]. Their tokens and heads may lie any
+    multiple of 16 values apart. A token with no keys gets zeros.
     """
     tokens, selected = keys.positions.shape
-    require_tensor("query", query, torch.bfloat16, (tokens, HEADS, LATENT + ROPE))
+    query = _part("latent", latent, tokens, LATENT), _part("rope", rope, tokens, ROPE)
     if keys.cache.shape[2] != SCALED_ROW:
         raise ValueError(f"the cache's rows must have {SCALED_ROW} bytes: {list(keys.cache.shape)}")
     if not (scale > 0 and 0 <= config.tiles <= MOST_TILES):
         raise ValueError(f"scale must be positive and tiles 0 to {MOST_TILES}: {scale}, {config}")
-    out = query.new_empty(tokens, HEADS, LATENT)
+    out = latent.new_empty(tokens, HEADS, LATENT)
     if not (tokens and selected):
         return out.zero_()
     tiles = triton.cdiv(selected, KEYS.value)
-    each = config.tiles or fastest_tiles(tokens, tiles, _processors(query.device))
+    each = config.tiles or fastest_tiles(tokens, tiles, _processors(out.device))
     splits = triton.cdiv(tiles, each)
     partials = Partials(
         out=out if splits == 1 else out.new_empty(tokens, splits, HEADS, LATENT),
@@ -71,7 +87,7 @@ def attend(
     launch(
         _attend.attend_heads,
         (tokens, splits),
-        *(query, Selection(keys.positions, keys.positions.stride(0)), partials),
+        *(*query, Selection(keys.positions, keys.positions.stride(0)), partials),
         cache=keys.cache,
         page_table=keys.page_table,
         requests=keys.requests,
