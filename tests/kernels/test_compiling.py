@@ -122,6 +122,12 @@ def test_all_heads_ask_for_the_query_while_they_look_up_their_keys():
     assert steps[:5] == ["CCTL.E.PF2"] * 5 and steps.count("LDG.E.128") >= 36, steps
 
 
+def test_selection_loads_sort_keys_as_vectors():
+    with compile_only(90) as kernels:
+        indexer.rehearse(IndexerConfig(), 2048, False)
+    assert not re.search(r"ld\.global\.b32", kernels[1].asm["ptx"])
+
+
 @pytest.mark.parametrize("arch", [90, 100])
 @pytest.mark.parametrize("early", [True, False])
 def test_an_exchange_sends_after_its_producer_and_waits_with_a_bound(arch, early):

@@ -40,8 +40,8 @@ _BINS = gl.constexpr(2**_BIN_BITS.value)
 
 @jit
 def _load(values, index, count):
-    """Scoring fills whole spans, so the mask covers whole vectors."""
-    return gl.load(values + index, index < gl.multiple_of(count, _RUN), NO_KEY)
+    """Scoring fills whole spans, so the mask covers whole vectors. Triton drops a mere hint."""
+    return gl.load(values + index, index < count // _RUN * _RUN, NO_KEY)
 
 
 @jit
