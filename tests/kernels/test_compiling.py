@@ -128,6 +128,13 @@ def test_selection_loads_sort_keys_as_vectors():
     assert not re.search(r"ld\.global\.b32", kernels[1].asm["ptx"])
 
 
+def test_no_load_of_a_query_waits_behind_a_store():
+    with compile_only(90) as kernels:
+        fused_q.rehearse(FusedQConfig())
+    for kernel in kernels:
+        assert "ld.global" not in kernel.asm["ptx"].split("st.global", 1)[1], kernel.name
+
+
 @pytest.mark.parametrize("arch", [90, 100])
 @pytest.mark.parametrize("early", [True, False])
 def test_an_exchange_sends_after_its_producer_and_waits_with_a_bound(arch, early):

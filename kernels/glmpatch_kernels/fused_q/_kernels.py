@@ -44,6 +44,11 @@ def rotate(
     token = tl.program_id(0).to(tl.int64)
     wait_for_inputs()
     angles = tl.load(positions + token) * _ROPE
+    # No load may pass a store, so each that came after one would add its whole latency.
+    if index_query is not None:
+        query = _load(index_query, token, _INDEX_HEADS, _INDEX_DIM).to(tl.float32)
+        weights = _load(head_weights, token, _INDEX_HEADS, 1).to(tl.float32)
+        query = apply_rope(query, index_cos_sin + angles)
     rotated = apply_rope(_load(rope, token, _HEADS, _ROPE).to(tl.float32), cos_sin + angles)
     if latent is None:
         places = out + token * _HEADS * _ROPE + offsets(_HEADS, _ROPE, _ROPE)
@@ -52,11 +57,9 @@ def rotate(
         scaled = _load(latent, token, _HEADS, _LATENT).to(tl.float32) * inverse_scale
         _store_whole(out, token, scaled, rotated * inverse_scale)
     if index_query is not None:
-        query = _load(index_query, token, _INDEX_HEADS, _INDEX_DIM).to(tl.float32)
-        fp8, scales = to_fp8(apply_rope(query, index_cos_sin + angles), 1e-4)
+        fp8, scales = to_fp8(query, 1e-4)
         head = token * _INDEX_HEADS + offsets(_INDEX_HEADS, 1, 1)
         tl.store(index_out + head * _INDEX_DIM + offsets(1, _INDEX_DIM, 0), fp8)
-        weights = _load(head_weights, token, _INDEX_HEADS, 1).to(tl.float32)
         tl.store(weights_out + head, weights * scales * factor)
 
 
