@@ -114,6 +114,27 @@ def test_warpgroups_signal_only_what_all_their_warps_have_done():
     assert not re.search("m[^ba]*s", order), order
 
 
+def test_all_heads_ask_for_the_query_while_they_look_up_their_keys():
+    """A bulk prefetch would not do: ptxas moves it behind those loads, and their two latencies."""
+    with compile_only(90) as kernels:
+        all_heads.rehearse(AllHeadsConfig())
+    steps = re.findall(r"CCTL\.E\.PF2|LDG\.E\S*", kernels[0].asm["sass"])
+    assert steps[:5] == ["CCTL.E.PF2"] * 5 and steps.count("LDG.E.128") >= 36, steps
+
+
+def test_selection_loads_sort_keys_as_vectors():
+    with compile_only(90) as kernels:
+        indexer.rehearse(IndexerConfig(), 2048, False)
+    assert not re.search(r"ld\.global\.b32", kernels[1].asm["ptx"])
+
+
+def test_no_load_of_a_query_waits_behind_a_store():
+    with compile_only(90) as kernels:
+        fused_q.rehearse(FusedQConfig())
+    for kernel in kernels:
+        assert "ld.global" not in kernel.asm["ptx"].split("st.global", 1)[1], kernel.name
+
+
 @pytest.mark.parametrize("arch", [90, 100])
 @pytest.mark.parametrize("early", [True, False])
 def test_an_exchange_sends_after_its_producer_and_waits_with_a_bound(arch, early):
