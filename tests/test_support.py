@@ -21,6 +21,7 @@ ONLY_AT_TP8 = {
     "sparse_mla",
     "split",
     "direct_split",
+    "borrowed_weights",
     "projections",
     "fused_q",
     "prompt_graph",

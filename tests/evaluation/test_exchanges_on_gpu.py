@@ -39,6 +39,7 @@ FORCED = {
     "all_reduce": (Row(24, asdict(AllReduceConfig())),),
     "direct_split": (Row(8, None), Row(24, ONLY_INDEXER), Row(64, BOTH), Row(256, None)),
     "split": (Row(32, None), Row(8192, BOTH)),
+    "borrowed_weights": (Row(1280, None), Row(8192, BOTH)),
 }
 
 

@@ -8,7 +8,8 @@ from glmpatch_kernels.projection import layout as projection
 from glmpatch_kernels.sparse_mla import layout as mla
 from support.glm_widths import GLM_WIDTHS
 
-ON_ATTENTION = {"sparse_mla", "split", "direct_split", "projections", "prompt_graph"}
+BY_TOKEN = {"split", "direct_split", "borrowed_weights"}
+ON_ATTENTION = {"sparse_mla", "projections", "prompt_graph", *BY_TOKEN}
 
 
 @pytest.mark.parametrize(
@@ -23,7 +24,7 @@ ON_ATTENTION = {"sparse_mla", "split", "direct_split", "projections", "prompt_gr
         (
             Setup(GLM_WIDTHS | {"index_topk": 512}, 8),
             9,
-            {"indexer", "split", "direct_split", "prompt_graph"},
+            {"indexer", "prompt_graph", *BY_TOKEN},
             "index_topk is 512",
         ),
     ],

@@ -63,7 +63,7 @@ def run_attention():
             AllHeadsConfig(tiles=5),
             AllHeadsConfig(tiles=32, stagger=False, prefetch=True),
         ):
-            all_heads.attend(heads_cases.random_query(2, "cuda"), keys, 1 / 16, config)
+            all_heads.attend(*heads_cases.random_query(2, "cuda"), keys, 1 / 16, config)
 
 
 def run_prompts():

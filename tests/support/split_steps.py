@@ -8,10 +8,22 @@ import support.vllm_layers  # noqa: F401
 from vllm.v1.attention.backends.mla import flashmla_sparse
 from vllm.v1.attention.backends.mla import indexer as vllm_indexer
 
+from glmpatch_kernels.indexer import reference as index_reference
+from glmpatch_kernels.indexer.layout import GROUP
 from glmpatch_kernels.sparse_mla import reference
 
 SELECTED = 2048
 MODEL = {"index_topk": SELECTED, "max_position_embeddings": 4096, "num_attention_heads": 16}
+
+
+def fp32_selection(query, weights, keys, out, _config, _workspace=None, groups=None):
+    """In place of our indexer, which takes the interpreter long."""
+    out.fill_(-1)
+    tokens = [token for token in range(len(query)) if groups is None or token // GROUP in groups]
+    for token, row in zip(tokens, out, strict=True):
+        if keys.lengths[token]:
+            scores = index_reference.scores(query, weights, keys, token)
+            row[: len(scores)] = index_reference.best(scores, len(row))
 
 
 def fp32_flash_mla(*, q, k_cache, indices, softmax_scale, **_):

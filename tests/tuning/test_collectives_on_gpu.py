@@ -62,7 +62,7 @@ def seen(played, case):
 
 def test_one_rank_declines(played):
     for declined in seen(played, "alone"):
-        for op in ("all_reduce", "split", "direct_split"):
+        for op in ("all_reduce", "split", "direct_split", "borrowed_weights"):
             assert "--tensor-parallel-size 1" in declined[op][0]
 
 

@@ -46,7 +46,7 @@ def _require_room(layer: Any) -> None:
     cache, size = get_current_vllm_config().cache_config, buffer_bytes(layer)
     if cache.kv_cache_memory_bytes is None:
         total = torch.cuda.get_device_properties(layer.W_UV.device).total_memory
-        left = total * (cache.gpu_memory_utilization or 1) - torch.cuda.memory_allocated()
+        left = total * cache.resolved_gpu_memory_utilization - torch.cuda.memory_allocated()
         require(
             size <= MAX_MEMORY_SHARE * left,
             f"its {size / 2**20:.0f} MiB would take over {MAX_MEMORY_SHARE:.0%} of the KV cache",

@@ -3,24 +3,28 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from vllm.models.common.ops.sequence_parallel import sp_all_gather, sp_shard
 from vllm.models.deepseek_v32.nvidia import model
 
+from glmpatch.host.gpus import NODE_GPUS
 from glmpatch.ops.adoption import Declined, on_every_rank
 from glmpatch.ops.borrowed_weights import OP, adapter
 from glmpatch.ops.borrowed_weights.library import Library
 from glmpatch.ops.choices import Choices
 from glmpatch.ops.split.step import SplitConfig
 from glmpatch.ops.split.trial import SplitTrial
-from glmpatch.ops.testbed.compiling import Compiler
+from glmpatch.ops.testbed.compiling import Compiler, Rehearsal, together
 from glmpatch.ops.testbed.engine import Layers
 from glmpatch.ops.testbed.timing import eager_times_us
 from glmpatch.ops.testbed.trial import KernelTrial
 from glmpatch.ops.testbed.whole_layers import LAYERS, cached_context
-from glmpatch.plan import Config
+from glmpatch.plan import Config, Shape
+from glmpatch_kernels.fused_q import cases as fused_q
+from glmpatch_kernels.fused_q.config import FusedQConfig
 
 _CHECKED_CONTEXT = 2560
 
@@ -32,7 +36,7 @@ def _fewest(tokens: int) -> int:
 
 class BorrowedWeightsTrial(KernelTrial):
     op, config_type, slot = OP.name, SplitConfig, adapter.STATE
-    tolerance, rehearsal = SplitTrial.tolerance, staticmethod(SplitTrial.rehearsal)
+    tolerance = SplitTrial.tolerance
 
     def __init__(self, layers: Layers, compiler: Compiler) -> None:
         super().__init__(layers, compiler)
@@ -46,6 +50,11 @@ class BorrowedWeightsTrial(KernelTrial):
     def candidates(tokens: int) -> list[Config]:
         # Below, a layer is over before the next one's weights have come.
         return SplitTrial.candidates(tokens) if tokens > OP.tokens[0] else []
+
+    @staticmethod
+    def rehearsal(shape: Shape, cache_format: str, tokens: int, config: Config) -> Rehearsal:
+        queries = partial(fused_q.rehearse, FusedQConfig(), NODE_GPUS * shape.heads)
+        return together(SplitTrial.rehearsal(shape, cache_format, tokens, config), queries)
 
     def error(self, tokens: int, config: Config | None) -> float:
         """Against stock's block. Where keys are selected, a near-tie may change any one row."""

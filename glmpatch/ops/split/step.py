@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 from vllm.model_executor.layers.attention.attention import get_attention_context
 
 from glmpatch.ops.choices import Choices
@@ -18,7 +19,7 @@ from glmpatch_kernels.fused_q.op import join
 from glmpatch_kernels.indexer.config import IndexerConfig
 from glmpatch_kernels.indexer.layout import IndexKeys
 from glmpatch_kernels.indexer.op import tokens_in
-from glmpatch_kernels.sparse_mla.layout import HEADS, SelectedKeys
+from glmpatch_kernels.sparse_mla.layout import HEADS, LATENT, ROPE, SelectedKeys
 
 
 @dataclass(frozen=True)
@@ -84,26 +85,27 @@ class OwnRows:
     def attend(self, layer: Any, queries: Any) -> torch.Tensor:
         """`queries` are whole, or a pair of their latent and rotated parts."""
         whole, _, cache, _ = get_attention_context(layer.layer_name)
-        if isinstance(queries, tuple):
-            queries = torch.cat(queries, 2)
-        if not len(queries):
-            return layer.W_UV.new_empty(0, queries.shape[1], layer.kv_lora_rank)
+        is_pair, count = isinstance(queries, tuple), len(self.requests)
+        if not count:
+            return layer.W_UV.new_empty(0, queries.shape[1], LATENT)
         if self._own_kernel:
-            positions = layer.topk_indices_buffer[: len(queries)]
-            keys = SelectedKeys(
-                cache.view(torch.uint8), whole.block_table, self.requests, positions
-            )
-            return _on_own_kernel(queries, keys, float(layer.scale))
+            pages = cache.view(torch.uint8), whole.block_table
+            keys = SelectedKeys(*pages, self.requests, layer.topk_indices_buffer[:count])
+            latent, rope = queries if is_pair else queries.split([LATENT, ROPE], dim=2)
+            return _on_own_kernel(latent, rope, keys, float(layer.scale))
         self._metadata = self._metadata or _narrowed(whole, self.requests)
         cache = cache.view(torch.float8_e4m3fn) if layer._fp8_kv_needs_view else cache
+        queries = join(*queries) if is_pair else queries
         return layer.impl.forward_mqa(queries, cache, self._metadata, layer)[0]
 
 
-def _on_own_kernel(queries: torch.Tensor, keys: SelectedKeys, scale: float) -> torch.Tensor:
+def _on_own_kernel(
+    latent: torch.Tensor, rope: torch.Tensor, keys: SelectedKeys, scale: float
+) -> torch.Tensor:
     """A model on fewer than eight ranks has fewer heads than the kernel."""
-    if missing := ALL_HEADS - (heads := queries.shape[1]):
-        queries = torch.nn.functional.pad(queries, (0, 0, 0, missing))
-    return all_heads.attend(queries, keys, scale, AllHeadsConfig())[:, :heads].contiguous()
+    if missing := ALL_HEADS - (heads := latent.shape[1]):
+        latent, rope = (pad(each, (0, 0, 0, missing)) for each in (latent, rope))
+    return all_heads.attend(latent, rope, keys, scale, AllHeadsConfig())[:, :heads].contiguous()
 
 
 def _narrowed(metadata: Any, requests: torch.Tensor) -> Any:

@@ -12,7 +12,12 @@ from glmpatch_kernels.sparse_mla.layout import HEADS, LATENT, ROPE
 
 
 def random_queries(
-    tokens: int, cos_sin: torch.Tensor, scale: float | None, *, has_indexer: bool
+    tokens: int,
+    cos_sin: torch.Tensor,
+    scale: float | None,
+    *,
+    has_indexer: bool,
+    heads: int = HEADS,
 ) -> Projected:
     """With the strides that vLLM's projections give them."""
 
@@ -23,25 +28,25 @@ def random_queries(
     indexer = IndexQueries(normal(tokens, INDEX_HEADS, INDEX_DIM), head_weights, cos_sin, 1 / 64)
     return Projected(
         positions=torch.randint(len(cos_sin), (tokens,), device=cos_sin.device),
-        latent=normal(HEADS, tokens, LATENT).transpose(0, 1),
-        rope=normal(tokens, HEADS, NOPE + ROPE)[..., NOPE:],
+        latent=normal(heads, tokens, LATENT).transpose(0, 1),
+        rope=normal(tokens, heads, NOPE + ROPE)[..., NOPE:],
         cos_sin=cos_sin,
         scale=scale,
         indexer=indexer if has_indexer else None,
     )
 
 
-def every_kind(tokens: int, device: str) -> Iterator[Projected]:
+def every_kind(tokens: int, device: str, heads: int = HEADS) -> Iterator[Projected]:
     angles = 7 * torch.rand(50, ROPE // 2, device=device)
     cos_sin = torch.cat((angles.cos(), angles.sin()), 1).bfloat16()
     for scale in (None, 0.75):
         for has_indexer in (False, True):
-            yield random_queries(tokens, cos_sin, scale, has_indexer=has_indexer)
+            yield random_queries(tokens, cos_sin, scale, has_indexer=has_indexer, heads=heads)
 
 
-def rehearse(config: FusedQConfig) -> None:
+def rehearse(config: FusedQConfig, heads: int = HEADS) -> None:
     """Call the ops on meta tensors, which inside `compile_only` compiles their kernels."""
-    for each in every_kind(2, "meta"):
+    for each in every_kind(2, "meta", heads):
         op.rotate(each, config)
         op.join(each.latent, each.rope)
 

@@ -15,11 +15,11 @@ class IndexQueries:
 
 @dataclass(frozen=True)
 class Projected:
-    """The last axis of each is contiguous."""
+    """The last axis of each is contiguous. The heads are one rank's 8, or those of all ranks."""
 
     positions: torch.Tensor  # int64 [T]
-    latent: torch.Tensor  # BF16 [T, 8, 512]; read only with a `scale`
-    rope: torch.Tensor  # BF16 [T, 8, 64], not yet rotated
+    latent: torch.Tensor  # BF16 [T, heads, 512]; read only with a `scale`
+    rope: torch.Tensor  # BF16 [T, heads, 64], not yet rotated
     cos_sin: torch.Tensor  # [positions, 64]
     scale: float | None  # of an FP8 query
     indexer: IndexQueries | None

@@ -1,5 +1,7 @@
 """Attention's and the indexer's queries in one launch, and the two parts of a query joined."""
 
+import math
+
 import torch
 
 from glmpatch_kernels.fused_q import _kernels
@@ -14,10 +16,11 @@ from glmpatch_kernels.sparse_mla.layout import HEADS, LATENT, ROPE
 def rotate(given: Projected, config: FusedQConfig) -> Queries:
     """With a scale the query is whole, in E4M3. Without, it is the rotated part, in BF16."""
     tokens, indexer, new = len(given.positions), given.indexer, given.rope.new_empty
-    latent, out = None, new(tokens, HEADS, ROPE)
+    heads = HEADS * (ranks := _ranks(given.rope))
+    latent, out = None, new(tokens, heads, ROPE)
     if given.scale is not None:
-        latent = _heads(given.latent, tokens, HEADS, LATENT)
-        out = new(tokens, HEADS, LATENT + ROPE, dtype=torch.float8_e4m3fn)
+        latent = _heads(given.latent, tokens, heads, LATENT)
+        out = new(tokens, heads, LATENT + ROPE, dtype=torch.float8_e4m3fn)
     result = Queries(out, None, None)
     indexing: tuple[object, ...] = (None, None, None, 1.0)
     if indexer:
@@ -30,9 +33,10 @@ def rotate(given: Projected, config: FusedQConfig) -> Queries:
         )
     launch(
         _kernels.rotate,
-        (tokens,),
-        *(given.positions, latent, _heads(given.rope, tokens, HEADS, ROPE), given.cos_sin),
+        (tokens * ranks,),
+        *(given.positions, latent, _heads(given.rope, tokens, heads, ROPE), given.cos_sin),
         *(1 / (given.scale or 1.0), out, *indexing, result.index_query, result.index_weights),
+        RANKS=ranks,
         warps=config.warps if indexer or latent else 2,
     )
     return result
@@ -40,10 +44,16 @@ def rotate(given: Projected, config: FusedQConfig) -> Queries:
 
 def join(latent: torch.Tensor, rope: torch.Tensor) -> torch.Tensor:
     """As `torch.cat` along the last axis, which is several times slower on such strides."""
-    out = latent.new_empty(tokens := len(latent), HEADS, LATENT + ROPE)
-    parts = _heads(latent, tokens, HEADS, LATENT), _heads(rope, tokens, HEADS, ROPE)
-    launch(_kernels.join, (tokens,), *parts, out, warps=4)
+    tokens, heads = len(latent), HEADS * (ranks := _ranks(latent))
+    out = latent.new_empty(tokens, heads, LATENT + ROPE)
+    parts = _heads(latent, tokens, heads, LATENT), _heads(rope, tokens, heads, ROPE)
+    launch(_kernels.join, (tokens * ranks,), *parts, out, RANKS=ranks, warps=4)
     return out
+
+
+def _ranks(query: torch.Tensor) -> int:
+    """Whose heads it has. With any other count, `_heads` finds the shape wrong."""
+    return math.gcd(query.shape[1] // HEADS, INDEX_HEADS)
 
 
 def _heads(x: torch.Tensor, *shape: int) -> Heads:

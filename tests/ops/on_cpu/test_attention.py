@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch.nn.functional import rms_norm
 
+from support.split_steps import fp32_selection
 from support.vllm_layers import HIDDEN, rank, receipt
 
 # isort: split
@@ -350,13 +351,6 @@ def test_the_indexer_gets_the_arguments_that_stock_gives_it(tmp_path, monkeypatc
     assert ours == stock
 
 
-def fp32_selection(query, weights, keys, out, _config):
-    out.fill_(-1)
-    for token, row in enumerate(out):
-        best = index_reference.best(index_reference.scores(query, weights, keys, token), len(row))
-        row[: len(best)] = best
-
-
 def test_the_indexer_selects_for_a_request_with_a_draft(tmp_path, monkeypatch):
     model = {"index_topk": 2048, "max_position_embeddings": 4096}
     with rank(tmp_path, model=model, max_model_len=4096) as r:
@@ -431,7 +425,7 @@ def prompt_graphs(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("force_mqa", [False, True])
 def test_a_short_prompt_reads_its_keys_where_stock_does(prompt_graphs, monkeypatch, force_mqa):
-    monkeypatch.setattr(index_op, "select", lambda *given: fp32_selection(*given[:5]))
+    monkeypatch.setattr(index_op, "select", fp32_selection)
     with prompt_graphs(sparse_mla_force_mqa=force_mqa) as (attention, runner, both):
         attention.positions, attention.table = torch.arange(TOKENS), attention.table[[0, 0]]
         attention.slots = attention.table[0, 0] * PAGE + attention.positions
@@ -447,7 +441,7 @@ def test_a_short_prompt_reads_its_keys_where_stock_does(prompt_graphs, monkeypat
 
 @pytest.mark.parametrize("last", [0, 1])
 def test_a_drafts_last_row_gets_what_it_gets_among_all(prompt_graphs, monkeypatch, last):
-    monkeypatch.setattr(index_op, "select", lambda *given: fp32_selection(*given[:5]))
+    monkeypatch.setattr(index_op, "select", fp32_selection)
     with prompt_graphs() as (attention, _, _), attention.step():
         layer, attention.table[:] = attention.layer, attention.table[0].clone()
         attention.cache_with_stocks_kernel(torch.arange(PAGES * PAGE))

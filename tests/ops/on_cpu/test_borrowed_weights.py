@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from support.split_steps import MODEL, fp32_flash_mla, metadata_of
+from support.split_steps import MODEL, fp32_flash_mla, fp32_selection, metadata_of
 from support.vllm_layers import HIDDEN, on_two_ranks, rank, receipt
 
 # isort: split
@@ -25,6 +25,7 @@ from glmpatch.ops.split import adapter as split
 from glmpatch.ops.split.step import SplitConfig
 from glmpatch.patching import bypassed
 from glmpatch_kernels.checking import worst_row_error
+from glmpatch_kernels.fused_q.config import FusedQConfig
 from glmpatch_kernels.indexer import cases as index_cases
 from glmpatch_kernels.sparse_mla import cases
 from glmpatch_kernels.sparse_mla.layout import PAGE
@@ -47,6 +48,7 @@ def without_a_gpu(monkeypatch):
     monkeypatch.setenv("VLLM_RESIDUAL_SP_MIN_TOKENS", "4")
     monkeypatch.setattr(shardq, "direct_cp_enabled", lambda *_: False)
     monkeypatch.setattr(flashmla_sparse, "flash_mla_with_kvcache", fp32_flash_mla)
+    monkeypatch.setattr(indexer.op, "select", fp32_selection)
     # These would take minutes.
     monkeypatch.setattr(indexer, "check", lambda *_: None)
     monkeypatch.setattr(split, "_check_own_kernel", lambda *_: None)
@@ -58,6 +60,7 @@ def loaded(folder, index, two, own_kernel=False, **options):
     with rank(folder, index=index, model=MODEL | LAYERS, **options) as r:
         config = SplitConfig(blocks=2, select_blocks=1, own_kernel=own_kernel)
         r.plan("split", {128: SplitConfig(blocks=2, select_blocks=1)}, "fp8_ds_mla")
+        r.plan("fused_q", {128: FusedQConfig()}, "fp8_ds_mla")
         r.plan(OP.name, {8: None, 128: config}, "fp8_ds_mla")
         r.model = DeepseekV32ForCausalLM(vllm_config=r.config)
         GeneratedLoader(r.config.load_config).load_weights(r.model, r.config.model_config)
@@ -163,7 +166,7 @@ def test_a_rank_that_cannot_map_its_peer_strands_neither(tmp_path, monkeypatch):
 def test_the_buffers_do_not_take_a_small_cache(tmp_path, monkeypatch):
     gpu = SimpleNamespace(total_memory=80 * 2**30)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda *_: gpu)
-    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda: 70 * 2**30)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda: 73 * 2**30)
     assert "over 1% of the KV cache" in reasons(tmp_path, kv_cache_memory_bytes=None)
 
 

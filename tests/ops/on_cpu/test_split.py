@@ -132,7 +132,7 @@ def test_rows_that_arrive_changed_leave_the_op_stock_on_both_ranks(tmp_path, mon
 def test_our_kernel_serves_only_where_it_is_right(tmp_path, monkeypatch, arch, reason):
     monkeypatch.setattr(adapter, "target_arch", lambda: arch)
     monkeypatch.setattr(
-        adapter.all_heads, "attend", lambda *a: 1.02 * adapter.all_heads.expected(*a[:3])
+        adapter.all_heads, "attend", lambda *a: 1.02 * adapter.all_heads.expected(*a[:4])
     )
     for found in receipts_after_loading(tmp_path, SplitConfig(own_kernel=True)):
         assert reason in found["declined"][0] and not found["chosen"]
