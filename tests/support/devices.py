@@ -22,7 +22,10 @@ def kernel_names(hopper):
 
 
 def is_hopper():
-    return not ON_GPU or torch.cuda.get_device_capability() == (9, 0)
+    """Also false with no GPU, where pytest imports the tests only to skip them."""
+    return not ON_GPU or (
+        torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+    )
 
 
 def captured(call):
