@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from glmpatch_kernels._dialect import hopper
 from glmpatch_kernels.checking import TOLERANCE, worst_row_error
 from glmpatch_kernels.nvfp4_moe import reference
 from glmpatch_kernels.nvfp4_moe.cases import random_weights
@@ -185,6 +186,20 @@ def test_persistent_blocks_follow_uneven_items_and_skip_padding(weights):
     rows = reference.settled_rows(x, weights) & ~padding
     assert worst_row_error(out[rows], reference.moe_block(x[rows], weights)) < TOLERANCE
     assert out.isfinite().all()
+
+
+@pytest.mark.skipif(ON_GPU, reason="reads the interpreter's barriers")
+def test_persistent_blocks_set_up_no_idle_barrier(weights, monkeypatch):
+    """Triton would put other data in its memory, which PTX forbids while a barrier is valid."""
+    states, init = [], hopper.mbarrier.init
+
+    def recorded(barrier, count):
+        init(barrier, count)
+        states.append(hopper.mbarrier.state(barrier))
+
+    monkeypatch.setattr(hopper.mbarrier, "init", recorded)
+    assert_matches(inputs(1), weights, PERSISTENT)
+    assert states and all(state.arrived for state in states)
 
 
 @gpu_only

@@ -83,7 +83,13 @@ def most_stages(groups: int, slots: int, resident: bool) -> int:
 
 
 @jit
-def _new_ring(STAGES: gl.constexpr, GROUPS: gl.constexpr, SLOTS: gl.constexpr, KEPT: gl.constexpr):
+def _new_ring(
+    STAGES: gl.constexpr,
+    GROUPS: gl.constexpr,
+    SLOTS: gl.constexpr,
+    KEPT: gl.constexpr,
+    STAGGER: gl.constexpr,
+):
     ring = Ring(
         gl.allocate_shared_memory(gl.int32, [STAGES * GROUPS, 128, 16], _VALUES),
         gl.allocate_shared_memory(gl.int16, [STAGES * GROUPS // 2, 1024], _LINE),
@@ -96,7 +102,8 @@ def _new_ring(STAGES: gl.constexpr, GROUPS: gl.constexpr, SLOTS: gl.constexpr, K
         # Each fetching thread arrives for its copies, and one once more for the copy engine's.
         hopper.mbarrier.init(ring.full.index(stage), 128 + 1)
         hopper.mbarrier.init(ring.empty.index(stage), GROUPS)
-        hopper.mbarrier.init(ring.led.index(stage), GROUPS // 2)
+        if STAGGER:  # Triton reuses an idle barrier's memory, which PTX forbids once it is set up.
+            hopper.mbarrier.init(ring.led.index(stage), GROUPS // 2)
     hopper.fence_async_shared()
     return ring
 
@@ -534,7 +541,7 @@ def gate_up_tiles(
     NATIVE_FP4: gl.constexpr,
 ):
     """intermediate [rows, WIDTH], reordered, and with down's global scale."""
-    ring = _new_ring(STAGES, GROUPS, SLOTS, STAGES)
+    ring = _new_ring(STAGES, GROUPS, SLOTS, STAGES, False)
     wait_for_inputs()
     _in_roles(
         _fetch_gate_up,
@@ -564,7 +571,7 @@ def down_tiles(
     """expert_outputs [rows, HIDDEN]. A tile keeps its item's activations for TURNS turns."""
     ROWS: gl.constexpr = TURNS * 128 * GROUPS
     gl.static_assert((WIDTH == 2 * _CHUNK) & (HIDDEN % ROWS == 0) & (TURNS >= 2))
-    ring = _new_ring(STAGES, GROUPS, SLOTS, 4)
+    ring = _new_ring(STAGES, GROUPS, SLOTS, 4, STAGGER)
     # The items were complete before the previous kernel started its work.
     size = gl.load(items.size, cache_modifier=".cg")
     expert, _, _, part = _read_tile(items, size, gl.to_tensor(0), HIDDEN // ROWS)
