@@ -96,6 +96,8 @@ class OwnRows:
         self._metadata = self._metadata or _narrowed(whole, self.requests)
         cache = cache.view(torch.float8_e4m3fn) if layer._fp8_kv_needs_view else cache
         queries = join(*queries) if is_pair else queries
+        # On sm_100 a side stream maps the positions to rows, and waits only for this.
+        layer.impl.record_logical_topk_ready()
         return layer.impl.forward_mqa(queries, cache, self._metadata, layer)[0]
 
 

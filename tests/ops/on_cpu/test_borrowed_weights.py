@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from support.split_steps import MODEL, fp32_flash_mla, fp32_selection, metadata_of
+from support.split_steps import CACHES, MODEL, fp32_selection, metadata_of, without_a_gpu
 from support.vllm_layers import HIDDEN, on_two_ranks, rank, receipt
 
 # isort: split
@@ -14,8 +14,6 @@ from vllm.config import CUDAGraphMode
 from vllm.distributed import get_tp_group
 from vllm.forward_context import set_forward_context
 from vllm.models.deepseek_v32.nvidia.model import DeepseekV32ForCausalLM
-from vllm.v1.attention.backends.mla import flashmla_sparse
-from vllm.v1.attention.ops import shardq
 
 from glmpatch.checkpoint.loader import GeneratedLoader
 from glmpatch.ops.borrowed_weights import OP, adapter
@@ -44,10 +42,9 @@ OPTIONS = {"max_model_len": 4096, "max_num_batched_tokens": 128, "max_num_seqs":
 
 
 @pytest.fixture(autouse=True)
-def without_a_gpu(monkeypatch):
+def on_the_cpu(monkeypatch):
+    without_a_gpu(monkeypatch)
     monkeypatch.setenv("VLLM_RESIDUAL_SP_MIN_TOKENS", "4")
-    monkeypatch.setattr(shardq, "direct_cp_enabled", lambda *_: False)
-    monkeypatch.setattr(flashmla_sparse, "flash_mla_with_kvcache", fp32_flash_mla)
     monkeypatch.setattr(indexer.op, "select", fp32_selection)
     # These would take minutes.
     monkeypatch.setattr(indexer, "check", lambda *_: None)
@@ -55,13 +52,14 @@ def without_a_gpu(monkeypatch):
 
 
 @contextmanager
-def loaded(folder, index, two, own_kernel=False, **options):
+def loaded(folder, index, two, own_kernel=False, major=9, **options):
     options = OPTIONS | {"kv_cache_memory_bytes": 2**30} | two | options
-    with rank(folder, index=index, model=MODEL | LAYERS, **options) as r:
+    with rank(folder, major=major, index=index, model=MODEL | LAYERS, **options) as r:
+        r.major, (cache_format, r.row_bytes) = major, CACHES[major]
         config = SplitConfig(blocks=2, select_blocks=1, own_kernel=own_kernel)
-        r.plan("split", {128: SplitConfig(blocks=2, select_blocks=1)}, "fp8_ds_mla")
-        r.plan("fused_q", {128: FusedQConfig()}, "fp8_ds_mla")
-        r.plan(OP.name, {8: None, 128: config}, "fp8_ds_mla")
+        r.plan("split", {128: SplitConfig(blocks=2, select_blocks=1)}, cache_format)
+        r.plan("fused_q", {128: FusedQConfig()}, cache_format)
+        r.plan(OP.name, {8: None, 128: config}, cache_format)
         r.model = DeepseekV32ForCausalLM(vllm_config=r.config)
         GeneratedLoader(r.config.load_config).load_weights(r.model, r.config.model_config)
         r.finish_loading(r.model)
@@ -72,17 +70,18 @@ def loaded(folder, index, two, own_kernel=False, **options):
 def forward(r, run, is_sharded=True):
     """The last hidden states and all caches, after one step on the same random contexts."""
     torch.manual_seed(0)
-    keys = index_cases.ragged_keys([[n - 1, n] for n in CONTEXTS], False, "cpu")
+    keys = index_cases.ragged_keys([[n - 1, n] for n in CONTEXTS], r.major == 10, "cpu")
     positions = torch.nn.functional.pad(keys.lengths.long() - 1, (0, PADDED - TOKENS))
     slots = torch.full((PADDED,), -1)
     slots[:TOKENS] = keys.page_table[keys.requests, positions[:TOKENS] // PAGE] * PAGE
     slots[:TOKENS] += positions[:TOKENS] % PAGE
-    (of_attention, of_indexer), step, caches = metadata_of(keys, is_sharded), {}, []
+    (of_attention, of_indexer), step, caches = metadata_of(keys, is_sharded, r.major), {}, []
     for layer in (each.self_attn for each in r.model.model.layers):
         if layer.indexer:
             layer.indexer.k_cache.kv_cache = keys.cache.clone()
             step[layer.indexer.k_cache.prefix] = of_indexer
-        layer.kv_cache = cases.random_rows(len(keys.cache) * PAGE, 656, "cpu").view(-1, PAGE, 656)
+        rows = cases.random_rows(len(keys.cache) * PAGE, r.row_bytes, "cpu")
+        layer.kv_cache = rows.view(-1, PAGE, r.row_bytes)
         step[layer.layer_name] = of_attention
         caches.append(layer.kv_cache.flatten(0, 1))
     x = torch.randn(PADDED, HIDDEN).bfloat16()
@@ -92,10 +91,10 @@ def forward(r, run, is_sharded=True):
     return out[:TOKENS], caches[0][slots[:TOKENS]]
 
 
-@pytest.mark.parametrize("own_kernel", [False, True])
-def test_the_model_gives_what_it_gives_with_the_usual_exchanges(tmp_path, own_kernel):
+@pytest.mark.parametrize(("own_kernel", "major"), [(False, 9), (True, 9), (False, 10)])
+def test_the_model_gives_what_it_gives_with_the_usual_exchanges(tmp_path, own_kernel, major):
     def run(index, two):
-        with loaded(tmp_path, index, two, own_kernel) as r, torch.inference_mode():
+        with loaded(tmp_path, index, two, own_kernel, major) as r, torch.inference_mode():
             # As a step that has a graph does. The graph itself must not be replayed.
             replay = adapter.run_without_graph(None)
             manager = SimpleNamespace(_graphs_captured=True)

@@ -3,15 +3,14 @@
 import pytest
 import torch
 
-from support.split_steps import MODEL, SELECTED, fp32_flash_mla, metadata_of
+from support.split_steps import CACHES, MODEL, SELECTED, metadata_of, without_a_gpu
 from support.vllm_layers import on_two_ranks, rank, receipt
 
 # isort: split
 from vllm.distributed import get_tp_group
 from vllm.forward_context import set_forward_context
 from vllm.models.deepseek_v32.attention import DeepseekV32Attention
-from vllm.v1.attention.backends.mla import flashmla_sparse
-from vllm.v1.attention.ops import shardq
+from vllm.v1.attention.backends.mla.index_group import SparseMLAIndexGroupBuilder
 
 from glmpatch.ops.indexer import adapter as indexer
 from glmpatch.ops.sparse_mla import adapter as sparse_mla
@@ -31,47 +30,53 @@ CONTEXTS, TOKENS = [9, 70, 2100, 130, 5], 10
 
 
 @pytest.fixture(autouse=True)
-def without_a_gpu(monkeypatch):
-    """vLLM then exchanges rows as it does without NVLink. The check would take minutes."""
-    monkeypatch.setattr(shardq, "direct_cp_enabled", lambda *_: False)
-    monkeypatch.setattr(indexer, "check", lambda *_: None)
+def on_the_cpu(monkeypatch):
+    without_a_gpu(monkeypatch)
+    monkeypatch.setattr(indexer, "check", lambda *_: None)  # It would take minutes.
 
 
 @pytest.mark.parametrize(
-    ("attention", "own", "is_sharded"),
-    [(True, False, False), (False, False, False), (True, True, True)],
+    ("major", "attention", "own", "is_sharded"),
+    [
+        (9, True, False, False),
+        (9, False, False, False),
+        (9, True, True, True),
+        (10, True, False, False),
+    ],
 )
-def test_each_rank_gets_its_heads_of_every_row(tmp_path, monkeypatch, attention, own, is_sharded):
-    if not own:
-        monkeypatch.setattr(flashmla_sparse, "flash_mla_with_kvcache", fp32_flash_mla)
+def test_each_rank_gets_its_heads_of_every_row(
+    tmp_path, monkeypatch, major, attention, own, is_sharded
+):
+    cache_format, row_bytes = CACHES[major]
+    dtype, q_scale = (torch.float8_e4m3fn, 1.25) if major == 10 else (torch.bfloat16, 1.0)
     monkeypatch.setattr(sparse_mla, "_check", lambda *_: None)
 
     def run(index, two):
         options = {"max_model_len": 4096, "max_num_batched_tokens": 128, "max_num_seqs": 5}
-        with rank(tmp_path, index=index, model=MODEL, **two, **options) as r:
+        with rank(tmp_path, major=major, index=index, model=MODEL, **two, **options) as r:
             config = SplitConfig(blocks=2, select_blocks=1, attention=attention, own_kernel=own)
-            r.plan("split", {TOKENS: config}, "fp8_ds_mla")
-            r.plan("sparse_mla", {TOKENS: SparseMlaConfig(32, merge_rows=128)}, "fp8_ds_mla")
+            r.plan("split", {TOKENS: config}, cache_format)
+            r.plan("sparse_mla", {TOKENS: SparseMlaConfig(32, merge_rows=128)}, cache_format)
             selection = torch.full((TOKENS, SELECTED), -1, dtype=torch.int32)
+            shared = selection, None, SparseMLAIndexGroupBuilder(selection)
             layers = [
-                DeepseekV32Attention(
-                    r.config, r.hf_config, f"model.layers.{n}.self_attn", selection
-                )
+                DeepseekV32Attention(r.config, r.hf_config, f"model.layers.{n}.self_attn", *shared)
                 for n in (2, 3)  # The second has no indexer.
             ]
             r.finish_loading(torch.nn.ModuleList(r.fill(each, "self_attn") for each in layers))
             torch.set_default_dtype(torch.float32)
             torch.manual_seed(0)
-            keys = index_cases.ragged_keys([[n - 1, n] for n in CONTEXTS], False, "cpu")
+            keys = index_cases.ragged_keys([[n - 1, n] for n in CONTEXTS], major == 10, "cpu")
             index_query, weights = index_cases.random_query(TOKENS, "cpu")
             layers[0].indexer.k_cache.kv_cache = keys.cache
-            cache = cases.random_rows(len(keys.cache) * PAGE, 656, "cpu").view(-1, PAGE, 656)
+            cache = cases.random_rows(len(keys.cache) * PAGE, row_bytes, "cpu")
+            cache = cache.view(-1, PAGE, row_bytes)
             expected_selection = torch.full_like(selection, -1)
             for token, row in enumerate(expected_selection):
                 scores = index_reference.scores(index_query, weights, keys, token)
                 row[: min(len(scores), SELECTED)] = index_reference.best(scores, SELECTED)
-            selected = SelectedKeys(cache, keys.page_table, keys.requests, expected_selection)
-            of_attention, of_indexer = metadata_of(keys, is_sharded)
+            selected = SelectedKeys(cache, keys.page_table, keys.requests, expected_selection, 0.75)
+            of_attention, of_indexer = metadata_of(keys, is_sharded, major)
             step = {layer.layer_name: of_attention for layer in layers}
             step[layers[0].indexer.k_cache.prefix] = of_indexer
             torch.manual_seed(1 + index)
@@ -79,7 +84,8 @@ def test_each_rank_gets_its_heads_of_every_row(tmp_path, monkeypatch, attention,
             with set_forward_context(step, r.config, TOKENS):
                 for layer in layers:
                     layer.kv_cache, out = cache, layer.W_UV.new_empty(TOKENS, 8 * 256)
-                    query = cases.random_query(TOKENS, torch.bfloat16, "cpu")
+                    layer._q_scale_float, layer._k_scale_float = q_scale, selected.cache_scale
+                    latent, rope = query = cases.random_query(TOKENS, dtype, "cpu")
                     layer._sparse_indexer_and_attn(
                         keys.lengths.long() - 1,
                         *[None] * 3,
@@ -88,10 +94,11 @@ def test_each_rank_gets_its_heads_of_every_row(tmp_path, monkeypatch, attention,
                         weights,
                         None,
                         None,
-                        *query,
+                        latent,
+                        torch.cat(query, 2) if major == 10 else rope,
                         out,
                     )
-                    expected = reference.attend(*query, selected, layer.W_UV, layer.scale)
+                    expected = reference.attend(*query, selected, layer.W_UV, layer.scale * q_scale)
                     errors.append(worst_row_error(out, expected))
             return errors, receipt("split"), receipt("sparse_mla")["launches"]
 
