@@ -18,6 +18,7 @@ from bench.node import _kernels, links
 from bench.node.pacer import Pacer
 from glmpatch.host.gpus import NODE_GPUS
 from glmpatch.ops.borrowed_weights.library import Library
+from glmpatch.ops.split import deal
 from glmpatch_kernels.launching import launch
 
 RANK = 4
@@ -85,6 +86,7 @@ class Peers:
         vars(mla_attention)["allocate_shardq_buffers"] = lambda *_: None
         for module in (attention, mla_attention):
             vars(module).update(shard_q=self.shard_q, unshard_out=self.unshard_out)
+        vars(deal)["check"] = lambda *_: None  # It expects the other ranks' rows, not echoes.
         library: Any = Library
         library.of_every_rank = lambda self: [self.own] * NODE_GPUS
         library.send_for = self._paced(Library.send_for)
