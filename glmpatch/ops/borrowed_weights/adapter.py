@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from vllm.config import CUDAGraphMode, get_current_vllm_config
+from vllm.distributed import get_tp_group
 from vllm.forward_context import get_forward_context
 
 from glmpatch.ops.adoption import Slot, on_every_rank, require, require_supported
@@ -14,11 +15,13 @@ from glmpatch.ops.borrowed_weights import MAX_MEMORY_SHARE, OP
 from glmpatch.ops.borrowed_weights.block import BorrowedStep
 from glmpatch.ops.borrowed_weights.library import Library, buffer_bytes
 from glmpatch.ops.choices import Choices
+from glmpatch.ops.fused_q import adapter as fused_q
 from glmpatch.ops.mix import Mix
 from glmpatch.ops.split import adapter as split
 from glmpatch.ops.split.step import SplitConfig
 from glmpatch.patching import receipts
-from glmpatch_kernels.sparse_mla.layout import PAGE
+from glmpatch_kernels.fused_q.op import join
+from glmpatch_kernels.sparse_mla.layout import LATENT, PAGE, ROPE
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,14 @@ def _require_room(layer: Any) -> None:
         )
 
 
+def _check_queries(layer: Any) -> None:
+    """With all heads they have kernels of their own, which no warm-up step would compile."""
+    heads = layer.num_local_heads * get_tp_group().world_size
+    if state := fused_q.STATE.get(layer._q_scale):
+        fused_q.check(layer, state.choices, heads)
+    join(*(layer.W_UV.new_zeros(1, heads, width) for width in (LATENT, ROPE)))
+
+
 def _prepare(model: Any) -> tuple[Choices[SplitConfig], Library]:
     require_supported(OP.patch)
     first, *_ = layers = attention_layers(model)
@@ -65,6 +76,7 @@ def _prepare(model: Any) -> tuple[Choices[SplitConfig], Library]:
         "VLLM_RESIDUAL_SP_MIN_TOKENS keeps all rows of its steps on every rank",
     )
     _require_room(first)
+    _check_queries(first)
     return choices, Library(layers)
 
 

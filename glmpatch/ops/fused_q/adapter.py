@@ -38,16 +38,20 @@ def states(layers: list[Any], choices: Choices[FusedQConfig]) -> dict[Any, Layer
     return {layer._q_scale: LayerState(choices, float(layer._q_scale_float)) for layer in layers}
 
 
+def check(layer: Any, choices: Choices[FusedQConfig], heads: int) -> None:
+    # Outside a graph, even an FP8 query is left in BF16 for short prompts.
+    scales = {None, float(layer._q_scale_float) if layer._fp8_query else None}
+    for config in {config for _, config in choices.to_compile()}:
+        for scale, has_indexer in ((each, has) for each in scales for has in (False, True)):
+            case = _CHECKED_TOKENS, layer.rotary_emb.cos_sin_cache, scale
+            given = cases.random_queries(*case, has_indexer=has_indexer, heads=heads)
+            require_accuracy(reference.error(given, op.rotate(given, config)), "a query")
+
+
 def _prepare(layers: list[Any]) -> tuple[Choices[FusedQConfig], dict[Any, LayerState]]:
     require_glm(first := layers[0])
     choices = Choices.planned(OP.name, FusedQConfig, cache_format(first))
-    # Outside a graph, even an FP8 query is left in BF16 for short prompts.
-    scales = {None, float(first._q_scale_float) if first._fp8_query else None}
-    for config in {config for _, config in choices.to_compile()}:
-        for scale, has_indexer in ((each, has) for each in scales for has in (False, True)):
-            case = _CHECKED_TOKENS, first.rotary_emb.cos_sin_cache, scale
-            given = cases.random_queries(*case, has_indexer=has_indexer)
-            require_accuracy(reference.error(given, op.rotate(given, config)), "a query")
+    check(first, choices, first.num_local_heads)
     return choices, states(layers, choices)
 
 

@@ -23,10 +23,11 @@ from glmpatch.ops.split import adapter as split
 from glmpatch.ops.split.step import SplitConfig
 from glmpatch.patching import bypassed
 from glmpatch_kernels.checking import worst_row_error
+from glmpatch_kernels.fused_q import reference as queries
 from glmpatch_kernels.fused_q.config import FusedQConfig
 from glmpatch_kernels.indexer import cases as index_cases
 from glmpatch_kernels.sparse_mla import cases
-from glmpatch_kernels.sparse_mla.layout import PAGE
+from glmpatch_kernels.sparse_mla.layout import HEADS, PAGE
 
 # Each has two tokens. A graph's size adds one row, and the ranks' equal shares another.
 CONTEXTS, TOKENS, PADDED = [9, 70, 2200, 130, 5], 10, 11
@@ -154,6 +155,12 @@ def test_weights_that_arrive_changed_leave_the_op_stock_on_both_ranks(tmp_path, 
 
     monkeypatch.setattr(Library, "of_every_rank", one_layer_is_another)
     assert "on rank 1, the weights of layer 2 arrived changed" in reasons(tmp_path)
+
+
+def test_the_queries_of_all_heads_are_checked_at_load(tmp_path, monkeypatch):
+    right = queries.error
+    monkeypatch.setattr(queries, "error", lambda *a: right(*a) + (a[0].rope.shape[1] > HEADS))
+    assert "a query differs from FP32" in reasons(tmp_path)
 
 
 def test_a_rank_that_cannot_map_its_peer_strands_neither(tmp_path, monkeypatch):
