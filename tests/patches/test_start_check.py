@@ -9,11 +9,12 @@ import torch
 
 from glmpatch.patches.start_check import scripts
 from glmpatch.patches.start_check.batches import Batches, Limits
+from glmpatch.patches.start_check.checks import CHECKS
 from glmpatch.patches.start_check.distances import Outcome, distances, objection
 
-NODE = Limits(1024, 8192, 1_000_000, 154_880, (64,), 161, max_drafts=7, default_drafts=3)
+NODE = Limits(1024, 8192, 1_000_000, 154_880, (64,), 321, max_drafts=7, default_drafts=3)
 LENGTHS = [7, 5, 3, 1, 0]
-SCRIPTS = [scripts.padded, scripts.each_length, scripts.prompts, scripts.repeated]
+SCRIPTS = list(dict.fromkeys(check.script for check in CHECKS))
 
 
 def run(script, limits=NODE, placement="a", accepted=math.inf):

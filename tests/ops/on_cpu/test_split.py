@@ -17,6 +17,8 @@ from glmpatch.ops.sparse_mla import adapter as sparse_mla
 from glmpatch.ops.split import adapter, deal
 from glmpatch.ops.split.step import SplitConfig
 from glmpatch.ops.split.trial import SplitTrial
+from glmpatch.patches.start_check import adapter as start_check
+from glmpatch.patches.start_check.checks import CHECKS
 from glmpatch_kernels.checking import TOLERANCE, worst_row_error
 from glmpatch_kernels.indexer import cases as index_cases
 from glmpatch_kernels.indexer import reference as index_reference
@@ -118,9 +120,15 @@ def receipts_after_loading(tmp_path, config):
                 r.config, r.hf_config, "model.layers.2.self_attn", selection
             )
             r.finish_loading(r.fill(layer, "self_attn"))
-            return receipt("split")
+            (check,) = (each for each in CHECKS if each.patch == "split")
+            return receipt("split") | {"is_checked": start_check._is_active(check)}
 
     return on_two_ranks(run)
+
+
+def test_it_is_checked_before_serving_though_no_graph_has_launched_it(tmp_path):
+    for found in receipts_after_loading(tmp_path, SplitConfig()):
+        assert found["is_checked"] and not found["launches"]
 
 
 def test_rows_that_arrive_changed_leave_the_op_stock_on_both_ranks(tmp_path, monkeypatch):
@@ -132,7 +140,7 @@ def test_rows_that_arrive_changed_leave_the_op_stock_on_both_ranks(tmp_path, mon
     monkeypatch.setattr(deal.RoundRobin, "to_owners", one_rank_is_wrong)
     for found in receipts_after_loading(tmp_path, SplitConfig()):
         assert "on rank 1, rows from other ranks arrived changed" in found["declined"][0]
-        assert not found["chosen"]
+        assert not found["chosen"] and not found["is_checked"]
 
 
 @pytest.mark.parametrize(("arch", "reason"), [(90, "differs from FP32"), (100, "needs Hopper")])
