@@ -164,6 +164,12 @@ def _sum_layout(warps, rows):
     )
 
 
+@triton.constexpr_function
+def summed_layout(warps, rows):
+    """Of what `sum_over_warps` returns."""
+    return gl.SliceLayout(0, _sum_layout(warps, rows))
+
+
 @jit
 def sum_over_warps(product):
     """[warps, rows, n] to [rows, n], in a fixed order. A thread gets two adjacent rows."""
@@ -179,6 +185,13 @@ def split_rows(x):
 
 
 @jit
+def stacked(upper, lower):
+    """The rows of two tensors [warps, rows, n], one after the other."""
+    both = gl.join(upper, lower).permute(0, 3, 1, 2)
+    return both.reshape(upper.shape[0], 2 * upper.shape[1], upper.shape[2])
+
+
+@jit
 def dense_product(
     row_pointers,
     x,
@@ -187,6 +200,7 @@ def dense_product(
     K: gl.constexpr,
     TOKENS: gl.constexpr,
     PREFETCH: gl.constexpr,
+    AHEAD: gl.constexpr = 0,
 ):
     """Some BF16 weight rows times TOKENS rows of `x`, with K split among the warps.
 
@@ -211,11 +225,16 @@ def dense_product(
     wait_for_inputs()
 
     product = gl.zeros([WARPS, MMA_ROWS, TOKENS], gl.float32, product_layout(WARPS))
+    read = ()
     for step in gl.static_range(STEPS):
-        inputs = gl.load(x + token * x_stride + k + step * STRIDE)
+        for ahead in gl.static_range(len(read), min(STEPS, max(step + 1, AHEAD + step + step * 8 // TOKENS) if AHEAD else step + 1)):
+            read += (gl.load(x + token * x_stride + k + ahead * STRIDE),)
+        if AHEAD:
+            gl.barrier()
+        inputs = read[step]
         weights = chunks[step]
         if ROWS == 8:
-            weights = gl.join(weights, weights).permute(0, 3, 1, 2).reshape(WARPS, 16, CHUNK)
+            weights = stacked(weights, weights)
         product = multiply(weights, inputs, product, 8)
         if step + PREFETCH < STEPS:
             chunks += (

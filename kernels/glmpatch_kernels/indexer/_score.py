@@ -25,7 +25,7 @@ from glmpatch_kernels.indexer._workspace import (
     source_of,
 )
 
-_HEADS, _DIM, _ROW = (tl.constexpr(size) for size in (layout.HEADS, layout.DIM, layout.ROW))
+_HEADS, _DIM = tl.constexpr(layout.HEADS), tl.constexpr(layout.DIM)
 _STRAND = tl.constexpr(256)  # keys. Shorter strands save little time, and cost more minima.
 _GROUPS_AT_ONCE = tl.constexpr(128)
 
@@ -74,24 +74,6 @@ def _store_in_place(pointers, values, mask):
             "{ .reg .pred on; setp.ne.b32 on, $3, 0; @on st.global.b32 [$1], $2; }",
             "=r,l,r,r",
             [pointers.to(tl.int64), values, mask.to(tl.int32)],
-            dtype=tl.int32,
-            is_pure=False,
-            pack=1,
-        )
-
-
-@triton.jit
-def _prefetch(pages, mask):
-    """Have the copy engine pull them into L2. It does no harm if they are still being written."""
-    if not INTERPRETED:
-        tl.inline_asm_elementwise(
-            """{
-            .reg .pred on;
-            setp.ne.b32 on, $2, 0;
-            @on cp.async.bulk.prefetch.L2.global [$1], $2;
-            }""",
-            "=r,l,r",
-            [pages.to(tl.int64), tl.where(mask, PAGE * _ROW, 0)],
             dtype=tl.int32,
             is_pure=False,
             pack=1,
@@ -353,27 +335,17 @@ def score_lone(
     PACKED_SCALES: tl.constexpr,
     STAGES: tl.constexpr,
     RUN: tl.constexpr,
-    PREFETCH: tl.constexpr,
 ):
-    """Grid (MINIMA / SPAN). The tokens are of one group, and of the request that `table` is of.
-
-    A block pulls its first PREFETCH pages into L2 while the previous kernel runs.
-    """
-    PAGES: tl.constexpr = SPAN // PAGE
+    """Grid (MINIMA / SPAN). The tokens are of one group, and of the request with `table`."""
     STRANDS: tl.constexpr = MINIMA // SPAN
     if not INTERPRETED:  # Selection may start as early: until it waits, it reads only the lengths.
         gdc_launch_dependents()
     strand, groups = tl.program_id(0), (group, 0)
     batch = (lengths, None, tokens, None, longest, groups)
-    turn = tl.arange(0, 256)  # With fewer than there are threads, several would ask for each.
-    page = (strand + turn // PAGES * STRANDS) * PAGES + turn % PAGES
-    # This need not wait for the lengths, but entries beyond them may be anything.
-    listed = tl.load(table + page, (turn < PREFETCH) & (page * PAGE < longest), 0)
     each, length = (), 0
     for token in tl.static_range(GROUP):
         each += (_scored_length(batch, token, SELECTED),)
         length = tl.maximum(length, each[token])
-    _prefetch(cache + listed.to(tl.int64) * page_stride, (turn < PREFETCH) & (page * PAGE < length))
     wait_for_inputs()
 
     if strand * SPAN < length:

@@ -11,7 +11,9 @@ class IndexerConfig:
     minima: int = 4  # tiles. More let more blocks score a row, but every slice reads them all.
     # Where memory sets the pace: in a lone pass, and without drafts. Timed alone, 7 is as fast.
     streaming_stages: int = 9
-    prefetch: int = 10  # pages that each block of a lone pass asks for before it waits
+    single_blocks: int = 396
+    single_stages: int = 9
+    single_registers: int = 168
 
 
 def candidates(arch: int) -> list[IndexerConfig]:
@@ -22,5 +24,5 @@ def candidates(arch: int) -> list[IndexerConfig]:
         base = IndexerConfig(blocks=148, stages=7, select_blocks=148, streaming_stages=7)
         changes = ({"select_blocks": 296}, {"blocks": 296, "minima": 8}, {"stages": 9})
     else:
-        base, changes = IndexerConfig(), ({"select_blocks": 264}, {"stages": 7}, {"prefetch": 4})
+        base, changes = IndexerConfig(), ({"select_blocks": 264}, {"stages": 7})
     return [base, *(replace(base, **change) for change in changes)]

@@ -128,14 +128,13 @@ def _select_some(
             **scoring,
             group=groups.start,
             STAGES=config.streaming_stages,
-            PREFETCH=config.prefetch,
             maxnreg=128 if span == PAGE else None,  # Two then leave room for one that selects.
         )
     else:
         shares_keys = keys.requests is not None or each > 1
         launch(
             _score.score,
-            (config.blocks,),
+            (config.blocks if shares_keys else config.single_blocks,),
             *(query, weights, keys.cache, keys.page_table, keys.requests),
             **shared,
             **which,
@@ -143,8 +142,8 @@ def _select_some(
             table_stride=keys.page_table.stride(0),
             tokens_per_request=each,
             SIZE=GROUP if shares_keys else 1,
-            STAGES=config.stages if shares_keys else config.streaming_stages,
-            maxnreg=168 if span == PAGE else None,  # Three then share an SM.
+            STAGES=config.stages if shares_keys else config.single_stages,
+            maxnreg=(168 if shares_keys else config.single_registers) if span == PAGE else None,  # Three then share an SM.
         )
     blocks = config.select_blocks + served
     launch(

@@ -13,6 +13,7 @@ from glmpatch_kernels._device import (
     product_layout,
     relabel,
     split_rows,
+    stacked,
     sum_over_warps,
     tile_layout,
     wait_for_inputs,
@@ -211,7 +212,7 @@ def _load_inputs(intermediate, item, pair, CHUNK: gl.constexpr, TOKENS: gl.const
 def _slot_selector(pair, TOKENS: gl.constexpr):
     """The 0/1 matrix [warps, 2 x 8 slots, TOKENS] that `_add_to_tokens` multiplies by."""
     OPERAND: gl.constexpr = gl.DotOperandLayout(1, product_layout(pair.shape[0]), 2)
-    twice = gl.join(pair, pair).permute(0, 3, 1, 2).reshape(pair.shape[0], 16, 1)
+    twice = stacked(pair, pair)
     token = gl.convert_layout(twice, OPERAND) >> 3
     column = along(2, TOKENS, OPERAND)
     if INTERPRETED:

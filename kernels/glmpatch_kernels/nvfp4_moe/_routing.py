@@ -16,6 +16,7 @@ from glmpatch_kernels._device import (
     dense_product,
     index_of,
     mma_order,
+    prefetch_to_l2,
     split_rows,
     tile_layout,
     wait_for_inputs,
@@ -165,6 +166,7 @@ def route_few(
     TOKENS: gl.constexpr,
     WARPS: gl.constexpr,
     WRITE_TABLE: gl.constexpr,
+    AHEAD: gl.constexpr,
     NATIVE_FP4: gl.constexpr,
 ):
     """Logits [T, E], the shared expert's activation [T, WIDTH], x reordered and the table; T <= 32.
@@ -199,7 +201,7 @@ def route_few(
     gate_scale = gl.load(global_scales + EXPERTS * 3)
     up_scale = gl.load(global_scales + EXPERTS * 3 + 1) * gl.load(global_scales + EXPERTS * 3 + 2)
     PREFETCH: gl.constexpr = 48 // WARPS
-    y = dense_product(weights + row * HIDDEN, x, HIDDEN, tokens, HIDDEN, COLUMNS, PREFETCH)
+    y = dense_product(weights + row * HIDDEN, x, HIDDEN, tokens, HIDDEN, COLUMNS, PREFETCH, AHEAD)
 
     if block >= ROUTER_BLOCKS:
         gate, up = split_rows(y)
@@ -238,6 +240,7 @@ def project_many(
     sums,
     topk: TopK,
     tokens,
+    early,
     HIDDEN: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -252,6 +255,8 @@ def project_many(
         weights = router.weight + first_row * HIDDEN
     else:
         weights = shared.w13 + (first_row - EXPERTS) * HIDDEN
+    if tl.program_id(1) == 0 and early == 3:
+        prefetch_to_l2(weights + split * (ROWS * HIDDEN // SPLITS), 2 * ROWS * HIDDEN // SPLITS)
     k = split * (HIDDEN // SPLITS) + tl.arange(0, 64)
     inputs = x + tl.minimum(token, tokens - 1)[:, None].to(tl.int64) * HIDDEN + k[None, :]
     weights = weights + row[None, :] * HIDDEN + k[:, None]
@@ -267,7 +272,7 @@ def project_many(
 
 @triton.jit(do_not_specialize=["tokens"])
 def project_quarters(
-    x, router, w13, sums, topk: TopK, tokens, HIDDEN: tl.constexpr, SPLITS: tl.constexpr
+    x, router, w13, sums, topk: TopK, tokens, r, s, early, HIDDEN: tl.constexpr, SPLITS: tl.constexpr
 ):
     """As `project_many`, from descriptors. A block takes a quarter of the rows of both matrices.
 
@@ -277,6 +282,9 @@ def project_quarters(
     EXPERTS: tl.constexpr = 4 * router.block_shape[0]
     quarter, first_token, split = tl.program_id(0), tl.program_id(1) * TOKENS, tl.program_id(2)
     first_expert, first_row = quarter * (EXPERTS // 4), quarter * (WIDTH // 2)
+    if first_token == 0 and early == 3:
+        prefetch_to_l2(r + (quarter * SPLITS + split) * (EXPERTS // 4 * HIDDEN // SPLITS), EXPERTS // 2 * HIDDEN // SPLITS)
+        prefetch_to_l2(s + (quarter * SPLITS + split) * (WIDTH // 2 * HIDDEN // SPLITS), WIDTH * HIDDEN // SPLITS)
     wait_for_inputs()
     if quarter + first_token + split == 0:
         tl.store(topk.counts + tl.arange(0, EXPERTS), 0)

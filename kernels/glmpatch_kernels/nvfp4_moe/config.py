@@ -42,6 +42,7 @@ class MoeConfig:
     # Routing in three launches.
     router_tokens: int = 0  # of a block with a quarter of the rows; 0 picks small square tiles
     router_stages: int = 4  # of such a block
+    router_ahead: int = 0
 
 
 def candidates(tokens: int, arch: int) -> list[MoeConfig]:

@@ -15,6 +15,7 @@ from glmpatch_kernels.nvfp4_moe.config import (
     MoeConfig,
 )
 from glmpatch_kernels.nvfp4_moe.layout import TOP_K, WIDTH, MoeWeights
+from glmpatch_kernels.overlap import X, beside_previous_kernel
 from glmpatch_kernels.toolchain import has_native_fp4
 
 
@@ -89,7 +90,8 @@ class _Call:
             routing_weights=x.new_empty(self.items, 8, dtype=torch.float32),
         )
         if fused:
-            self._route_few(logits, write_table=not lone_token)
+            with beside_previous_kernel(X["r"]):
+                self._route_few(logits, write_table=not lone_token)
         else:
             self._sort_pairs(self._route_many())
         intermediate = x.new_empty(self.items, 8, WIDTH)
@@ -144,6 +146,7 @@ class _Call:
             SPAN=config.down_span,
             STAGES=min(stages, (2 * config.turns_per_block + 2) // config.down_span),
             TURNS=config.turns_per_block,
+            KEEP=X.get("keep", 0),
             warps=4,
         )
         parts = min(config.combine_parts, triton.cdiv(self.tokens, _combine.TURN.value))
@@ -152,6 +155,7 @@ class _Call:
             (self.hidden_size // (32 * _combine.WARPS.value), parts),
             *(expert_outputs, self.shared, topk, self.out, self.tokens),
             HIDDEN=self.hidden_size,
+            DROP=X.get("drop", 0),
             warps=_combine.WARPS.value,
         )
         return self.out
@@ -223,6 +227,7 @@ class _Call:
             TOKENS=triton.next_power_of_2(self.tokens),
             WARPS=warps,
             WRITE_TABLE=write_table,
+            AHEAD=self.config.router_ahead,
             NATIVE_FP4=self.native_fp4,
             maxnreg=min(255, 2048 // warps),  # or the assembler saves registers by loading late
             warps=warps,
@@ -242,7 +247,8 @@ class _Call:
         )
         self._routing_buffers = (sums, topk)
         project = self._project_in_quarters if self.config.router_tokens else self._project_many
-        project(sums, topk)
+        with beside_previous_kernel(X["r"]):
+            project(sums, topk)
         launch(
             _routing.route_token,
             (tokens, 2 + self.hidden_size // 2048),
@@ -263,7 +269,7 @@ class _Call:
         launch(
             _routing.project_many,
             (columns // rows, triton.cdiv(tokens, 64), splits),
-            *(self.x, self.router, self.shared, sums, topk, tokens),
+            *(self.x, self.router, self.shared, sums, topk, tokens, X["q"] + 2),
             HIDDEN=self.hidden_size,
             EXPERTS=self.experts,
             TOKENS=64,
@@ -281,7 +287,7 @@ class _Call:
             _routing.project_quarters,
             (4, triton.cdiv(self.tokens, block), splits),
             *(TensorDescriptor.from_tensor(matrix, [rows, 64]) for matrix, rows in boxes),
-            *(sums, topk, self.tokens),
+            *(sums, topk, self.tokens, w.router, w.shared_gate_up, X["q"] + 2),
             HIDDEN=self.hidden_size,
             SPLITS=splits,
             warps=4 if block == 64 else 8,

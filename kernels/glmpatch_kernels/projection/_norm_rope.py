@@ -62,7 +62,9 @@ class Indexer(NamedTuple):
 @triton.jit
 def _inverse_rms(sum_squares, token, eps, PARTS: tl.constexpr):
     """Of the query's latent: a scalar for one token, or [n] for tokens [n, 1]."""
-    parts = tl.load(sum_squares + token * PARTS + tl.arange(0, PARTS))
+    PADDED: tl.constexpr = triton.next_power_of_2(PARTS)
+    part = tl.arange(0, PADDED)
+    parts = tl.load(sum_squares + token * PARTS + part, part < PARTS, 0.0)
     return tl.rsqrt(tl.sum(parts, len(parts.shape) - 1) / _Q_LORA + eps)
 
 

@@ -13,6 +13,9 @@ class GemmConfig:
     depth: int = 2  # of the prefetch: chunks of 128 that a warp loads ahead
     registers: int = 128  # for each thread
     blocks: int = 0  # at most, which take rows in turns through shared memory; 0 for no turns
+    chunk: int = 128
+    fold: int = 0
+    early: int = 0
 
 
 @dataclass(frozen=True)
@@ -28,10 +31,13 @@ class QueryConfig:
     b_depth: int = 2
     b_registers: int = 128
     b_blocks: int = 0
+    a_chunk: int = 128
+    a_fold: int = 0
+    a_early: int = 0
 
     @property
     def a(self) -> GemmConfig:
-        return GemmConfig(self.a_rows, self.a_warps, self.a_depth, self.a_registers)
+        return GemmConfig(self.a_rows, self.a_warps, self.a_depth, self.a_registers, 0, self.a_chunk, self.a_fold, self.a_early)
 
     @property
     def b(self) -> GemmConfig:
@@ -64,5 +70,5 @@ def query_candidates(tokens: int) -> list[QueryConfig]:
     """The configs worth timing, likeliest first."""
     pairs = [(a, _SHORT_K[0]) for a in _LONG_K]
     pairs += [(_LONG_K[0], b) for b in (*_STAGED[:2], *_SHORT_K[1:])]
-    configs = [QueryConfig(*astuple(a)[:4], *astuple(b)) for a, b in pairs]
+    configs = [QueryConfig(*astuple(a)[:4], *astuple(b)[:5]) for a, b in pairs]
     return configs if tokens <= MOST_TOKENS else []

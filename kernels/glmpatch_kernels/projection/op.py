@@ -5,6 +5,7 @@ import triton
 
 from glmpatch_kernels._outbox import Outbox
 from glmpatch_kernels.launching import launch
+from glmpatch_kernels.overlap import X, beside_previous_kernel
 from glmpatch_kernels.projection import _gemm, _norm_rope
 from glmpatch_kernels.projection.config import MOST_TOKENS, GemmConfig, QueryConfig
 from glmpatch_kernels.projection.layout import (
@@ -45,9 +46,10 @@ def prepare_attention(
     tokens, indexer = len(x), weights.indexer
     if (indexer is None) != (index is None):
         raise ValueError("an indexer's weights and its cache come together")
-    sum_squares = x.new_empty(tokens, Q_LORA // config.a_rows, dtype=torch.float32)
+    sum_squares = x.new_empty(tokens, triton.cdiv(Q_LORA, config.a_rows), dtype=torch.float32)
     extra_a, extra_b = (indexer.key_and_weights, indexer.query) if indexer else (None, None)
-    qkv_lora = _project(x, weights.qkv_a, extra_a, config.a, norm=(weights.q_gain, sum_squares))
+    with beside_previous_kernel(X["a"]):
+        qkv_lora = _project(x, weights.qkv_a, extra_a, config.a, (weights.q_gain, sum_squares), None, weights.q_b)
     q = _project(qkv_lora[:, :Q_LORA], weights.q_b, extra_b, config.b)
 
     dtype = torch.bfloat16 if weights.query_scale is None else torch.float8_e4m3fn
@@ -103,6 +105,7 @@ def _project(
     config: GemmConfig,
     norm: tuple[torch.Tensor, torch.Tensor] | None = None,
     outbox: Outbox | None = None,
+    following: torch.Tensor | None = None,
 ) -> torch.Tensor:
     tokens, k = x.shape
     if x.dtype != torch.bfloat16 or x.stride(1) != 1 or not 0 < tokens <= MOST_TOKENS:
@@ -111,7 +114,7 @@ def _project(
         )
     matrices = [first] if second is None else [first, second]
     for weight in matrices:
-        fits = weight.shape[1] == k and k % 2048 == 0 and len(weight) % config.rows == 0
+        fits = weight.shape[1] == k and k % 2048 == 0 and (len(weight) % config.rows == 0 or config.rows == 24)
         if not (fits and weight.dtype == torch.bfloat16 and weight.is_contiguous()):
             raise ValueError(
                 f"a weight must be contiguous BF16 [a multiple of {config.rows}, {k}], the "
@@ -132,8 +135,10 @@ def _project(
         "maxnreg": config.registers,
         "warps": config.warps,
     }
-    parts = out.shape[1] // config.rows
-    if config.blocks:
+    parts = triton.cdiv(out.shape[1], config.rows)
+    if config.rows == 24:
+        launch(_gemm.project_resident, (parts,), *arguments, **constants, CHUNK=config.chunk, FOLD=int(config.fold & 1 and tokens <= 4), PIN=config.fold >> 1, following=following, share=following.numel() // parts // 64 * 64, early=config.early + 8)
+    elif config.blocks:
         turns = triton.cdiv(parts, config.blocks)
         grid = (triton.cdiv(parts, turns),)
         route, ranks = (outbox.start("linear", out), outbox.ranks) if outbox else (None, 0)
