@@ -52,3 +52,10 @@ def beside_previous_kernel(on: int = 1) -> Iterator[None]:
         # There is no such edge behind what is not a kernel.
         if status == driver.CUresult.CUDA_SUCCESS:
             _checked(*driver.cuGraphAddDependencies(graph, [source], launched, [earliest], 1))
+            if on > 1:
+                before = _checked(*driver.cuGraphNodeGetDependencies(source, 8))
+                for each in before[0][: before[-1]]:
+                    if on == 2:
+                        _checked(*driver.cuGraphAddDependencies(graph, [each], launched, [driver.CUgraphEdgeData()], 1))
+                    elif driver.cuGraphRemoveDependencies(graph, [each], [source], [usual], 1)[0] == 0:
+                        _checked(*driver.cuGraphAddDependencies(graph, [each], [source], [driver.CUgraphEdgeData()], 1))

@@ -65,12 +65,13 @@ def _by_token(columns, RUN: tl.constexpr):
 
 
 @triton.jit
-def _store_in_place(pointers, values, mask):
+def _store_in_place(pointers, values, mask, KEEP: tl.constexpr = False):
     """From the threads that hold them. `tl.store` would first pass them through shared memory."""
     if INTERPRETED:
         tl.store(pointers, values, mask)
     else:
         tl.inline_asm_elementwise(
+            "{ .reg .pred on; .reg .b64 keep; setp.ne.b32 on, $3, 0; createpolicy.fractional.L2::evict_last.b64 keep, 1.0; @on st.global.L2::cache_hint.b32 [$1], $2, keep; }" if KEEP else
             "{ .reg .pred on; setp.ne.b32 on, $3, 0; @on st.global.b32 [$1], $2; }",
             "=r,l,r,r",
             [pointers.to(tl.int64), values, mask.to(tl.int32)],
@@ -91,7 +92,7 @@ def _load_span(keys, index, SPAN: tl.constexpr, PACKED_SCALES: tl.constexpr):
         page = tl.where(key < PAGE, page, second.to(tl.int64) * page_stride)
     rows = cache.to(tl.pointer_type(tl.float8e4nv)) + page + key % PAGE * _DIM
     scales = tl.load((cache + page + PAGE * _DIM).to(tl.pointer_type(tl.int32)) + key % PAGE)
-    if PACKED_SCALES:
+    if PACKED_SCALES == 1:
         scales = (scales & 255) << 23
     # Without the hints, Triton loads single bytes.
     places = tl.multiple_of(rows[:, None] + tl.arange(0, _DIM)[None, :], [16, 16])
@@ -127,7 +128,7 @@ def _score_span(
     sums = _add_heads(tl.zeros([SPAN, lengths.shape[1], 1], tl.float32), products, weights)
     key, left = tl.arange(0, SPAN)[:, None, None], lengths - index * SPAN
     sort_key = tl.where(key < left, _sort_key(sums, scales[:, None, None]), NO_KEY)
-    _store_in_place(sort_keys + key + index * SPAN, sort_key, left > 0)
+    _store_in_place(sort_keys + key + index * SPAN, sort_key, left > 0, PACKED_SCALES == 2)
     return sort_key
 
 

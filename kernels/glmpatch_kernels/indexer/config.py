@@ -11,6 +11,7 @@ class IndexerConfig:
     minima: int = 4  # tiles. More let more blocks score a row, but every slice reads them all.
     # Where memory sets the pace: in a lone pass, and without drafts. Timed alone, 7 is as fast.
     streaming_stages: int = 9
+    keep: int = 0
     single_blocks: int = 396
     single_stages: int = 9
     single_registers: int = 168

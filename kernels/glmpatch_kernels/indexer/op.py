@@ -113,7 +113,7 @@ def _select_some(
     scoring: dict[str, Any] = {
         "page_stride": keys.cache.stride(0),
         "SPAN": span,
-        "PACKED_SCALES": keys.packed_scales,
+        "PACKED_SCALES": 2 if config.keep else keys.packed_scales,
         "RUN": HEADS if in_tensor_memory else 2,
         "warps": 8 if in_tensor_memory else 4,
     }

@@ -35,7 +35,6 @@ class _Ring(NamedTuple):
     inputs: Any  # BF16 [STAGES, TURN, WIDTH]: the shared expert's activation
     weights: Any  # FP32 [STAGES, pairs]
     rows: Any  # int32 [STAGES, pairs]: of the turn that is fetched during this one
-    fetched: Any
 
 
 @jit
@@ -46,7 +45,7 @@ def _first_token(n):
 @jit
 def _fetch(ring, n, rows, sources, HIDDEN: gl.constexpr, LAYOUT: gl.constexpr):
     """Start to copy the nth turn, whose pairs have `rows`. Tokens past the last get zeros."""
-    expert_outputs, shared, topk, tokens = sources[:4]
+    expert_outputs, shared, topk, tokens = sources
     stage, first, later = n % STAGES, _first_token(n), _first_token(n + STAGES - 1)
     places = expert_outputs + rows.to(gl.int64)[:, None] * HIDDEN
     real = first + along(0, _PAIRS, LAYOUT, 2) // TOP_K < tokens
@@ -62,14 +61,12 @@ def _fetch(ring, n, rows, sources, HIDDEN: gl.constexpr, LAYOUT: gl.constexpr):
     async_copy.async_load(ring.weights.index(stage), places, first + pair // TOP_K < tokens)
     places = topk.rows + later * TOP_K + pair
     async_copy.async_load(ring.rows.index(stage), places, later + pair // TOP_K < tokens)
-    if len(sources) == 5:
-        async_copy.async_load(ring.fetched.index(stage), topk.rows + first * TOP_K + pair, first + pair // TOP_K < tokens)
     async_copy.commit_group()
 
 
 @jit(do_not_specialize=["tokens"])
 def combine_rows(
-    expert_outputs, shared: SharedExpert, topk: TopK, out, tokens, HIDDEN: gl.constexpr, DROP: gl.constexpr
+    expert_outputs, shared: SharedExpert, topk: TopK, out, tokens, HIDDEN: gl.constexpr
 ):
     """out [T, HIDDEN]: each token's experts, in order, plus the shared expert's down projection."""
     COLUMNS: gl.constexpr = 32 * WARPS
@@ -84,12 +81,9 @@ def combine_rows(
         gl.allocate_shared_memory(gl.bfloat16, [STAGES, TURN, WIDTH], _INPUTS),
         gl.allocate_shared_memory(gl.float32, [STAGES, _PAIRS], _LINE),
         gl.allocate_shared_memory(gl.int32, [STAGES, _PAIRS], _LINE),
-        gl.allocate_shared_memory(gl.int32, [STAGES, _PAIRS], _LINE) if DROP else 0,
     )
     first_column = gl.program_id(0) * COLUMNS
     sources = (expert_outputs + first_column, shared, topk, tokens)
-    if DROP:
-        sources += (tokens,)
     early = ()
     for i in gl.static_range(STAGES - 1):
         pair = _first_token(i) * TOP_K + gl.arange(0, _PAIRS, BY_PAIR)
@@ -105,12 +99,6 @@ def combine_rows(
         async_copy.wait_group(STAGES - 2)
         gl.barrier()  # This turn has arrived, and no thread reads the one before any more.
         _fetch(ring, n + STAGES - 1, ring.rows.index(stage).load(BY_PAIR), sources, HIDDEN, LAYOUT)
-        if DROP:
-            LINES: gl.constexpr = gl.BlockedLayout([1], [32], [WARPS], [0])
-            line = gl.arange(0, 2 * _PAIRS, LINES)
-            read = ring.fetched.index(stage).gather(line // 2, 0)
-            gone = sources[0] + read.to(gl.int64) * HIDDEN + line % 2 * 64
-            gl.inline_asm_elementwise("{ .reg .pred on; setp.ge.s32 on, $2, 8; @on discard.global.L2 [$1], 128; }", "=r,l,r", [gone.to(gl.int64), read], gl.int32, False, 1)
         inputs = ring.inputs.index(stage).load(gl.SliceLayout(0, TILE))[None, :, :]
         product = gl.zeros([WARPS, 32, TURN], gl.float32, product_layout(WARPS))
         product = multiply(w2, inputs.broadcast_to(WARPS, TURN, WIDTH), product, 8)

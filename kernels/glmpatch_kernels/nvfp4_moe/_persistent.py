@@ -432,7 +432,6 @@ def _down(
     COLUMNS: gl.constexpr,
     GROUP: gl.constexpr,
     expert_outputs,
-    KEEP: gl.constexpr,
     HIDDEN: gl.constexpr,
     TURNS: gl.constexpr,
     WGMMA: gl.constexpr,
@@ -458,12 +457,7 @@ def _down(
             # What is the same in every lane comes last, so that it becomes each store's own offset.
             own, common = index_of(y, 0) & 6, (index_of(y, 0) & -7) + i * first[0].shape[1]
             places = outputs + turn * _ROWS + (own * HIDDEN + index_of(y, 1))
-            if KEEP == 1:
-                gl.store(places + common * HIDDEN, y, mask=common < count - own, eviction_policy="evict_last")
-            elif KEEP == 2:
-                gl.store(places + common * HIDDEN, y, mask=common < count - own, eviction_policy="evict_first")
-            else:
-                gl.store(places + common * HIDDEN, y, mask=common < count - own)
+            gl.store(places + common * HIDDEN, y, mask=common < count - own)
 
 
 @jit
@@ -530,7 +524,6 @@ def down_tiles(
     TURNS: gl.constexpr,
     WGMMA: gl.constexpr,
     NATIVE_FP4: gl.constexpr,
-    KEEP: gl.constexpr,
 ):
     """expert_outputs [rows, HIDDEN]. A tile keeps its item's activations for TURNS turns."""
     ROWS: gl.constexpr = TURNS * _ROWS
@@ -548,6 +541,6 @@ def down_tiles(
         _fetch_down,
         (intermediate, boxes, w2.scales, HIDDEN, TURNS),
         _down,
-        (expert_outputs, KEEP, HIDDEN, TURNS, WGMMA, NATIVE_FP4),
+        (expert_outputs, HIDDEN, TURNS, WGMMA, NATIVE_FP4),
         *(ring, items, HIDDEN // ROWS),
     )

@@ -272,7 +272,7 @@ def project_many(
 
 @triton.jit(do_not_specialize=["tokens"])
 def project_quarters(
-    x, router, w13, sums, topk: TopK, tokens, r, s, early, HIDDEN: tl.constexpr, SPLITS: tl.constexpr
+    x, router, w13, sums, topk: TopK, tokens, HIDDEN: tl.constexpr, SPLITS: tl.constexpr
 ):
     """As `project_many`, from descriptors. A block takes a quarter of the rows of both matrices.
 
@@ -282,9 +282,6 @@ def project_quarters(
     EXPERTS: tl.constexpr = 4 * router.block_shape[0]
     quarter, first_token, split = tl.program_id(0), tl.program_id(1) * TOKENS, tl.program_id(2)
     first_expert, first_row = quarter * (EXPERTS // 4), quarter * (WIDTH // 2)
-    if first_token == 0 and early == 3:
-        prefetch_to_l2(r + (quarter * SPLITS + split) * (EXPERTS // 4 * HIDDEN // SPLITS), EXPERTS // 2 * HIDDEN // SPLITS)
-        prefetch_to_l2(s + (quarter * SPLITS + split) * (WIDTH // 2 * HIDDEN // SPLITS), WIDTH * HIDDEN // SPLITS)
     wait_for_inputs()
     if quarter + first_token + split == 0:
         tl.store(topk.counts + tl.arange(0, EXPERTS), 0)

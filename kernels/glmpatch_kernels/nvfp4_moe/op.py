@@ -146,7 +146,6 @@ class _Call:
             SPAN=config.down_span,
             STAGES=min(stages, (2 * config.turns_per_block + 2) // config.down_span),
             TURNS=config.turns_per_block,
-            KEEP=X.get("keep", 0),
             warps=4,
         )
         parts = min(config.combine_parts, triton.cdiv(self.tokens, _combine.TURN.value))
@@ -155,7 +154,6 @@ class _Call:
             (self.hidden_size // (32 * _combine.WARPS.value), parts),
             *(expert_outputs, self.shared, topk, self.out, self.tokens),
             HIDDEN=self.hidden_size,
-            DROP=X.get("drop", 0),
             warps=_combine.WARPS.value,
         )
         return self.out
@@ -287,7 +285,7 @@ class _Call:
             _routing.project_quarters,
             (4, triton.cdiv(self.tokens, block), splits),
             *(TensorDescriptor.from_tensor(matrix, [rows, 64]) for matrix, rows in boxes),
-            *(sums, topk, self.tokens, w.router, w.shared_gate_up, X["q"] + 2),
+            *(sums, topk, self.tokens),
             HIDDEN=self.hidden_size,
             SPLITS=splits,
             warps=4 if block == 64 else 8,

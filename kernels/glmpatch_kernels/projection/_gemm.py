@@ -5,7 +5,7 @@ weight. Their squares, summed for each ROWS of them, go to `sum_squares` [T, par
 linear, so the division can come later.
 """
 
-from triton.language.extra.cuda import gdc_launch_dependents
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from glmpatch_kernels._device import (
     along,
@@ -188,7 +188,7 @@ def project_resident(
     _store(y, start, gains, out, sum_squares, tokens, OUT_ROWS, NORMED_ROWS, ROWS)
 
 
-@jit(do_not_specialize=["tokens"])
+@jit(do_not_specialize=["tokens", "late"])
 def project_staged(
     x,
     first,
@@ -209,6 +209,7 @@ def project_staged(
     TURNS: gl.constexpr,
     route,
     RANKS: gl.constexpr,
+    late,
 ):
     """A block takes ROWS rows TURNS times. It reads x once, and keeps all of it in registers.
 
@@ -232,7 +233,9 @@ def project_staged(
         async_copy.async_load(ring.index(i), sources[i // STEPS] + i % STEPS * STRIDE)
         async_copy.commit_group()
 
-    wait_for_inputs()
+    gdc_wait()
+    if late == 8:
+        gdc_launch_dependents()
     k = along(0, WARPS, TILE) * _CHUNK + along(2, _CHUNK, TILE)
     x_rows, inputs = x + gl.minimum(along(1, TOKENS, TILE), tokens - 1) * x_stride + k, ()
     for step in gl.static_range(STEPS):
@@ -247,6 +250,8 @@ def project_staged(
         for i in gl.static_range(turn * STEPS, (turn + 1) * STEPS):
             async_copy.wait_group(STAGES - 1)
             gl.barrier()
+            if i == TURNS * STEPS - 1 and late == 9:
+                gdc_launch_dependents()
             weights = ring.index(i % STAGES).load(TILE)
             if i + STAGES < TURNS * STEPS:
                 gl.barrier()

@@ -143,7 +143,7 @@ def _project(
         grid = (triton.cdiv(parts, turns),)
         route, ranks = (outbox.start("linear", out), outbox.ranks) if outbox else (None, 0)
         constants |= {"TURNS": turns, "RANKS": ranks}
-        launch(_gemm.project_staged, grid, *arguments, route=route, **constants)
+        launch(_gemm.project_staged, grid, *arguments, route=route, late=8 + (X.get("lo", 0) if k == 2048 and len(first) == 6144 else 0), **constants)
     else:
         launch(_gemm.project, (parts,), *arguments, **constants)
     return out

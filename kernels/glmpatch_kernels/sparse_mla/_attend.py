@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from glmpatch_kernels._device import along, index_of, prefetch_to_l2, relabel, wait_for_inputs
+from glmpatch_kernels._device import along, index_of, relabel, wait_for_inputs
 from glmpatch_kernels._dialect import INTERPRETED, async_copy, gl, jit, mma_v2
 from glmpatch_kernels._splits import (
     KEYS,
@@ -142,7 +142,7 @@ def _group_scales(scales):
 
 
 @jit(
-    do_not_specialize=["table_stride", "table_width", "page_rows", "keys_are_early", "ask"],
+    do_not_specialize=["table_stride", "table_width", "page_rows", "keys_are_early"],
     do_not_specialize_on_alignment=["requests", "page_table"],
 )
 def attend_split(
@@ -159,9 +159,6 @@ def attend_split(
     score_scale,
     value_scale,
     keys_are_early,
-    following,
-    share,
-    ask,
     ROW: gl.constexpr,
     SELECTED: gl.constexpr,
     TILES: gl.constexpr,
@@ -206,9 +203,6 @@ def attend_split(
     buffers = (latents, ropes, scales)
     for early in gl.static_range(STAGES):
         _fetch(buffers, cache, rows, gl.to_tensor(early), tiles, ROW)
-    following += (token * gl.num_programs(0) + split) * share
-    if ask == 1:
-        prefetch_to_l2(following, 2 * share)
     wait_for_inputs()
     latent_q = _load_query(q_latent, token, _LATENT)
     rope_q = _load_query(q_rope, token, _ROPE)
@@ -230,8 +224,6 @@ def attend_split(
     for tile in range(tiles):
         async_copy.wait_group(STAGES - 1)
         gl.barrier()
-        if (ask == 2) & (tile == 0):
-            prefetch_to_l2(following, 2 * share)
         latent, rope = latents.index(tile % STAGES), ropes.index(tile % STAGES)
         if SCALED:
             scale = _group_scales(scales.index(tile % STAGES))

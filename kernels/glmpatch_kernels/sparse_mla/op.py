@@ -24,7 +24,6 @@ def attend(
     *,
     skip_empty: bool = False,
     keys_are_early: bool = False,
-    following=None, ask=0, part=1.0,
 ) -> torch.Tensor:
     """Write softmax(`scale` q K^T) V W_UV to `out`. Safe to capture in a CUDA graph.
 
@@ -78,7 +77,6 @@ def attend(
         score_scale=scale * cache_scale * math.log2(math.e),
         value_scale=cache_scale,
         keys_are_early=int(keys_are_early and not skip_empty),
-        following=w_uv if following is None else following, share=0 if following is None else int(part * following.numel()) // (splits * tokens) // 64 * 64, ask=ask,
         ROW=row,
         SELECTED=selected,
         TILES=config.tiles,
