@@ -62,7 +62,7 @@ def launch_down(
     route = outbox and outbox.start("down", out)
     pusher = route and Pusher(len(route.addresses), *route[3:], route.sent_ns is not None)
     shape = hidden_size, native_fp4, columns, warps, stages
-    kernel = compile_down(target_arch(), *shape, pusher=pusher)
+    kernel = compile_down(target_arch(), *shape, X.get("ld", 0), pusher=pusher)
     if not out.is_meta:
         experts = weights.down, weights.down_scales
         kernel(
