@@ -53,6 +53,14 @@ def prefetch_to_l2(pointer, BYTES: tl.constexpr):
         )
 
 
+@jit
+def prefetch_lines(pointers):
+    """Pull the line at each of them into L2. It does no harm if that is still being written."""
+    if not INTERPRETED:
+        ASK: gl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
+        gl.inline_asm_elementwise(ASK, "=r,l", [pointers.to(gl.int64)], gl.int32, False, 1)
+
+
 @triton.jit
 def _add(a, b):
     return a + b
@@ -200,7 +208,6 @@ def dense_product(
     K: gl.constexpr,
     TOKENS: gl.constexpr,
     PREFETCH: gl.constexpr,
-    AHEAD: gl.constexpr = 0,
 ):
     """Some BF16 weight rows times TOKENS rows of `x`, with K split among the warps.
 
@@ -225,13 +232,8 @@ def dense_product(
     wait_for_inputs()
 
     product = gl.zeros([WARPS, MMA_ROWS, TOKENS], gl.float32, product_layout(WARPS))
-    read = ()
     for step in gl.static_range(STEPS):
-        for ahead in gl.static_range(len(read), min(STEPS, max(step + 1, AHEAD + step + step * 8 // TOKENS) if AHEAD else step + 1)):
-            read += (gl.load(x + token * x_stride + k + ahead * STRIDE),)
-        if AHEAD:
-            gl.barrier()
-        inputs = read[step]
+        inputs = gl.load(x + token * x_stride + k + step * STRIDE)
         weights = chunks[step]
         if ROWS == 8:
             weights = stacked(weights, weights)

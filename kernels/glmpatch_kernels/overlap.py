@@ -1,7 +1,7 @@
-"""Lets a kernel in a CUDA graph load its weights while the all-reduce before it waits for peers.
+"""Starts a kernel of a CUDA graph before the one ahead of it says so.
 
-A programmatic dependent starts when the kernel before it says so, which stock's all-reduce and norm
-do only at their end. A graph's edge can instead start it once all blocks of that kernel have begun.
+Stock's all-reduce releases its programmatic dependents only at its end, so memory would idle while
+it waits for the other ranks. An edge of the graph can release them once all its blocks have begun.
 """
 
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
-X = {"a": 1, "r": 1, "q": 1}
+X = {"m": 2, "q": 1}
 
 
 def _checked(status: Any, *results: Any) -> tuple[Any, ...]:
@@ -26,6 +26,11 @@ def _graph_and_last_nodes() -> tuple[Any, list[Any]]:
     return graph, nodes
 
 
+def _dependencies(node: Any) -> list[Any]:
+    *_, count = _checked(*driver.cuGraphNodeGetDependencies(node))
+    return list(_checked(*driver.cuGraphNodeGetDependencies(node, count))[0]) if count else []
+
+
 def _programmatic_edge(port: int) -> Any:
     edge = driver.CUgraphEdgeData()
     edge.type = driver.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
@@ -33,29 +38,36 @@ def _programmatic_edge(port: int) -> Any:
     return edge
 
 
-@contextmanager
-def beside_previous_kernel(on: int = 1) -> Iterator[None]:
-    """Around the launch of a kernel that reads only weights before its wait.
+def _start_with(graph: Any, previous: Any, node: Any, after_the_rest: bool) -> None:
+    released = _programmatic_edge(driver.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC)
+    (status,) = driver.cuGraphRemoveDependencies(graph, [previous], [node], [released], 1)
+    if status != driver.CUresult.CUDA_SUCCESS:  # The capture made an ordinary edge, as from a copy.
+        return
+    begun = _programmatic_edge(driver.CU_GRAPH_KERNEL_NODE_PORT_LAUNCH_ORDER)
+    _checked(*driver.cuGraphAddDependencies(graph, [previous], [node], [begun], 1))
+    for earlier in _dependencies(previous) if after_the_rest else ():
+        ended = driver.CUgraphEdgeData()
+        if X["m"] == 3:
+            if (
+                driver.cuGraphRemoveDependencies(graph, [earlier], [previous], [released], 1)[0]
+                == 0
+            ):
+                _checked(*driver.cuGraphAddDependencies(graph, [earlier], [previous], [ended], 1))
+            continue
+        _checked(*driver.cuGraphAddDependencies(graph, [earlier], [node], [ended], 1))
 
-    Any of the earlier kernels may then still be running. Outside a graph it changes nothing.
+
+@contextmanager
+def beside_previous_kernel(*, after_the_rest: bool = True) -> Iterator[None]:
+    """Around one launch. Outside a graph, and where streams join, it changes nothing.
+
+    `after_the_rest` holds the launch back until the kernel before the previous one has ended, which
+    a burst of loads would delay. Without it, that kernel too may still be writing.
     """
-    if not (on and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+    if not (X["m"] and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
         yield
         return
-    graph, sources = _graph_and_last_nodes()
+    graph, previous = _graph_and_last_nodes()
     yield
-    _, launched = _graph_and_last_nodes()
-    usual = _programmatic_edge(driver.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC)
-    earliest = _programmatic_edge(driver.CU_GRAPH_KERNEL_NODE_PORT_LAUNCH_ORDER)
-    for source in sources:
-        (status,) = driver.cuGraphRemoveDependencies(graph, [source], launched, [usual], 1)
-        # There is no such edge behind what is not a kernel.
-        if status == driver.CUresult.CUDA_SUCCESS:
-            _checked(*driver.cuGraphAddDependencies(graph, [source], launched, [earliest], 1))
-            if on > 1:
-                before = _checked(*driver.cuGraphNodeGetDependencies(source, 8))
-                for each in before[0][: before[-1]]:
-                    if on == 2:
-                        _checked(*driver.cuGraphAddDependencies(graph, [each], launched, [driver.CUgraphEdgeData()], 1))
-                    elif driver.cuGraphRemoveDependencies(graph, [each], [source], [usual], 1)[0] == 0:
-                        _checked(*driver.cuGraphAddDependencies(graph, [each], [source], [driver.CUgraphEdgeData()], 1))
+    if len(previous) == 1:
+        _start_with(graph, previous[0], _graph_and_last_nodes()[1][0], after_the_rest)

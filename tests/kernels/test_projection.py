@@ -14,7 +14,7 @@ from support.devices import DEVICE, MARKS, ON_GPU, captured, gpu_only
 from support.projection_steps import step
 
 pytestmark = MARKS
-CONFIG = QueryConfig() if ON_GPU else QueryConfig(a_rows=32, a_warps=16, b_rows=128, b_warps=16)
+CONFIG = QueryConfig() if ON_GPU else QueryConfig(rows=128, warps=16)
 
 
 @pytest.mark.parametrize(
@@ -24,7 +24,7 @@ CONFIG = QueryConfig() if ON_GPU else QueryConfig(a_rows=32, a_warps=16, b_rows=
 def test_queries_and_caches_match_fp32(tokens, row, indexer):
     arguments = step(tokens, row, indexer)
     selection = torch.zeros(tokens + 1, 2048, dtype=torch.int32, device=DEVICE)
-    config = replace(CONFIG, b_blocks=132 if ON_GPU else 17) if tokens == 3 else CONFIG
+    config = replace(CONFIG, blocks=132 if ON_GPU else 17, prefetch=True) if tokens == 3 else CONFIG
     queries = op.prepare_attention(*arguments, selection, config)
     assert reference.error(*arguments, queries) < TOLERANCE
     # A layer without an indexer must leave an earlier layer's selection alone.
@@ -66,7 +66,7 @@ def test_attention_that_gathers_early_finds_the_steps_own_keys():
         assert torch.equal(out, expected)
 
 
-@pytest.mark.parametrize(("tokens", "rows"), [(1, 8), (9, 16), (32, 32)])
+@pytest.mark.parametrize(("tokens", "rows"), [(1, 16), (9, 16), (32, 32)])
 def test_linear_matches_fp32(tokens, rows):
     x, weight = cases.random_matrix(tokens, 2048, DEVICE), cases.random_matrix(96, 2048, DEVICE)
     out = op.linear(x, weight, GemmConfig(rows=rows, warps=4))

@@ -23,6 +23,7 @@ from glmpatch_kernels.exchange import cases, reference
 from glmpatch_kernels.exchange.config import MOST_TOKENS, AllReduceConfig, all_reduce_candidates
 from glmpatch_kernels.nvfp4_moe.config import MoeConfig
 from glmpatch_kernels.nvfp4_moe.op import moe_block
+from glmpatch_kernels.overlap import beside_previous_kernel
 from glmpatch_kernels.projection.config import GemmConfig
 from glmpatch_kernels.projection.op import linear
 
@@ -99,7 +100,8 @@ class AllReduceTrial(KernelTrial):
             outbox = outbox_for(attention.o_proj, tokens)
             partial_sum = linear(x, attention.o_proj.weight.data, _O_PROJ, outbox)
             normed, _ = stock.fused_allreduce_rms_norm(partial_sum, residual, layer.input_layernorm)
-            linear(normed, attention.fused_qkv_a_proj.weight.data, GemmConfig())
+            with beside_previous_kernel():
+                linear(normed, attention.fused_qkv_a_proj.weight.data, GemmConfig())
 
         with self.serving(config):
             return graph_time_us([partial(run, layer) for layer in self._layers.decoder])

@@ -12,7 +12,7 @@ from glmpatch.ops.choices import Choices
 from glmpatch.ops.projections.adapter import STATE, LayerState, cache_slots, read_weights
 from glmpatch.ops.testbed.compiling import Compiler, Rehearsal, arch
 from glmpatch.ops.testbed.engine import Layers
-from glmpatch.ops.testbed.timing import graph_time_us
+from glmpatch.ops.testbed.timing import graph_time_us, hold
 from glmpatch.ops.testbed.trial import KernelTrial
 from glmpatch.plan import Config, Shape
 from glmpatch_kernels.projection import cases, reference
@@ -22,6 +22,7 @@ from glmpatch_kernels.sparse_mla.layout import PAGE, PLAIN_ROW, SCALED_ROW
 
 # Past the first three layers one in four has an indexer, about as in the whole model.
 _LAYERS = slice(3, None)
+_ALL_REDUCE_US = 8  # the least that is published for eight GPUs
 
 
 class ProjectionsTrial(KernelTrial):
@@ -53,8 +54,14 @@ class ProjectionsTrial(KernelTrial):
         return torch.tensor(errors).max().item()
 
     def time_us(self, tokens: int, config: Config | None) -> float:
+        """It includes a wait like an all-reduce's, during which ours loads its weights."""
+
+        def run(layer: Any, *inputs: torch.Tensor) -> None:
+            hold(_ALL_REDUCE_US)
+            _up_to_attention(layer, *inputs)
+
         with self.serving(config), self._step(tokens) as inputs:
-            calls = [partial(_up_to_attention, layer, *inputs) for layer in self._weights]
+            calls = [partial(run, layer, *inputs) for layer in self._weights]
             return graph_time_us(calls, warm_up=len(calls))
 
     def least_bytes(self, tokens: int) -> float:

@@ -20,6 +20,11 @@ def cold_bytes() -> int:
     return 3 * max(properties.L2_cache_size, _MIN_L2_BYTES)
 
 
+def hold(time_us: float) -> None:
+    """Keeps the stream busy for about so long, with one thread."""
+    torch.cuda._sleep(round(time_us * _CYCLES_PER_US))
+
+
 @functools.cache
 @torch.inference_mode()
 def _capture_context() -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
@@ -90,7 +95,7 @@ def eager_times_us(calls: Sequence[Callable[[], object]]) -> tuple[float, float]
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         # The GPU waits until the host has queued them all. The first call may have compiled.
         hold_us = max(_LEAST_HOLD_US, 1.5 * min(host[1:], default=0))
-        torch.cuda._sleep(round(hold_us * _CYCLES_PER_US))
+        hold(hold_us)
         start.record()
         began = time.perf_counter()
         for call in calls:

@@ -28,6 +28,14 @@ from glmpatch_kernels.indexer._workspace import (
 _HEADS, _DIM = tl.constexpr(layout.HEADS), tl.constexpr(layout.DIM)
 _STRAND = tl.constexpr(256)  # keys. Shorter strands save little time, and cost more minima.
 _GROUPS_AT_ONCE = tl.constexpr(128)
+_STORE = tl.constexpr("{ .reg .pred on; setp.ne.b32 on, $3, 0; @on st.global.b32 [$1], $2; }")
+_STORE_AND_KEEP = tl.constexpr("""{
+    .reg .pred on;
+    .reg .b64 keep;
+    setp.ne.b32 on, $3, 0;
+    createpolicy.fractional.L2::evict_last.b64 keep, 1.0;
+    @on st.global.L2::cache_hint.b32 [$1], $2, keep;
+}""")
 
 
 @triton.jit
@@ -71,8 +79,7 @@ def _store_in_place(pointers, values, mask, KEEP: tl.constexpr = False):
         tl.store(pointers, values, mask)
     else:
         tl.inline_asm_elementwise(
-            "{ .reg .pred on; .reg .b64 keep; setp.ne.b32 on, $3, 0; createpolicy.fractional.L2::evict_last.b64 keep, 1.0; @on st.global.L2::cache_hint.b32 [$1], $2, keep; }" if KEEP else
-            "{ .reg .pred on; setp.ne.b32 on, $3, 0; @on st.global.b32 [$1], $2; }",
+            _STORE_AND_KEEP if KEEP else _STORE,
             "=r,l,r,r",
             [pointers.to(tl.int64), values, mask.to(tl.int32)],
             dtype=tl.int32,
@@ -92,7 +99,7 @@ def _load_span(keys, index, SPAN: tl.constexpr, PACKED_SCALES: tl.constexpr):
         page = tl.where(key < PAGE, page, second.to(tl.int64) * page_stride)
     rows = cache.to(tl.pointer_type(tl.float8e4nv)) + page + key % PAGE * _DIM
     scales = tl.load((cache + page + PAGE * _DIM).to(tl.pointer_type(tl.int32)) + key % PAGE)
-    if PACKED_SCALES == 1:
+    if PACKED_SCALES:
         scales = (scales & 255) << 23
     # Without the hints, Triton loads single bytes.
     places = tl.multiple_of(rows[:, None] + tl.arange(0, _DIM)[None, :], [16, 16])
@@ -128,7 +135,8 @@ def _score_span(
     sums = _add_heads(tl.zeros([SPAN, lengths.shape[1], 1], tl.float32), products, weights)
     key, left = tl.arange(0, SPAN)[:, None, None], lengths - index * SPAN
     sort_key = tl.where(key < left, _sort_key(sums, scales[:, None, None]), NO_KEY)
-    _store_in_place(sort_keys + key + index * SPAN, sort_key, left > 0, PACKED_SCALES == 2)
+    # Without drafts they are few, and the stream of keys would push them out of L2.
+    _store_in_place(sort_keys + key + index * SPAN, sort_key, left > 0, lengths.shape[1] == 1)
     return sort_key
 
 

@@ -9,12 +9,9 @@ class IndexerConfig:
     stages: int = 5  # of each block's pipeline
     select_blocks: int = 132  # that help with long contexts, beyond one for each token
     minima: int = 4  # tiles. More let more blocks score a row, but every slice reads them all.
-    # Where memory sets the pace: in a lone pass, and without drafts. Timed alone, 7 is as fast.
-    streaming_stages: int = 9
-    keep: int = 0
-    single_blocks: int = 396
-    single_stages: int = 9
-    single_registers: int = 168
+    lone_stages: int = 9  # Timed alone, 7 is as fast.
+    single_blocks: int = 792  # in place of `blocks`, where no two tokens share a request
+    single_registers: int = 80
 
 
 def candidates(arch: int) -> list[IndexerConfig]:
@@ -22,7 +19,9 @@ def candidates(arch: int) -> list[IndexerConfig]:
     changes: tuple[dict[str, int], ...]
     # As many scoring blocks as fit at once.
     if arch >= 100:
-        base = IndexerConfig(blocks=148, stages=7, select_blocks=148, streaming_stages=7)
+        base = IndexerConfig(
+            blocks=148, stages=7, select_blocks=148, lone_stages=7, single_blocks=148
+        )
         changes = ({"select_blocks": 296}, {"blocks": 296, "minima": 8}, {"stages": 9})
     else:
         base, changes = IndexerConfig(), ({"select_blocks": 264}, {"stages": 7})

@@ -113,7 +113,7 @@ def _select_some(
     scoring: dict[str, Any] = {
         "page_stride": keys.cache.stride(0),
         "SPAN": span,
-        "PACKED_SCALES": 2 if config.keep else keys.packed_scales,
+        "PACKED_SCALES": keys.packed_scales,
         "RUN": HEADS if in_tensor_memory else 2,
         "warps": 8 if in_tensor_memory else 4,
     }
@@ -127,7 +127,7 @@ def _select_some(
             **shared,
             **scoring,
             group=groups.start,
-            STAGES=config.streaming_stages,
+            STAGES=config.lone_stages,
             maxnreg=128 if span == PAGE else None,  # Two then leave room for one that selects.
         )
     else:
@@ -142,8 +142,8 @@ def _select_some(
             table_stride=keys.page_table.stride(0),
             tokens_per_request=each,
             SIZE=GROUP if shares_keys else 1,
-            STAGES=config.stages if shares_keys else config.single_stages,
-            maxnreg=(168 if shares_keys else config.single_registers) if span == PAGE else None,  # Three then share an SM.
+            STAGES=config.stages,
+            maxnreg=(168 if shares_keys else config.single_registers) if span == PAGE else None,
         )
     blocks = config.select_blocks + served
     launch(

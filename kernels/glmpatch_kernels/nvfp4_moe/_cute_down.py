@@ -11,7 +11,6 @@ import torch
 from cutlass import BFloat16, Float32, Int32, Int64, Uint8, cute
 
 from glmpatch_kernels._outbox import Outbox
-from glmpatch_kernels.overlap import X
 from glmpatch_kernels.launching import target_arch
 from glmpatch_kernels.nvfp4_moe import _cute_ptx as ptx
 from glmpatch_kernels.nvfp4_moe._cute_push import Pusher, fake_route
@@ -62,7 +61,7 @@ def launch_down(
     route = outbox and outbox.start("down", out)
     pusher = route and Pusher(len(route.addresses), *route[3:], route.sent_ns is not None)
     shape = hidden_size, native_fp4, columns, warps, stages
-    kernel = compile_down(target_arch(), *shape, X.get("ld", 0), pusher=pusher)
+    kernel = compile_down(target_arch(), *shape, pusher=pusher)
     if not out.is_meta:
         experts = weights.down, weights.down_scales
         kernel(
@@ -78,7 +77,6 @@ def compile_down(
     tokens: int,
     warps: int,
     stages: int,
-    late: int = 0,
     options: str = "",
     pusher: Pusher | None = None,
 ):
@@ -97,7 +95,6 @@ def compile_down(
         *fake_route(pusher),
     )
     kernel = _Down(native_fp4, hidden_size, tokens, warps, stages, pusher)
-    kernel.late = late
     return compiled(kernel.launch, arguments, arch, options)
 
 
@@ -195,8 +192,7 @@ class _Down:
             self.add_shared_expert(totals, dense, dense_inputs, first_row, warp, lane)
 
         cute.arch.griddepcontrol_wait()
-        if cutlass.const_expr(self.late == 0):
-            cute.arch.griddepcontrol_launch_dependents()
+        cute.arch.griddepcontrol_launch_dependents()
         for step in cutlass.range_constexpr(self.stages):
             if first_item + step * self.at_once < items:
                 late = first_item + step * self.at_once
@@ -219,8 +215,6 @@ class _Down:
             if stage == ring + self.stages * _STAGE_BYTES:
                 stage = ring
             self.add_item(totals, operands, [ptx.equal(tokens, each) for each in columns], lane)
-        if cutlass.const_expr(self.late == 1):
-            cute.arch.griddepcontrol_launch_dependents()
         self.store(totals, out, base, first_row, warp, lane)
         if cutlass.const_expr(self.pusher is not None):
             self.pusher.stamp(route)

@@ -16,7 +16,6 @@ from glmpatch_kernels._device import (
     dense_product,
     index_of,
     mma_order,
-    prefetch_to_l2,
     split_rows,
     tile_layout,
     wait_for_inputs,
@@ -166,7 +165,6 @@ def route_few(
     TOKENS: gl.constexpr,
     WARPS: gl.constexpr,
     WRITE_TABLE: gl.constexpr,
-    AHEAD: gl.constexpr,
     NATIVE_FP4: gl.constexpr,
 ):
     """Logits [T, E], the shared expert's activation [T, WIDTH], x reordered and the table; T <= 32.
@@ -201,7 +199,7 @@ def route_few(
     gate_scale = gl.load(global_scales + EXPERTS * 3)
     up_scale = gl.load(global_scales + EXPERTS * 3 + 1) * gl.load(global_scales + EXPERTS * 3 + 2)
     PREFETCH: gl.constexpr = 48 // WARPS
-    y = dense_product(weights + row * HIDDEN, x, HIDDEN, tokens, HIDDEN, COLUMNS, PREFETCH, AHEAD)
+    y = dense_product(weights + row * HIDDEN, x, HIDDEN, tokens, HIDDEN, COLUMNS, PREFETCH)
 
     if block >= ROUTER_BLOCKS:
         gate, up = split_rows(y)
@@ -240,7 +238,6 @@ def project_many(
     sums,
     topk: TopK,
     tokens,
-    early,
     HIDDEN: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -255,8 +252,6 @@ def project_many(
         weights = router.weight + first_row * HIDDEN
     else:
         weights = shared.w13 + (first_row - EXPERTS) * HIDDEN
-    if tl.program_id(1) == 0 and early == 3:
-        prefetch_to_l2(weights + split * (ROWS * HIDDEN // SPLITS), 2 * ROWS * HIDDEN // SPLITS)
     k = split * (HIDDEN // SPLITS) + tl.arange(0, 64)
     inputs = x + tl.minimum(token, tokens - 1)[:, None].to(tl.int64) * HIDDEN + k[None, :]
     weights = weights + row[None, :] * HIDDEN + k[:, None]

@@ -42,7 +42,6 @@ class MoeConfig:
     # Routing in three launches.
     router_tokens: int = 0  # of a block with a quarter of the rows; 0 picks small square tiles
     router_stages: int = 4  # of such a block
-    router_ahead: int = 0
 
 
 def candidates(tokens: int, arch: int) -> list[MoeConfig]:
@@ -58,7 +57,8 @@ def _decode_candidates(tokens: int, arch: int) -> Iterator[MoeConfig]:
     # A ring of under half an SM's shared memory lets two blocks share one SM while others idle.
     rings = [(16, 2), (12, 2), (8, 3)] if tokens <= 32 else [(8, 2), (8, 3)]
     cute = replace(gluon, up_stages=3, down_warps=rings[0][0], down_stages=rings[0][1])
-    base = gluon if tokens == 1 else cute
+    lone = replace(gluon, up_rows=16, down_warps=4, down_chunk=256)
+    base = lone if tokens == 1 else cute
     yield from (base, gluon, cute)
     # On Hopper the Gluon kernels win only with a lone token.
     in_gluon = tokens == 1 or arch >= 100

@@ -1,5 +1,7 @@
 """The whole MoE block of one rank: router, top 8, routed experts, shared expert, weighted sum."""
 
+from contextlib import nullcontext
+
 import torch
 import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -15,7 +17,7 @@ from glmpatch_kernels.nvfp4_moe.config import (
     MoeConfig,
 )
 from glmpatch_kernels.nvfp4_moe.layout import TOP_K, WIDTH, MoeWeights
-from glmpatch_kernels.overlap import X, beside_previous_kernel
+from glmpatch_kernels.overlap import beside_previous_kernel
 from glmpatch_kernels.toolchain import has_native_fp4
 
 
@@ -90,7 +92,7 @@ class _Call:
             routing_weights=x.new_empty(self.items, 8, dtype=torch.float32),
         )
         if fused:
-            with beside_previous_kernel(X["r"]):
+            with beside_previous_kernel():
                 self._route_few(logits, write_table=not lone_token)
         else:
             self._sort_pairs(self._route_many())
@@ -225,7 +227,6 @@ class _Call:
             TOKENS=triton.next_power_of_2(self.tokens),
             WARPS=warps,
             WRITE_TABLE=write_table,
-            AHEAD=self.config.router_ahead,
             NATIVE_FP4=self.native_fp4,
             maxnreg=min(255, 2048 // warps),  # or the assembler saves registers by loading late
             warps=warps,
@@ -245,7 +246,7 @@ class _Call:
         )
         self._routing_buffers = (sums, topk)
         project = self._project_in_quarters if self.config.router_tokens else self._project_many
-        with beside_previous_kernel(X["r"]):
+        with beside_previous_kernel() if self.config.slots == 8 else nullcontext():
             project(sums, topk)
         launch(
             _routing.route_token,
@@ -267,7 +268,7 @@ class _Call:
         launch(
             _routing.project_many,
             (columns // rows, triton.cdiv(tokens, 64), splits),
-            *(self.x, self.router, self.shared, sums, topk, tokens, X["q"] + 2),
+            *(self.x, self.router, self.shared, sums, topk, tokens),
             HIDDEN=self.hidden_size,
             EXPERTS=self.experts,
             TOKENS=64,

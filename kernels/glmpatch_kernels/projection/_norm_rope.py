@@ -16,9 +16,11 @@ import triton.language as tl
 from glmpatch_kernels._device import flush_stores, wait_for_inputs
 from glmpatch_kernels._rope import FP8_MAX, apply_rope, offsets, to_fp8
 from glmpatch_kernels.projection import layout
+from glmpatch_kernels.projection._lora import PARTS
 from glmpatch_kernels.sparse_mla import layout as mla_layout
 
 ABSORB_BLOCKS = tl.constexpr(64)
+_PADDED_PARTS = tl.constexpr(triton.next_power_of_2(PARTS.value))
 _HEADS = tl.constexpr(mla_layout.HEADS)
 _LATENT, _ROPE = tl.constexpr(mla_layout.LATENT), tl.constexpr(mla_layout.ROPE)
 _PAGE, _SCALED_ROW = tl.constexpr(mla_layout.PAGE), tl.constexpr(mla_layout.SCALED_ROW)
@@ -60,10 +62,9 @@ class Indexer(NamedTuple):
 
 
 @triton.jit
-def _inverse_rms(sum_squares, token, eps, PARTS: tl.constexpr):
+def _inverse_rms(sum_squares, token, eps):
     """Of the query's latent: a scalar for one token, or [n] for tokens [n, 1]."""
-    PADDED: tl.constexpr = triton.next_power_of_2(PARTS)
-    part = tl.arange(0, PADDED)
+    part = tl.arange(0, _PADDED_PARTS)
     parts = tl.load(sum_squares + token * PARTS + part, part < PARTS, 0.0)
     return tl.rsqrt(tl.sum(parts, len(parts.shape) - 1) / _Q_LORA + eps)
 
@@ -115,7 +116,6 @@ def norm_rope_absorb(
     tokens,
     LORA_WIDTH: tl.constexpr,
     Q_WIDTH: tl.constexpr,
-    PARTS: tl.constexpr,
     TOKENS: tl.constexpr,
     ROW: tl.constexpr,
     SELECTED: tl.constexpr,
@@ -134,7 +134,7 @@ def norm_rope_absorb(
         q_nope = projected.q + within * Q_WIDTH + head * _HEAD_DIM
         first = tl.load(q_nope + offsets(1, 128, 0))
         second = tl.load(q_nope + 128 + offsets(1, _NOPE - 128, 0))
-        inverse_rms = _inverse_rms(projected.sum_squares, within, mla.eps, PARTS)[:, None]
+        inverse_rms = _inverse_rms(projected.sum_squares, within, mla.eps)[:, None]
         factor = inverse_rms * mla.inverse_query_scale
         absorbed = tl.dot(second, lower, tl.dot(first, upper)) * factor
         place = (every * _HEADS + head) * _QUERY_DIM + start + offsets(1, COLUMNS, 0)
@@ -157,7 +157,7 @@ def norm_rope_absorb(
         flush_stores()
         wait_for_inputs()
         q_pe = tl.load(q + _NOPE + offsets(_HEADS, _ROPE, _HEAD_DIM)).to(tl.float32)
-        scale = _inverse_rms(projected.sum_squares, token, mla.eps, PARTS) * mla.inverse_query_scale
+        scale = _inverse_rms(projected.sum_squares, token, mla.eps) * mla.inverse_query_scale
         q_pe = apply_rope(q_pe, mla.cos_sin + angles) * scale
         tail = mla.query + token * _HEADS * _QUERY_DIM + _LATENT
         tl.store(tail + offsets(_HEADS, _ROPE, _QUERY_DIM), q_pe.to(mla.query.dtype.element_ty))
@@ -182,7 +182,7 @@ def norm_rope_absorb(
             each_head = offsets(_INDEX_HEADS, 1, 1)
             index_q = tl.load(q + _HEADS * _HEAD_DIM + cells).to(tl.float32)
             head_weights = tl.load(kv + _QUERY_DIM + _INDEX_DIM + each_head).to(tl.float32)
-            index_q *= _inverse_rms(projected.sum_squares, token, mla.eps, PARTS)
+            index_q *= _inverse_rms(projected.sum_squares, token, mla.eps)
             fp8, scales = to_fp8(apply_rope(index_q, indexer.cos_sin + angles), 1e-4)
             tl.store(indexer.query + token * _INDEX_HEADS * _INDEX_DIM + cells, fp8)
             head_weights *= scales * (_INDEX_DIM * _INDEX_HEADS) ** -0.5

@@ -87,6 +87,6 @@ def self_check() -> Iterator[tuple[str, float]]:
     x, positions = torch.randn(2, 2048).bfloat16(), torch.tensor([3, 200])
     weights = random_weights(2048, "cpu", indexer=True, blackwell=False)
     slots = empty_slots(2, SCALED_ROW, "cpu"), empty_slots(2, INDEX_ROW, "cpu")
-    selection, config = torch.empty(2, 64, dtype=torch.int32), QueryConfig(32, b_rows=128)
+    selection, config = torch.empty(2, 64, dtype=torch.int32), QueryConfig(rows=128)
     queries = prepare_attention(x, positions, weights, *slots, selection, config)
     yield "projections", reference.error(x, positions, weights, *slots, queries)

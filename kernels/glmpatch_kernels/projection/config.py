@@ -1,6 +1,6 @@
 """The choices that tuning makes for the projections."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import asdict, dataclass
 
 MOST_TOKENS = 32
 """Every block reads all the tokens, so beyond this a tiled GEMM is faster."""
@@ -13,45 +13,16 @@ class GemmConfig:
     depth: int = 2  # of the prefetch: chunks of 128 that a warp loads ahead
     registers: int = 128  # for each thread
     blocks: int = 0  # at most, which take rows in turns through shared memory; 0 for no turns
-    chunk: int = 128
-    fold: int = 0
-    early: int = 0
 
 
 @dataclass(frozen=True)
-class QueryConfig:
-    """A `GemmConfig` for qkv_a and one for q_b, flat so that JSON holds it as it is."""
+class QueryConfig(GemmConfig):
+    """Of q_b. qkv_a has one shape, which fills the chip."""
 
-    a_rows: int = 8
-    a_warps: int = 8
-    a_depth: int = 3
-    a_registers: int = 80
-    b_rows: int = 16
-    b_warps: int = 8
-    b_depth: int = 2
-    b_registers: int = 128
-    b_blocks: int = 0
-    a_chunk: int = 128
-    a_fold: int = 0
-    a_early: int = 0
-
-    @property
-    def a(self) -> GemmConfig:
-        return GemmConfig(self.a_rows, self.a_warps, self.a_depth, self.a_registers, 0, self.a_chunk, self.a_fold, self.a_early)
-
-    @property
-    def b(self) -> GemmConfig:
-        return GemmConfig(self.b_rows, self.b_warps, self.b_depth, self.b_registers, self.b_blocks)
+    prefetch: bool = False  # qkv_a pulls q_b's weights into L2
 
 
-_LONG_K = [
-    GemmConfig(*values)
-    for values in (
-        *((8, 8, 3, 80), (8, 4, 6, 168), (16, 8, 2, 128), (16, 4, 4, 255)),
-        *((32, 8, 2, 255), (8, 4, 3, 128), (16, 16, 2, 128)),
-    )
-]
-_SHORT_K = [
+_DIRECT = [
     GemmConfig(*values)
     for values in ((16, 8, 2, 128), (16, 4, 4, 168), (16, 8, 2, 80), (32, 8, 2, 255))
 ]
@@ -63,12 +34,10 @@ _STAGED = [
 
 def gemm_candidates(tokens: int) -> list[GemmConfig]:
     """The configs worth timing for o_proj, likeliest first."""
-    return [*_STAGED, *_SHORT_K] if tokens <= MOST_TOKENS else []
+    return [*_STAGED, *_DIRECT] if tokens <= MOST_TOKENS else []
 
 
 def query_candidates(tokens: int) -> list[QueryConfig]:
     """The configs worth timing, likeliest first."""
-    pairs = [(a, _SHORT_K[0]) for a in _LONG_K]
-    pairs += [(_LONG_K[0], b) for b in (*_STAGED[:2], *_SHORT_K[1:])]
-    configs = [QueryConfig(*astuple(a)[:4], *astuple(b)[:5]) for a, b in pairs]
-    return configs if tokens <= MOST_TOKENS else []
+    gemms = gemm_candidates(tokens)
+    return [QueryConfig(**asdict(each), prefetch=on) for on in (False, True) for each in gemms]

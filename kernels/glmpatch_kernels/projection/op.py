@@ -1,12 +1,14 @@
 """From the normed hidden state to attention's queries in three launches, and o_proj in one."""
 
+from typing import Any
+
 import torch
 import triton
 
 from glmpatch_kernels._outbox import Outbox
 from glmpatch_kernels.launching import launch
-from glmpatch_kernels.overlap import X, beside_previous_kernel
-from glmpatch_kernels.projection import _gemm, _norm_rope
+from glmpatch_kernels.overlap import beside_previous_kernel
+from glmpatch_kernels.projection import _gemm, _lora, _norm_rope
 from glmpatch_kernels.projection.config import MOST_TOKENS, GemmConfig, QueryConfig
 from glmpatch_kernels.projection.layout import (
     INDEX_DIM,
@@ -26,7 +28,7 @@ def linear(
 
     A config with `blocks` also pushes it to `outbox`.
     """
-    return _project(x, weight, None, config, outbox=outbox)
+    return _project(x, weight, None, config, outbox)
 
 
 def prepare_attention(
@@ -46,11 +48,22 @@ def prepare_attention(
     tokens, indexer = len(x), weights.indexer
     if (indexer is None) != (index is None):
         raise ValueError("an indexer's weights and its cache come together")
-    sum_squares = x.new_empty(tokens, triton.cdiv(Q_LORA, config.a_rows), dtype=torch.float32)
+    sum_squares = x.new_empty(tokens, _lora.PARTS.value, dtype=torch.float32)
     extra_a, extra_b = (indexer.key_and_weights, indexer.query) if indexer else (None, None)
-    with beside_previous_kernel(X["a"]):
-        qkv_lora = _project(x, weights.qkv_a, extra_a, config.a, (weights.q_gain, sum_squares), None, weights.q_b)
-    q = _project(qkv_lora[:, :Q_LORA], weights.q_b, extra_b, config.b)
+    qkv_lora, operands = _operands(x, weights.qkv_a, extra_a, 1)
+    blocks = triton.cdiv(qkv_lora.shape[1], _lora.ROWS.value)
+    with beside_previous_kernel():
+        launch(
+            _lora.project_resident,
+            (blocks,),
+            **operands,
+            norm=_lora.QueryNorm(weights.q_gain, sum_squares),
+            following=weights.q_b,
+            SHARE=weights.q_b.numel() // blocks // 64 * 64 if config.prefetch else 0,
+            maxnreg=_lora.REGISTERS,
+            warps=_lora.WARPS.value,
+        )
+    q = _project(qkv_lora[:, :Q_LORA], weights.q_b, extra_b, config)
 
     dtype = torch.bfloat16 if weights.query_scale is None else torch.float8_e4m3fn
     mla = _norm_rope.Mla(
@@ -86,7 +99,6 @@ def prepare_attention(
         *(positions, kv.slots, index.slots if index else None, tokens),
         LORA_WIDTH=qkv_lora.shape[1],
         Q_WIDTH=q.shape[1],
-        PARTS=sum_squares.shape[1],
         TOKENS=max(16, triton.next_power_of_2(tokens)),
         ROW=kv.cache.shape[2],
         SELECTED=selection.shape[1] if indexer else 0,
@@ -98,15 +110,10 @@ def prepare_attention(
     return result
 
 
-def _project(
-    x: torch.Tensor,
-    first: torch.Tensor,
-    second: torch.Tensor | None,
-    config: GemmConfig,
-    norm: tuple[torch.Tensor, torch.Tensor] | None = None,
-    outbox: Outbox | None = None,
-    following: torch.Tensor | None = None,
-) -> torch.Tensor:
+def _operands(
+    x: torch.Tensor, first: torch.Tensor, second: torch.Tensor | None, rows: int
+) -> tuple[torch.Tensor, dict[str, Any]]:
+    """The output, and the arguments that every GEMM takes. Each weight has a multiple of `rows`."""
     tokens, k = x.shape
     if x.dtype != torch.bfloat16 or x.stride(1) != 1 or not 0 < tokens <= MOST_TOKENS:
         raise ValueError(
@@ -114,36 +121,48 @@ def _project(
         )
     matrices = [first] if second is None else [first, second]
     for weight in matrices:
-        fits = weight.shape[1] == k and k % 2048 == 0 and (len(weight) % config.rows == 0 or config.rows == 24)
+        fits = weight.shape[1] == k and k % 2048 == 0 and len(weight) % rows == 0
         if not (fits and weight.dtype == torch.bfloat16 and weight.is_contiguous()):
             raise ValueError(
-                f"a weight must be contiguous BF16 [a multiple of {config.rows}, {k}], the "
+                f"a weight must be contiguous BF16 [a multiple of {rows}, {k}], the "
                 f"latter a multiple of 2,048, not {weight.dtype} {list(weight.shape)}"
             )
     out = x.new_empty(tokens, sum(map(len, matrices)))
-    norm_weight, sum_squares = norm or (None, None)
-    arguments = (x, first, matrices[-1], norm_weight, out, sum_squares, tokens, x.stride(0))
-    constants = {
+    return out, {
+        "x": x,
+        "first": first,
+        "second": matrices[-1],
+        "out": out,
+        "tokens": tokens,
+        "x_stride": x.stride(0),
         "K": k,
         "FIRST_ROWS": len(first),
         "OUT_ROWS": out.shape[1],
-        "NORMED_ROWS": 0 if norm_weight is None else len(norm_weight),
         "TOKENS": max(8, triton.next_power_of_2(tokens)),
+    }
+
+
+def _project(
+    x: torch.Tensor,
+    first: torch.Tensor,
+    second: torch.Tensor | None,
+    config: GemmConfig,
+    outbox: Outbox | None = None,
+) -> torch.Tensor:
+    out, operands = _operands(x, first, second, config.rows)
+    operands |= {
         "ROWS": config.rows,
         "WARPS": config.warps,
         "PREFETCH": config.depth,
         "maxnreg": config.registers,
         "warps": config.warps,
     }
-    parts = triton.cdiv(out.shape[1], config.rows)
-    if config.rows == 24:
-        launch(_gemm.project_resident, (parts,), *arguments, **constants, CHUNK=config.chunk, FOLD=int(config.fold & 1 and tokens <= 4), PIN=config.fold >> 1, following=following, share=following.numel() // parts // 64 * 64, early=config.early + 8)
-    elif config.blocks:
+    parts = out.shape[1] // config.rows
+    if config.blocks:
         turns = triton.cdiv(parts, config.blocks)
         grid = (triton.cdiv(parts, turns),)
         route, ranks = (outbox.start("linear", out), outbox.ranks) if outbox else (None, 0)
-        constants |= {"TURNS": turns, "RANKS": ranks}
-        launch(_gemm.project_staged, grid, *arguments, route=route, late=8 + (X.get("lo", 0) if k == 2048 and len(first) == 6144 else 0), **constants)
+        launch(_gemm.project_staged, grid, **operands, TURNS=turns, route=route, RANKS=ranks)
     else:
-        launch(_gemm.project, (parts,), *arguments, **constants)
+        launch(_gemm.project, (parts,), **operands)
     return out

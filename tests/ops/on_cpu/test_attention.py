@@ -55,7 +55,7 @@ from glmpatch_kernels.sparse_mla.reference import decode_rows
 
 # The interpreter's time goes with the number of blocks.
 CONFIGS = {
-    "projections": QueryConfig(a_rows=32, b_rows=32),
+    "projections": QueryConfig(rows=32),
     "sparse_mla": SparseMlaConfig(merge_rows=128),
     "o_proj": GemmConfig(rows=32),
 }
