@@ -23,8 +23,8 @@ _CHUNK = gl.constexpr(128)
 
 
 @jit
-def row_pointers(first, second, row, K: gl.constexpr, FIRST_ROWS: gl.constexpr):
-    return gl.where(row < FIRST_ROWS, first + row * K, second + (row - FIRST_ROWS) * K)
+def _row(first, second, row, K: gl.constexpr, FIRST_ROWS: gl.constexpr):
+    return first + row * K if row < FIRST_ROWS else second + (row - FIRST_ROWS) * K
 
 
 @jit
@@ -54,7 +54,7 @@ def project(
     TILE: gl.constexpr = tile_layout(WARPS, 8)
     gl.static_assert(ROWS >= 16)
     start = gl.program_id(0) * ROWS
-    rows = row_pointers(first, second, start, K, FIRST_ROWS) + along(1, ROWS, TILE) * K
+    rows = _row(first, second, start, K, FIRST_ROWS) + along(1, ROWS, TILE) * K
     y = dense_product(rows + along(0, WARPS, TILE) * 0, x, x_stride, tokens, K, TOKENS, PREFETCH)
     _store(y, start, out, tokens, OUT_ROWS)
 
@@ -95,7 +95,7 @@ def project_staged(
     for turn in gl.static_range(TURNS):
         starts += ((gl.program_id(0) + turn * gl.num_programs(0)) * ROWS,)
         within = gl.minimum(starts[turn], OUT_ROWS - ROWS)
-        sources += (row_pointers(first, second, within, K, FIRST_ROWS) + places,)
+        sources += (_row(first, second, within, K, FIRST_ROWS) + places,)
     for i in gl.static_range(STAGES):
         async_copy.async_load(ring.index(i), sources[i // STEPS] + i % STEPS * STRIDE)
         async_copy.commit_group()

@@ -25,7 +25,7 @@ from glmpatch_kernels._device import (
 )
 from glmpatch_kernels._dialect import async_copy, gl, jit
 from glmpatch_kernels.projection import layout
-from glmpatch_kernels.projection._gemm import SWIZZLED, row_pointers
+from glmpatch_kernels.projection._gemm import SWIZZLED
 
 ROWS, WARPS = gl.constexpr(24), gl.constexpr(8)
 PARTS = gl.constexpr(triton.cdiv(layout.Q_LORA, ROWS.value))
@@ -41,7 +41,8 @@ class QueryNorm(NamedTuple):
 @jit
 def _rows(first, second, row, K: gl.constexpr, FIRST_ROWS: gl.constexpr, OUT_ROWS: gl.constexpr):
     """Past the last row, that one again."""
-    rows = row_pointers(first, second, gl.minimum(row, OUT_ROWS - 1), K, FIRST_ROWS)
+    row = gl.minimum(row, OUT_ROWS - 1)
+    rows = gl.where(row < FIRST_ROWS, first + row * K, second + (row - FIRST_ROWS) * K)
     return gl.multiple_of(rows, [16, 16, 16])
 
 

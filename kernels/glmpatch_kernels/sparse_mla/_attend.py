@@ -209,7 +209,7 @@ def attend_split(
         scales = ropes
     buffers = (latents, ropes, scales)
     if keys_are_early == 2:
-        for early in gl.static_range(STAGES):
+        for early in gl.static_range(min(STAGES, TILES)):
             _prefetch(cache, rows, gl.to_tensor(early), ROW)
         wait_for_inputs()
     for early in gl.static_range(STAGES):
