@@ -53,14 +53,6 @@ def prefetch_to_l2(pointer, BYTES: tl.constexpr):
         )
 
 
-@jit
-def prefetch_lines(pointers):
-    """Pull the line at each of them into L2. It does no harm if that is still being written."""
-    if not INTERPRETED:
-        ASK: gl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
-        gl.inline_asm_elementwise(ASK, "=r,l", [pointers.to(gl.int64)], gl.int32, False, 1)
-
-
 @triton.jit
 def _add(a, b):
     return a + b

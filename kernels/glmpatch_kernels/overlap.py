@@ -11,8 +11,6 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
-X = {"m": 2, "q": 1}
-
 
 def _checked(status: Any, *results: Any) -> tuple[Any, ...]:
     if status != driver.CUresult.CUDA_SUCCESS:
@@ -38,36 +36,33 @@ def _programmatic_edge(port: int) -> Any:
     return edge
 
 
-def _start_with(graph: Any, previous: Any, node: Any, after_the_rest: bool) -> None:
+def _start_with(graph: Any, previous: Any, node: Any) -> None:
+    (kind,) = _checked(*driver.cuGraphNodeGetType(previous))
+    if kind != driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL:
+        return
     released = _programmatic_edge(driver.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC)
-    (status,) = driver.cuGraphRemoveDependencies(graph, [previous], [node], [released], 1)
-    if status != driver.CUresult.CUDA_SUCCESS:  # The capture made an ordinary edge, as from a copy.
+    # Its status does not tell whether there was such an edge.
+    driver.cuGraphRemoveDependencies(graph, [previous], [node], [released], 1)
+    if _dependencies(node):
         return
     begun = _programmatic_edge(driver.CU_GRAPH_KERNEL_NODE_PORT_LAUNCH_ORDER)
-    _checked(*driver.cuGraphAddDependencies(graph, [previous], [node], [begun], 1))
-    for earlier in _dependencies(previous) if after_the_rest else ():
-        ended = driver.CUgraphEdgeData()
-        if X["m"] == 3:
-            if (
-                driver.cuGraphRemoveDependencies(graph, [earlier], [previous], [released], 1)[0]
-                == 0
-            ):
-                _checked(*driver.cuGraphAddDependencies(graph, [earlier], [previous], [ended], 1))
-            continue
-        _checked(*driver.cuGraphAddDependencies(graph, [earlier], [node], [ended], 1))
+    # The all-reduce itself starts early, and a burst of loads would delay the kernel before it.
+    ended = [(earlier, driver.CUgraphEdgeData()) for earlier in _dependencies(previous)]
+    for source, edge in ((previous, begun), *ended):
+        _checked(*driver.cuGraphAddDependencies(graph, [source], [node], [edge], 1))
 
 
 @contextmanager
-def beside_previous_kernel(*, after_the_rest: bool = True) -> Iterator[None]:
-    """Around one launch. Outside a graph, and where streams join, it changes nothing.
+def beside_previous_kernel() -> Iterator[None]:
+    """Around one launch, which may then start when the kernels before the previous one have ended.
 
-    `after_the_rest` holds the launch back until the kernel before the previous one has ended, which
-    a burst of loads would delay. Without it, that kernel too may still be writing.
+    It changes nothing outside a graph, behind a copy, or where streams join.
     """
-    if not (X["m"] and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+    if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
         yield
         return
     graph, previous = _graph_and_last_nodes()
     yield
     if len(previous) == 1:
-        _start_with(graph, previous[0], _graph_and_last_nodes()[1][0], after_the_rest)
+        _, (launched,) = _graph_and_last_nodes()
+        _start_with(graph, previous[0], launched)

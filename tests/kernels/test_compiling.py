@@ -21,7 +21,7 @@ from glmpatch_kernels.launching import compile_only
 from glmpatch_kernels.nvfp4_moe import cases as moe
 from glmpatch_kernels.nvfp4_moe.config import MoeConfig, candidates
 from glmpatch_kernels.projection import cases as projection
-from glmpatch_kernels.projection.config import GemmConfig, QueryConfig, gemm_candidates
+from glmpatch_kernels.projection.config import GemmConfig, gemm_candidates
 from glmpatch_kernels.projection.op import linear
 from glmpatch_kernels.prompt_attention import cases as prompt
 from glmpatch_kernels.prompt_attention.config import PromptConfig
@@ -48,7 +48,7 @@ def rehearsals(arch):
         partial(exchange.rehearse_rows, RowsConfig(), 8, 32, 9216),
         partial(fused_q.rehearse, FusedQConfig()),
         partial(prompt.rehearse, PromptConfig(), row, blackwell),
-        partial(projection.rehearse_queries, 6, QueryConfig(), 6144, row, blackwell),
+        partial(projection.rehearse_queries, 6, GemmConfig(), 6144, row, blackwell),
         partial(projection.rehearse_linear, 6, GemmConfig(depth=4, blocks=132), 6144, 2048),
     ]
 
@@ -131,15 +131,26 @@ def test_selection_loads_sort_keys_as_vectors():
         assert not re.search(r"ld\.global\.b32", kernel.asm["ptx"])
 
 
-def test_a_lone_pass_leaves_room_for_selection_and_asks_for_keys_before_it_waits():
+def test_a_lone_pass_leaves_room_for_selection_and_stores_nothing_before_it_waits():
     with compile_only(90) as kernels:
         indexer.rehearse(IndexerConfig(), 2048, False)
     score, select = kernels[-2:]
     threads = [32 * kernel.metadata.num_warps for kernel in (score, select)]
     assert 2 * threads[0] * score.metadata.maxnreg + threads[1] * select.metadata.maxnreg <= 2**16
-    early = score.asm["ptx"].split("griddepcontrol.wait")[0]
-    assert "cp.async.bulk.prefetch" in early
-    assert "st.global" not in early
+    assert "st.global" not in score.asm["ptx"].split("griddepcontrol.wait")[0]
+
+
+@pytest.mark.parametrize("arch", [90, 100])
+@pytest.mark.parametrize("tokens", [4, 32])
+def test_qkv_a_loads_all_its_weights_before_it_waits(arch, tokens, tmp_path):
+    """And none of x. The assembler is free to move a load towards its use."""
+    with compile_only(arch) as kernels:
+        projection.rehearse_queries(tokens, gemm_candidates(tokens)[0], 6144, 656, False)
+    assert [stack_bytes(kernel, tmp_path) for kernel in kernels[:2]] == [0, 0]
+    listing = [triton.knobs.nvidia.cuobjdump.path, "-sass", tmp_path / "first.cubin"]
+    listing[-1].write_bytes(kernels[0].asm["cubin"])
+    before = subprocess.check_output(listing, text=True).split("ACQBULK")[0]
+    assert len(re.findall(r"LDG(?:STS)?\.E\S*\.128", before)) * 16 * 256 == 24 * 6144 * 2
 
 
 def test_no_load_of_a_query_waits_behind_a_store():

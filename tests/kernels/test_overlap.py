@@ -29,24 +29,21 @@ def run(times, wait_ns=LONG_NS):
     launch(stamp, (1,), times, wait_ns, warps=1)
 
 
-@pytest.mark.parametrize("after_the_rest", [True, False])
-def test_a_kernel_begins_beside_the_previous_one_and_still_waits_for_it(after_the_rest):
+def test_a_kernel_begins_beside_the_previous_one_alone_and_still_waits_for_it():
     times = torch.zeros(3, 4, dtype=torch.int64, device="cuda")
 
     def step():
         run(times[0])
-        with beside_previous_kernel(after_the_rest=False):
-            run(times[1])
-        with beside_previous_kernel(after_the_rest=after_the_rest):
-            run(times[2], 0)
+        for each in times[1:]:
+            with beside_previous_kernel():
+                run(each)
 
     captured(step)[0].replay()
     (_, _, first_ended), (_, _, previous_ended), (began, passed, _) = times[:, :3].tolist()
-    assert began < previous_ended <= passed
-    assert (began >= first_ended) == after_the_rest
+    assert first_ended <= began < previous_ended <= passed
 
 
-@pytest.mark.parametrize("before", ["nothing", "a copy", "a join"])
+@pytest.mark.parametrize("before", ["nothing", "a copy", "a join", "another stream"])
 def test_other_places_in_a_graph_keep_their_order(before):
     times, side = torch.zeros(3, 4, dtype=torch.int64, device="cuda"), torch.cuda.Stream()
 
@@ -54,11 +51,12 @@ def test_other_places_in_a_graph_keep_their_order(before):
         if before == "a copy":
             run(times[0])
             times[1].copy_(times[0])
-        if before == "a join":
+        if before in ("a join", "another stream"):
             side.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(side):
                 run(times[0])
-            run(times[1], 0)
+            if before == "a join":
+                run(times[1], 0)
             torch.cuda.current_stream().wait_stream(side)
         with beside_previous_kernel():
             run(times[2], 0)
@@ -66,4 +64,4 @@ def test_other_places_in_a_graph_keep_their_order(before):
     graph, _ = captured(step)
     times.zero_()
     graph.replay()
-    assert times[2, 1] > times[:2, 2].max()
+    assert times[2, 1] >= max(times[:2, 2].max(), 1)

@@ -5,7 +5,7 @@ import torch
 
 from glmpatch_kernels.checking import TOLERANCE, worst_row_error
 from glmpatch_kernels.projection import cases, op, reference
-from glmpatch_kernels.projection.config import GemmConfig, QueryConfig
+from glmpatch_kernels.projection.config import GemmConfig
 from glmpatch_kernels.sparse_mla import cases as mla_cases
 from glmpatch_kernels.sparse_mla.config import SparseMlaConfig
 from glmpatch_kernels.sparse_mla.layout import LATENT, PLAIN_ROW, SCALED_ROW, SelectedKeys
@@ -14,7 +14,7 @@ from support.devices import DEVICE, MARKS, ON_GPU, captured, gpu_only
 from support.projection_steps import step
 
 pytestmark = MARKS
-CONFIG = QueryConfig() if ON_GPU else QueryConfig(rows=128, warps=16)
+CONFIG = GemmConfig() if ON_GPU else GemmConfig(rows=128, warps=16)
 
 
 @pytest.mark.parametrize(
@@ -24,7 +24,7 @@ CONFIG = QueryConfig() if ON_GPU else QueryConfig(rows=128, warps=16)
 def test_queries_and_caches_match_fp32(tokens, row, indexer):
     arguments = step(tokens, row, indexer)
     selection = torch.zeros(tokens + 1, 2048, dtype=torch.int32, device=DEVICE)
-    config = replace(CONFIG, blocks=132 if ON_GPU else 17, prefetch=True) if tokens == 3 else CONFIG
+    config = replace(CONFIG, blocks=132 if ON_GPU else 17) if tokens == 3 else CONFIG
     queries = op.prepare_attention(*arguments, selection, config)
     assert reference.error(*arguments, queries) < TOLERANCE
     # A layer without an indexer must leave an earlier layer's selection alone.

@@ -21,7 +21,7 @@ from glmpatch_kernels.nvfp4_moe import cases as moe_cases
 from glmpatch_kernels.nvfp4_moe import op as moe
 from glmpatch_kernels.nvfp4_moe.config import MoeConfig
 from glmpatch_kernels.projection import op as projection
-from glmpatch_kernels.projection.config import GemmConfig, QueryConfig
+from glmpatch_kernels.projection.config import GemmConfig
 from glmpatch_kernels.prompt_attention import cases as prompt_cases
 from glmpatch_kernels.prompt_attention.config import PromptConfig
 from glmpatch_kernels.sparse_mla import cases as mla_cases
@@ -77,7 +77,7 @@ def run_projections():
         fused_q.join(given.latent, given.rope)
     for case in ((1, SCALED_ROW, False), (3, SCALED_ROW, True), (17, PLAIN_ROW, True)):
         selection = torch.empty(case[0], K, dtype=torch.int32, device="cuda")
-        projection.prepare_attention(*step(*case), selection, QueryConfig())
+        projection.prepare_attention(*step(*case), selection, GemmConfig())
     for config in (GemmConfig(), GemmConfig(depth=3, blocks=3)):
         projection.linear(rows(3, 2048), rows(112, 2048), config)
 

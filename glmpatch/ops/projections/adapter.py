@@ -17,7 +17,7 @@ from glmpatch.ops.choices import Choices
 from glmpatch.ops.sparse_mla.adapter import KEYS_ARE_EARLY
 from glmpatch.patching import receipts
 from glmpatch_kernels.projection import cases, layout, op, reference
-from glmpatch_kernels.projection.config import MOST_TOKENS, QueryConfig
+from glmpatch_kernels.projection.config import MOST_TOKENS, GemmConfig
 from glmpatch_kernels.sparse_mla.layout import LATENT, PAGE
 
 _NAME = "projections"
@@ -25,7 +25,7 @@ _NAME = "projections"
 
 @dataclass(frozen=True)
 class LayerState:
-    choices: Choices[QueryConfig]
+    choices: Choices[GemmConfig]
     weights: layout.QueryWeights
 
     @cached_property
@@ -92,7 +92,7 @@ def cache_slots(
     return kv, layout.CacheSlots(index.kv_cache.view(torch.uint8), mapping[index.prefix])
 
 
-def _check(layer: Any, weights: layout.QueryWeights, tokens: int, config: QueryConfig) -> None:
+def _check(layer: Any, weights: layout.QueryWeights, tokens: int, config: GemmConfig) -> None:
     device = str(weights.qkv_a.device)
     x = random_input(tokens, weights.qkv_a)
     positions = torch.randint(len(weights.cos_sin), (tokens,), device=device)
@@ -104,8 +104,8 @@ def _check(layer: Any, weights: layout.QueryWeights, tokens: int, config: QueryC
     require_accuracy(error, f"the projection of {tokens} tokens")
 
 
-def _prepare(layers: list[Any]) -> tuple[Choices[QueryConfig], dict[Any, LayerState]]:
-    choices = Choices.planned(_NAME, QueryConfig, cache_format(layers[0]), MOST_TOKENS)
+def _prepare(layers: list[Any]) -> tuple[Choices[GemmConfig], dict[Any, LayerState]]:
+    choices = Choices.planned(_NAME, GemmConfig, cache_format(layers[0]), MOST_TOKENS)
     every = choices.to_compile()
     states = {layer: LayerState(choices, read_weights(layer)) for layer in layers}
     for layer, state in states.items():

@@ -16,7 +16,7 @@ from glmpatch.ops.testbed.timing import graph_time_us, hold
 from glmpatch.ops.testbed.trial import KernelTrial
 from glmpatch.plan import Config, Shape
 from glmpatch_kernels.projection import cases, reference
-from glmpatch_kernels.projection.config import QueryConfig, query_candidates
+from glmpatch_kernels.projection.config import GemmConfig, gemm_candidates
 from glmpatch_kernels.projection.layout import Queries
 from glmpatch_kernels.sparse_mla.layout import PAGE, PLAIN_ROW, SCALED_ROW
 
@@ -26,7 +26,7 @@ _ALL_REDUCE_US = 8  # the least that is published for eight GPUs
 
 
 class ProjectionsTrial(KernelTrial):
-    op, config_type, slot = "projections", QueryConfig, STATE
+    op, config_type, slot = "projections", GemmConfig, STATE
 
     def __init__(self, layers: Layers, compiler: Compiler) -> None:
         super().__init__(layers, compiler)
@@ -34,12 +34,12 @@ class ProjectionsTrial(KernelTrial):
 
     @staticmethod
     def candidates(tokens: int) -> list[Config]:
-        return [asdict(config) for config in query_candidates(tokens)]
+        return [asdict(config) for config in gemm_candidates(tokens)]
 
     @staticmethod
     def rehearsal(shape: Shape, cache_format: str, tokens: int, config: Config) -> Rehearsal:
         row = SCALED_ROW if cache_format == "fp8_ds_mla" else PLAIN_ROW
-        ours = QueryConfig(**config)
+        ours = GemmConfig(**config)
         return partial(cases.rehearse_queries, tokens, ours, shape.hidden, row, arch() >= 100)
 
     def error(self, tokens: int, config: Config | None) -> float:
@@ -70,7 +70,7 @@ class ProjectionsTrial(KernelTrial):
             tensors += [indexer.key_and_weights, indexer.query]
         return sum(tensor.nbytes for tensor in tensors) / len(self._weights)
 
-    def states(self, choices: Choices[QueryConfig]) -> dict[Any, LayerState]:
+    def states(self, choices: Choices[GemmConfig]) -> dict[Any, LayerState]:
         return {layer: LayerState(choices, read_weights(layer)) for layer in self._layers.attention}
 
     @contextmanager

@@ -60,8 +60,11 @@ def crowded(_lengths: Sequence[int]) -> list[Step]:
 
 
 def prompts(_lengths: Sequence[int]) -> list[Step]:
-    """Beside decoding requests, a step for each size that is tuned, and a cached turn."""
-    sizes = ((11,), (200, 190), (900,), (1500, 1000))
+    """Beside decoding requests, a step for each size that is tuned, and a cached turn.
+
+    The last two sizes are those whose graphs may borrow weights.
+    """
+    sizes = ((11,), (200, 190), (900,), (1500, 1000), (3300, 401))
     return [
         Step((Prompt(40), Prompt(58), Prompt(11))),
         *(Step(tuple(Prompt(tokens, decodes=False) for tokens in each)) for each in sizes),

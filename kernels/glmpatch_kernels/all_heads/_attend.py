@@ -11,15 +11,7 @@ which was scored by then, and the scorer weighs tile i + 2 after both halves hav
 
 from typing import Any, NamedTuple
 
-from glmpatch_kernels._device import (
-    along,
-    halves,
-    index_of,
-    prefetch_lines,
-    relabel,
-    tile_layout,
-    wait_for_inputs,
-)
+from glmpatch_kernels._device import along, halves, index_of, relabel, tile_layout, wait_for_inputs
 from glmpatch_kernels._dialect import INTERPRETED, async_copy, gl, hopper, jit
 from glmpatch_kernels._splits import (
     KEYS,
@@ -152,9 +144,12 @@ def _start_of(part, head):
 @jit
 def _prefetch_query(part, WIDTH: gl.constexpr):
     """Pull it into L2, a line of 64 values at a time."""
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [16, 2], [4, 1], [1, 0])
-    first = _start_of(part, along(0, _HEADS, LAYOUT, 2))
-    prefetch_lines(first + 64 * along(1, WIDTH // 64, LAYOUT, 2))
+    if not INTERPRETED:
+        LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [16, 2], [4, 1], [1, 0])
+        first = _start_of(part, along(0, _HEADS, LAYOUT, 2))
+        lines = (first + 64 * along(1, WIDTH // 64, LAYOUT, 2)).to(gl.int64)
+        ASK: gl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
+        gl.inline_asm_elementwise(ASK, "=r,l", [lines], gl.int32, False, 1)
 
 
 @jit

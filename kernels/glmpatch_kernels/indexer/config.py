@@ -11,7 +11,6 @@ class IndexerConfig:
     minima: int = 4  # tiles. More let more blocks score a row, but every slice reads them all.
     lone_stages: int = 9  # Timed alone, 7 is as fast.
     single_blocks: int = 792  # in place of `blocks`, where no two tokens share a request
-    single_registers: int = 80
 
 
 def candidates(arch: int) -> list[IndexerConfig]:

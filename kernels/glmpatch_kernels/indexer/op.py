@@ -132,6 +132,7 @@ def _select_some(
         )
     else:
         shares_keys = keys.requests is not None or each > 1
+        registers = 168 if shares_keys else 80  # Three then share an SM, or six.
         launch(
             _score.score,
             (config.blocks if shares_keys else config.single_blocks,),
@@ -143,7 +144,7 @@ def _select_some(
             tokens_per_request=each,
             SIZE=GROUP if shares_keys else 1,
             STAGES=config.stages,
-            maxnreg=(168 if shares_keys else config.single_registers) if span == PAGE else None,
+            maxnreg=registers if span == PAGE else None,
         )
     blocks = config.select_blocks + served
     launch(

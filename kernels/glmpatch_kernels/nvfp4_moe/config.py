@@ -56,6 +56,7 @@ def _decode_candidates(tokens: int, arch: int) -> Iterator[MoeConfig]:
     gluon = replace(gluon, down_tiles=3 if 1 < tokens <= 64 else 1)
     # A ring of under half an SM's shared memory lets two blocks share one SM while others idle.
     rings = [(16, 2), (12, 2), (8, 3)] if tokens <= 32 else [(8, 2), (8, 3)]
+    rings = rings[1:] if tokens <= 4 else rings  # 16 warps tie alone, and lose in a layer.
     cute = replace(gluon, up_stages=3, down_warps=rings[0][0], down_stages=rings[0][1])
     lone = replace(gluon, up_rows=16, down_warps=4, down_chunk=256)
     base = lone if tokens == 1 else cute

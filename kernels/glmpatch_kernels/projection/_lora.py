@@ -15,7 +15,6 @@ from glmpatch_kernels._device import (
     along,
     index_of,
     multiply,
-    prefetch_to_l2,
     product_layout,
     stacked,
     sum_over_warps,
@@ -55,14 +54,11 @@ def project_resident(
     tokens,
     x_stride,
     norm: QueryNorm,
-    following,
     K: gl.constexpr,
     FIRST_ROWS: gl.constexpr,
     OUT_ROWS: gl.constexpr,
     TOKENS: gl.constexpr,
-    SHARE: gl.constexpr,
 ):
-    """Each block also pulls a SHARE of the `following` weights into L2."""
     STRIDE: gl.constexpr = WARPS * _CHUNK
     STEPS: gl.constexpr = K // STRIDE
     TILE: gl.constexpr = tile_layout(WARPS, 8)
@@ -81,8 +77,6 @@ def project_resident(
     rows = _rows(first, second, start + 16 + along(1, 8, TILE), K, FIRST_ROWS, OUT_ROWS) + k
     for step in gl.static_range(STEPS):
         lower += (gl.load(rows + step * STRIDE, cache_modifier=".cg"),)
-    if SHARE > 0:
-        prefetch_to_l2(following + gl.program_id(0) * SHARE, 2 * SHARE)
     wait_for_inputs()
 
     x_rows, inputs = x + gl.minimum(along(1, TOKENS, TILE), tokens - 1) * x_stride + k, ()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from glmpatch_kernels.projection import reference
-from glmpatch_kernels.projection.config import GemmConfig, QueryConfig
+from glmpatch_kernels.projection.config import GemmConfig
 from glmpatch_kernels.projection.layout import (
     INDEX_DIM,
     INDEX_HEADS,
@@ -67,7 +67,7 @@ def empty_slots(tokens: int, row: int, device: str) -> CacheSlots:
 
 
 def rehearse_queries(
-    tokens: int, config: QueryConfig, hidden: int, row: int, blackwell: bool
+    tokens: int, config: GemmConfig, hidden: int, row: int, blackwell: bool
 ) -> None:
     """Call the op on meta tensors, which inside `compile_only` compiles its kernels."""
     x = random_matrix(tokens, hidden, "meta")
@@ -87,6 +87,6 @@ def self_check() -> Iterator[tuple[str, float]]:
     x, positions = torch.randn(2, 2048).bfloat16(), torch.tensor([3, 200])
     weights = random_weights(2048, "cpu", indexer=True, blackwell=False)
     slots = empty_slots(2, SCALED_ROW, "cpu"), empty_slots(2, INDEX_ROW, "cpu")
-    selection, config = torch.empty(2, 64, dtype=torch.int32), QueryConfig(rows=128)
+    selection, config = torch.empty(2, 64, dtype=torch.int32), GemmConfig(rows=128)
     queries = prepare_attention(x, positions, weights, *slots, selection, config)
     yield "projections", reference.error(x, positions, weights, *slots, queries)

@@ -9,7 +9,7 @@ from glmpatch_kernels._outbox import Outbox
 from glmpatch_kernels.launching import launch
 from glmpatch_kernels.overlap import beside_previous_kernel
 from glmpatch_kernels.projection import _gemm, _lora, _norm_rope
-from glmpatch_kernels.projection.config import MOST_TOKENS, GemmConfig, QueryConfig
+from glmpatch_kernels.projection.config import MOST_TOKENS, GemmConfig
 from glmpatch_kernels.projection.layout import (
     INDEX_DIM,
     INDEX_HEADS,
@@ -38,12 +38,12 @@ def prepare_attention(
     kv: CacheSlots,
     index: CacheSlots | None,
     selection: torch.Tensor,
-    config: QueryConfig,
+    config: GemmConfig,
 ) -> Queries:
     """Cache the keys of BF16 x [T, hidden] at int64 `positions` [T], and return its queries.
 
     With an indexer this also caches its keys in `index`, and fills the first T rows of the
-    contiguous int32 `selection` with -1. Safe to capture in a CUDA graph.
+    contiguous int32 `selection` with -1. `config` is for q_b. Safe to capture in a CUDA graph.
     """
     tokens, indexer = len(x), weights.indexer
     if (indexer is None) != (index is None):
@@ -51,15 +51,12 @@ def prepare_attention(
     sum_squares = x.new_empty(tokens, _lora.PARTS.value, dtype=torch.float32)
     extra_a, extra_b = (indexer.key_and_weights, indexer.query) if indexer else (None, None)
     qkv_lora, operands = _operands(x, weights.qkv_a, extra_a, 1)
-    blocks = triton.cdiv(qkv_lora.shape[1], _lora.ROWS.value)
     with beside_previous_kernel():
         launch(
             _lora.project_resident,
-            (blocks,),
+            (triton.cdiv(qkv_lora.shape[1], _lora.ROWS.value),),
             **operands,
             norm=_lora.QueryNorm(weights.q_gain, sum_squares),
-            following=weights.q_b,
-            SHARE=weights.q_b.numel() // blocks // 64 * 64 if config.prefetch else 0,
             maxnreg=_lora.REGISTERS,
             warps=_lora.WARPS.value,
         )

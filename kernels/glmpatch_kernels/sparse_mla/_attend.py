@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from glmpatch_kernels._device import along, index_of, prefetch_lines, relabel, wait_for_inputs
+from glmpatch_kernels._device import along, index_of, relabel, wait_for_inputs
 from glmpatch_kernels._dialect import INTERPRETED, async_copy, gl, jit, mma_v2
 from glmpatch_kernels._splits import (
     KEYS,
@@ -112,13 +112,6 @@ def _gather(buffer, cache, rows, tile, ROW: gl.constexpr, START: gl.constexpr):
 
 
 @jit
-def _prefetch(cache, rows, tile, ROW: gl.constexpr):
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [2, 16], [4, 1], [1, 0])
-    row = gl.maximum(rows_of_tile(rows, tile, LAYOUT), 0).to(gl.int64)
-    prefetch_lines(cache + row * ROW + gl.minimum(64 * along(1, 16, LAYOUT, 2), ROW - 1))
-
-
-@jit
 def _fetch(buffers, cache, rows, tile, tiles, ROW: gl.constexpr):
     latent, rope, scales = buffers
     if tile < tiles:
@@ -208,10 +201,6 @@ def attend_split(
         ropes = gl.allocate_shared_memory(gl.int16, [STAGES, KEYS, _ROPE // 2], NARROW)
         scales = ropes
     buffers = (latents, ropes, scales)
-    if keys_are_early == 2:
-        for early in gl.static_range(min(STAGES, TILES)):
-            _prefetch(cache, rows, gl.to_tensor(early), ROW)
-        wait_for_inputs()
     for early in gl.static_range(STAGES):
         _fetch(buffers, cache, rows, gl.to_tensor(early), tiles, ROW)
     wait_for_inputs()

@@ -1,14 +1,12 @@
 """Sparse MLA in two launches: attention over splits of the keys, then a merge through W_UV."""
 
 import math
-from contextlib import nullcontext
 
 import torch
 import triton
 
 from glmpatch_kernels._splits import KEYS, Partials, Selection
 from glmpatch_kernels.launching import launch
-from glmpatch_kernels.overlap import beside_previous_kernel
 from glmpatch_kernels.sparse_mla import _attend
 from glmpatch_kernels.sparse_mla.config import SparseMlaConfig
 from glmpatch_kernels.sparse_mla.heads import Heads
@@ -63,31 +61,30 @@ def attend(
     )
     if tokens == 0:
         return partials.lse
-    with beside_previous_kernel(after_the_rest=False) if keys_are_early == 2 else nullcontext():
-        launch(
-            _attend.attend_split,
-            (splits, tokens),
-            Heads(q_latent, *q_latent.stride()[:2]),
-            Heads(q_rope, *q_rope.stride()[:2]),
-            Selection(keys.positions, keys.positions.stride(0)),
-            partials,
-            cache=keys.cache,
-            page_table=keys.page_table,
-            requests=keys.requests,
-            table_stride=keys.page_table.stride(0),
-            table_width=keys.page_table.shape[1],
-            page_rows=keys.cache.stride(0) // row,
-            score_scale=scale * cache_scale * math.log2(math.e),
-            value_scale=cache_scale,
-            keys_are_early=int(not skip_empty and keys_are_early),
-            ROW=row,
-            SELECTED=selected,
-            TILES=config.tiles,
-            STAGES=config.stages,
-            SKIP_EMPTY=skip_empty,
-            maxnreg=config.registers,
-            warps=4,
-        )
+    launch(
+        _attend.attend_split,
+        (splits, tokens),
+        Heads(q_latent, *q_latent.stride()[:2]),
+        Heads(q_rope, *q_rope.stride()[:2]),
+        Selection(keys.positions, keys.positions.stride(0)),
+        partials,
+        cache=keys.cache,
+        page_table=keys.page_table,
+        requests=keys.requests,
+        table_stride=keys.page_table.stride(0),
+        table_width=keys.page_table.shape[1],
+        page_rows=keys.cache.stride(0) // row,
+        score_scale=scale * cache_scale * math.log2(math.e),
+        value_scale=cache_scale,
+        keys_are_early=int(keys_are_early and not skip_empty),
+        ROW=row,
+        SELECTED=selected,
+        TILES=config.tiles,
+        STAGES=config.stages,
+        SKIP_EMPTY=skip_empty,
+        maxnreg=config.registers,
+        warps=4,
+    )
     block_tokens = max(1, config.merge_parts // triton.next_power_of_2(splits))
     launch(
         _attend.merge_and_project,

@@ -44,7 +44,7 @@ from glmpatch_kernels.indexer import op as index_op
 from glmpatch_kernels.indexer import reference as index_reference
 from glmpatch_kernels.indexer.config import IndexerConfig
 from glmpatch_kernels.projection import op as projection_op
-from glmpatch_kernels.projection.config import GemmConfig, QueryConfig
+from glmpatch_kernels.projection.config import GemmConfig
 from glmpatch_kernels.projection.layout import CacheSlots
 from glmpatch_kernels.projection.reference import read_index_keys
 from glmpatch_kernels.prompt_attention.config import PromptConfig
@@ -55,7 +55,7 @@ from glmpatch_kernels.sparse_mla.reference import decode_rows
 
 # The interpreter's time goes with the number of blocks.
 CONFIGS = {
-    "projections": QueryConfig(rows=32),
+    "projections": GemmConfig(rows=32),
     "sparse_mla": SparseMlaConfig(merge_rows=128),
     "o_proj": GemmConfig(rows=32),
 }
