@@ -11,7 +11,7 @@ from support.devices import DEVICE, MARKS, ON_GPU, captured, gpu_only
 
 pytestmark = MARKS
 K = 2048 if ON_GPU else 16
-CONFIG = IndexerConfig() if ON_GPU else IndexerConfig(blocks=3, select_blocks=7)
+CONFIG = IndexerConfig() if ON_GPU else IndexerConfig(blocks=3, single_blocks=3, select_blocks=7)
 # One tile, two, the fewest slices, slices of several tiles, and the most there can be.
 LENGTHS = [K + 1, 4 * K, 4 * K + 1, 64 * K + 1, 512 * K]
 
@@ -81,7 +81,7 @@ def test_long_short_and_padding_rows_in_one_launch(packed_scales):
 def test_any_grid_and_any_stale_workspace_give_the_same_selection(blocks, select_blocks):
     torch.manual_seed(0)
     keys, query = cases.random_keys([21 * K, 5 * K], False, DEVICE), cases.random_query(2, DEVICE)
-    config = replace(CONFIG, blocks=blocks, select_blocks=select_blocks)
+    config = replace(CONFIG, blocks=blocks, single_blocks=blocks, select_blocks=select_blocks)
     size = op.workspace_bytes(2, keys.longest, K, config)
     for stale in (0, 255):
         workspace = torch.full((size,), stale, dtype=torch.uint8, device=DEVICE)
@@ -99,7 +99,7 @@ def test_every_candidate_selects_the_same_for_a_group_alone_as_among_others(conf
     contexts = [*long, K, 4 * K + 1, 3 * K, 37 * K, 0, -1, 0, 0, 5, K + 1, 2 * K, 0]
     keys, query = cases.random_keys([long[-1]] * 2, False, DEVICE), cases.random_query(16, DEVICE)
     keys = replace(keys, lengths=keys.lengths.new_tensor(contexts))
-    config = config if ON_GPU else replace(config, blocks=5, select_blocks=9)
+    config = config if ON_GPU else replace(config, blocks=5, single_blocks=5, select_blocks=9)
     expected = select(query, keys, config)
     assert reference.error(*query, keys, expected) < TOLERANCE
     size = op.workspace_bytes(4, keys.longest, K, config)
@@ -120,7 +120,7 @@ def test_requests_of_any_size_share_the_passes_over_their_keys(packed_scales):
     # Groups of four tokens that hold three requests, one, and only part of one.
     contexts = [[9 * K], [K, K + 1], [4 * K + n for n in range(-2, 4)], [5, 0, 0], [12 * K]]
     keys, query = cases.ragged_keys(contexts, packed_scales, DEVICE), cases.random_query(13, DEVICE)
-    config = replace(CONFIG, blocks=7)
+    config = replace(CONFIG, blocks=7, single_blocks=7)
     size = op.workspace_bytes(13, keys.longest, K, config)
     for stale in (0, 255) if ON_GPU else (0,):
         workspace = torch.full((size,), stale, dtype=torch.uint8, device=DEVICE)

@@ -74,5 +74,5 @@ def self_check() -> Iterator[tuple[str, float]]:
     """Errors against FP32, at sizes that the interpreter runs in seconds."""
     keys, query = random_keys([50, 3000], False, "cpu"), random_query(2, "cpu")
     out = torch.zeros(2, 64, dtype=torch.int32)
-    select(*query, keys, out, IndexerConfig(blocks=2, select_blocks=2))
+    select(*query, keys, out, IndexerConfig(single_blocks=2, select_blocks=2))
     yield "indexer", reference.error(*query, keys, out)

@@ -382,7 +382,7 @@ def test_the_indexer_gets_the_arguments_that_stock_gives_it(tmp_path, monkeypatc
 def test_the_indexer_selects_for_a_request_with_a_draft(tmp_path, monkeypatch):
     model = {"index_topk": 2048, "max_position_embeddings": 4096}
     with rank(tmp_path, model=model, max_model_len=4096) as r:
-        r.plan("indexer", {TOKENS: IndexerConfig(blocks=2, select_blocks=1)})
+        r.plan("indexer", {TOKENS: IndexerConfig(blocks=2, single_blocks=2, select_blocks=1)})
         with monkeypatch.context() as start_up:  # its check would take the interpreter minutes
             start_up.setattr(index_op, "select", fp32_selection)
             layer = Attention(r, WITH_INDEXER).layer
