@@ -147,9 +147,7 @@ def test_qkv_a_loads_all_its_weights_before_it_waits(arch, tokens, tmp_path):
     with compile_only(arch) as kernels:
         projection.rehearse_queries(tokens, gemm_candidates(tokens)[0], 6144, 656, False)
     assert [stack_bytes(kernel, tmp_path) for kernel in kernels[:2]] == [0, 0]
-    listing = [triton.knobs.nvidia.cuobjdump.path, "-sass", tmp_path / "first.cubin"]
-    listing[-1].write_bytes(kernels[0].asm["cubin"])
-    before = subprocess.check_output(listing, text=True).split("ACQBULK")[0]
+    before = kernels[0].asm["sass"].split("ACQBULK")[0]
     assert len(re.findall(r"LDG(?:STS)?\.E\S*\.128", before)) * 16 * 256 == 24 * 6144 * 2
 
 

@@ -85,15 +85,8 @@ def test_the_scripts_reach_what_is_replayed():
     verified = [set(batch.num_scheduled_tokens.values()) for batch in run(scripts.each_length)]
     assert verified[1:-1] == [{1 + length} for length in LENGTHS]
     *steps, turn, _ = run(scripts.prompts)
-    assert [step.total_num_scheduled_tokens for step in steps] == [
-        109,
-        23,
-        402,
-        912,
-        2512,
-        3713,
-        3812,
-    ]
+    sizes = [step.total_num_scheduled_tokens for step in steps]
+    assert sizes == [109, 23, 402, 912, 2512, 3713, 3812]
     assert turn.scheduled_cached_reqs.num_computed_tokens[-1] == 3800
     assert list(turn.num_scheduled_tokens.values()) == [4, 4, 4, 200]
 

@@ -39,12 +39,13 @@ def rows(tokens, width=HIDDEN):
 
 
 def run_indexer():
+    few_blocks = IndexerConfig(blocks=50, single_blocks=50, select_blocks=10)
     for packed_scales in (False, True):
         many = index_cases.random_keys([0, 70, K + 1, 4 * K, 9 * K + 3], packed_scales, "cuda")
         for keys in index_cases.decode_forms(many):
             query, head_weights = index_cases.random_query(len(keys.lengths), "cuda")
             out = keys.lengths.new_empty(len(query), K)
-            for config in (IndexerConfig(), IndexerConfig(blocks=50, select_blocks=10)):
+            for config in (IndexerConfig(), few_blocks):
                 indexer.select(query, head_weights, keys, out, config)
                 # Ties overflow the shortlists.
                 indexer.select(query, head_weights * 0, keys, out, config)
