@@ -41,8 +41,8 @@ def _cases() -> Iterator[tuple[str, Case]]:
             up = f"rows{each.up_rows}_warps{each.up_warps}"
             down = f"tiles{each.down_tiles}_warps{each.down_warps}_chunk{each.down_chunk}"
             shapes = {"down_gemv": f"t{tokens}_{down}_sets{each.down_sets}"}
-            if each.down_stages:
-                shapes = {"down_cute": f"t{tokens}_warps{each.down_warps}_stages{each.down_stages}"}
+            if each.down_cute:
+                shapes = {"down_cute": f"t{tokens}_warps{each.down_warps}"}
             if each.up_stages:
                 shapes["gate_up_cute"] = f"{up}_stages{each.up_stages}"
             else:

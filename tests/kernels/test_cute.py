@@ -32,35 +32,34 @@ def sass_with_no_spills(folder, arch, compile_kernel, **shape):
     return dump
 
 
-@pytest.mark.parametrize(("tokens", "warps", "stages"), [(8, 12, 2), (32, 16, 2), (96, 8, 3)])
+@pytest.mark.parametrize(("tokens", "warps"), [(8, 12), (32, 16), (96, 12), (128, 8)])
 @pytest.mark.parametrize("arch", [90, 100])
-def test_down_compiles(tmp_path, arch, tokens, warps, stages):
-    shape = {"tokens": tokens, "warps": warps, "stages": stages}
+def test_down_compiles(tmp_path, arch, tokens, warps):
+    shape = {"tokens": tokens, "warps": warps}
     before, after = sass_with_no_spills(tmp_path, arch, compile_down, **shape).split("ACQBULK")
-    # Its ring fills with weights before the wait, and it writes only after it.
-    assert before.count("LDGSTS.E.BYPASS.LTC256B") == 6 * stages
+    # Its stage fills with weights before the wait, and it writes only after it.
+    assert before.count("LDGSTS.E.BYPASS.LTC256B") == 12
     assert not re.search(r"\bSTG", before) and re.search(r"\bSTG", after)
 
 
 @pytest.mark.parametrize("arch", [90, 100])
 def test_down_pushes_to_every_rank_and_only_after_its_wait(tmp_path, arch):
-    shape = {"tokens": 32, "warps": 16, "stages": 2, "pusher": Pusher(8, 2**18, 2**21, False)}
+    shape = {"tokens": 32, "warps": 12, "pusher": Pusher(8, 2**18, 2**21, False)}
     before, after = sass_with_no_spills(tmp_path, arch, compile_down, **shape).split("ACQBULK")
-    assert not re.search(r"\bSTG", before) and after.count("STG.E.STRONG.SYS") == 2 * 8
+    assert not re.search(r"\bSTG", before) and after.count("STG.E.STRONG.SYS") == 8
 
 
 @pytest.mark.parametrize(
-    ("hidden", "warps", "stages", "reason"),
+    ("hidden", "warps", "tokens", "reason"),
     [
-        (2048, 8, 2, "cannot cover 2048"),
-        (HIDDEN, 4, 2, "warps must be"),
-        (HIDDEN, 9, 2, "warps must be"),
-        (HIDDEN, 16, 3, "bytes of shared memory"),
+        (2048, 8, 8, "cannot cover 2048"),
+        (HIDDEN, 4, 8, "warps must be"),
+        (HIDDEN, 12, 128, "bytes of shared memory"),
     ],
 )
-def test_down_refuses_shapes_that_cannot_run(hidden, warps, stages, reason):
+def test_down_refuses_shapes_that_cannot_run(hidden, warps, tokens, reason):
     with pytest.raises(ValueError, match=reason):
-        compile_down(90, hidden, False, 8, warps, stages)
+        compile_down(90, hidden, False, tokens, warps)
 
 
 @shapes

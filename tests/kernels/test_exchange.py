@@ -151,7 +151,7 @@ def test_o_proj_pushes_its_sums():
 @gpu_only
 def test_down_pushes_its_sums():
     boxes, weights = mailboxes(), random_weights(32, HIDDEN, DEVICE)
-    produce = partial(moe_block, weights=weights, config=MoeConfig(up_stages=3, down_stages=2))
+    produce = partial(moe_block, weights=weights, config=MoeConfig(up_stages=3, down_cute=True))
     for tokens in (1, ROWS, 3):
         x = torch.randn(RANKS, tokens, HIDDEN, device=DEVICE).bfloat16()
         assert_pushing_changes_nothing(boxes, produce, x, "down")

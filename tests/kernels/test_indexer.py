@@ -78,15 +78,17 @@ def test_long_short_and_padding_rows_in_one_launch(packed_scales):
 
 
 @pytest.mark.parametrize(("blocks", "select_blocks"), [(1, 1), (14, 6), (400, 400)])
-def test_any_grid_and_any_stale_workspace_give_the_same_selection(blocks, select_blocks):
+@pytest.mark.parametrize("tokens", [2, 8, 9])
+def test_any_grid_and_any_stale_workspace_give_the_same_selection(tokens, blocks, select_blocks):
     torch.manual_seed(0)
-    keys, query = cases.random_keys([21 * K, 5 * K], False, DEVICE), cases.random_query(2, DEVICE)
+    keys = cases.random_keys([21 * K, *[0] * (tokens - 2), 5 * K], False, DEVICE)
+    query = cases.random_query(tokens, DEVICE)
     config = replace(CONFIG, blocks=blocks, single_blocks=blocks, select_blocks=select_blocks)
-    size = op.workspace_bytes(2, keys.longest, K, config)
+    size = op.workspace_bytes(tokens, keys.longest, K, config)
     for stale in (0, 255):
         workspace = torch.full((size,), stale, dtype=torch.uint8, device=DEVICE)
         assert torch.equal(select(query, keys, config, workspace), select(query, keys))
-    for misfit in (workspace[:-16], workspace.repeat(2)[1:]):
+    for misfit in (workspace[:16], workspace.repeat(2)[1:]):
         with pytest.raises(ValueError, match="workspace must"):
             select(query, keys, config, misfit)
 

@@ -19,7 +19,7 @@ DECODE = (
 PERSISTENT = MoeConfig(64, wgmma=is_hopper(), blocks=132 if ON_GPU else 3, router_tokens=64)
 WIDE = replace(PERSISTENT, slots=128, up_span=1, down_span=1, router_tokens=256, router_stages=3)
 WITHOUT_WGMMA = replace(PERSISTENT, slots=32, wgmma=False, router_tokens=0)  # as on sm_100
-CUTE = MoeConfig(up_stages=3, down_warps=16, down_stages=2)
+CUTE = MoeConfig(up_stages=3, down_cute=True, down_warps=12)
 # The grouped kernels take the interpreter most of a minute a call.
 every_path = pytest.mark.parametrize(
     "config",
@@ -71,8 +71,8 @@ def assert_matches(x, weights, config, rows=None):
         pytest.param(19, replace(DECODE, up_stages=3), marks=gpu_only),  # CuTe DSL
         (11, replace(DECODE, down_sets=3, down_tiles=1 if ON_GPU else 4, router_fused=False)),
         *(
-            pytest.param(n, replace(CUTE, down_warps=warps, down_stages=stages), marks=gpu_only)
-            for n, warps, stages in ((1, 16, 2), (11, 12, 2), (32, 16, 2), (64, 8, 3), (90, 8, 2))
+            pytest.param(n, replace(CUTE, down_warps=warps), marks=gpu_only)
+            for n, warps in ((1, 16), (11, 12), (32, 16), (64, 12), (90, 12), (128, 8))
         ),
         *(
             pytest.param(n, replace(PERSISTENT, **changes), marks=gpu_only)
@@ -89,7 +89,9 @@ def test_matches_fp32(weights, tokens, config):
 
 
 @pytest.mark.parametrize(
-    "config", [DECODE, replace(PERSISTENT, slots=16)], ids=["decode", "grouped"]
+    "config",
+    [DECODE, pytest.param(CUTE, marks=gpu_only), replace(PERSISTENT, slots=16)],
+    ids=["decode", "cute", "grouped"],
 )
 def test_all_tokens_on_the_same_experts(weights, config):
     """Each expert then needs several items, the last one part empty."""

@@ -41,7 +41,8 @@ def rows(tokens, width=HIDDEN):
 def run_indexer():
     few_blocks = IndexerConfig(blocks=50, single_blocks=50, select_blocks=10)
     for packed_scales in (False, True):
-        many = index_cases.random_keys([0, 70, K + 1, 4 * K, 9 * K + 3], packed_scales, "cuda")
+        lengths = [9 * K, 0, 0, 0, 0, 70, K + 1, 4 * K, 9 * K + 3]
+        many = index_cases.random_keys(lengths, packed_scales, "cuda")
         for keys in index_cases.decode_forms(many):
             query, head_weights = index_cases.random_query(len(keys.lengths), "cuda")
             out = keys.lengths.new_empty(len(query), K)
@@ -91,7 +92,7 @@ def run_exchanges():
     weights = moe_cases.random_weights(32, HIDDEN, "cuda")
     for push in (
         partial(projection.linear, rows(3, 2048), rows(HIDDEN, 2048), GemmConfig(blocks=132)),
-        partial(moe.moe_block, x[:1], weights, MoeConfig(up_stages=3, down_stages=2)),
+        partial(moe.moe_block, x[:1], weights, MoeConfig(up_stages=3, down_cute=True)),
     ):
         exchange.all_reduce_norm(
             push(outbox=mailbox.outbox), None, x[0], 1e-5, mailbox, AllReduceConfig()
@@ -105,7 +106,8 @@ def run_moe():
     for tokens, config in (
         (1, MoeConfig(lone_token=True, prefetch_down=True, down_tiles=3)),
         (2, MoeConfig()),
-        (2, MoeConfig(up_stages=3, down_stages=2)),  # CuTe DSL
+        (3, MoeConfig(up_stages=3, down_cute=True, down_warps=12)),  # CuTe DSL
+        (2, MoeConfig(up_stages=3, down_cute=True)),  # where a warp takes a second item
         (9, MoeConfig(down_sets=3)),
         (1, MoeConfig(32)),
         (40, MoeConfig(64, wgmma=is_hopper(), router_tokens=64)),

@@ -28,7 +28,8 @@ from glmpatch_kernels.projection.config import GemmConfig
 from glmpatch_kernels.projection.op import linear
 
 # Those kernels of o_proj and down that can push.
-_O_PROJ, _MOE = GemmConfig(depth=4, blocks=132), MoeConfig(up_stages=3, down_stages=2)
+_O_PROJ = GemmConfig(depth=4, blocks=132)
+_MOE = MoeConfig(up_stages=3, down_cute=True, down_warps=12)
 
 
 class AllReduceTrial(KernelTrial):

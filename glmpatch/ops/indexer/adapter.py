@@ -64,7 +64,7 @@ def keys_by_token(
 def check(layer: Any, choices: Choices[Any]) -> None:
     """It has no weights of its own. These lengths take each of its paths."""
     selected, device = layer.indexer.topk_tokens, str(layer.W_UV.device)
-    lengths = [factor * selected + 1 for factor in (0, 1, 2, 8, 64)]
+    lengths = [factor * selected + 1 for factor in (0, 1, 2, 8, 64) * 2]
     keys = cases.random_keys(lengths, mqa_logits_use_mx_scales(), device)
     for case in cases.decode_forms(keys):
         query = cases.random_query(len(case.lengths), device)

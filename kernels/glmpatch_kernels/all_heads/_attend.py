@@ -381,29 +381,38 @@ def attend_heads(
     )
 
 
-@jit(do_not_specialize=["splits"])
-def merge_heads(partials: Partials, out, splits, HEADS: gl.constexpr):
-    """Grid (T, 64 / HEADS), with a warp for each head."""
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [1, 32], [HEADS, 1], [1, 0])
-    token = gl.program_id(0).to(gl.int64)
-    head, k = gl.program_id(1) * HEADS + along(0, HEADS, LAYOUT, 2), along(1, _LATENT, LAYOUT, 2)
-    top = gl.full([HEADS, 1], -1e30, gl.float32, LAYOUT)
-    total = gl.zeros([HEADS, 1], gl.float32, LAYOUT)
-    sums = gl.zeros([HEADS, _LATENT], gl.float32, LAYOUT)
-    wait_for_inputs()
-    # Four splits at a time, so that their loads are in flight together.
-    for first in range(0, splits, 4):
+@jit
+def _merged(partials, first_place, k, splits, AT_ONCE: gl.constexpr):
+    """The loads of AT_ONCE splits are in flight together."""
+    top = gl.full(first_place.shape, -1e30, gl.float32, k.type.layout)
+    total = gl.zeros(first_place.shape, gl.float32, k.type.layout)
+    sums = gl.zeros([first_place.shape[0], k.shape[1]], gl.float32, k.type.layout)
+    for first in range(0, splits, AT_ONCE):
         new_top, lses, parts = top, (), ()
-        for i in gl.static_range(4):
-            place = (token * splits + gl.minimum(first + i, splits - 1)) * _HEADS + head
+        for i in gl.static_range(AT_ONCE):
+            place = first_place + gl.minimum(first + i, splits - 1) * _HEADS
             parts += (gl.load(partials.out + place * _LATENT + k),)
             lses += (gl.where(first + i < splits, gl.load(partials.lse + place), float("-inf")),)
             new_top = gl.maximum(new_top, lses[i])
         factor = gl.exp2(top - new_top)
         top, total, sums = new_top, total * factor, sums * factor
-        for j in gl.static_range(4):
+        for j in gl.static_range(AT_ONCE):
             weight = gl.exp2(lses[j] - top)
             total, sums = total + weight, sums + parts[j] * weight
     # The largest weight is 1, unless the token has no keys at all.
-    result = sums * (1 / gl.maximum(total, 1.0))
+    return sums * (1 / gl.maximum(total, 1.0))
+
+
+@jit(do_not_specialize=["splits"])
+def merge_heads(partials: Partials, out, splits, HEADS: gl.constexpr):
+    """Grid (T, 64 / HEADS), with two warps for each head."""
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [1, 32], [HEADS, 2], [1, 0])
+    token = gl.program_id(0).to(gl.int64)
+    head, k = gl.program_id(1) * HEADS + along(0, HEADS, LAYOUT, 2), along(1, _LATENT, LAYOUT, 2)
+    first_place = token * splits * _HEADS + head
+    wait_for_inputs()
+    if splits > 4:
+        result = _merged(partials, first_place, k, splits, 16)
+    else:
+        result = _merged(partials, first_place, k, splits, 4)
     gl.store(out + (token * _HEADS + head) * _LATENT + k, result.to(gl.bfloat16))

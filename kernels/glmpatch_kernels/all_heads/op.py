@@ -105,6 +105,7 @@ def attend(
             (tokens, HEADS // _MERGED_HEADS),
             *(partials, out, splits),
             HEADS=_MERGED_HEADS,
-            warps=_MERGED_HEADS,
+            maxnreg=128,
+            warps=2 * _MERGED_HEADS,
         )
     return out

@@ -89,6 +89,13 @@ def _store_in_place(pointers, values, mask, KEEP: tl.constexpr = False):
 
 
 @triton.jit
+def _start_header(header, minima, mask):
+    zeros = tl.zeros(mask.shape, tl.int32)
+    _store_in_place(header, zeros, mask)
+    _store_in_place(header + 1, zeros + minima, mask)
+
+
+@triton.jit
 def _load_span(keys, index, SPAN: tl.constexpr, PACKED_SCALES: tl.constexpr):
     """E4M3 keys [SPAN, DIM] and their FP32 scales [SPAN]. Past the context, its last page again."""
     cache, page_stride, table, length = keys
@@ -234,8 +241,7 @@ def _score_strands(
     # The minima must fill a tile.
     strands = tl.maximum(tl.cdiv(keys[3], _STRAND), (2 * SELECTED + SPAN - 1) // SPAN)
     strands = tl.minimum(tl.minimum(strands, MINIMA // SPAN), spans)
-    _store_in_place(header, 0 * lengths, (lengths > 0) & (begin == 0))
-    _store_in_place(header + 1, 0 * lengths + strands * SPAN, (lengths > 0) & (begin == 0))
+    _start_header(header, strands * SPAN, (lengths > 0) & (begin == 0))
     has_minima = lengths > DIRECT_TILES * 2 * SELECTED
     best = tl.full([SPAN, lengths.shape[1], 1], NO_KEY, tl.uint32)
     minima += tl.arange(0, SPAN)[:, None, None]
@@ -370,4 +376,4 @@ def score_lone(
         has_minima = own_lengths > DIRECT_TILES * 2 * SELECTED
         minima += strand * SPAN + tl.arange(0, SPAN)[:, None, None]
         _store_in_place(minima, best, has_minima)
-        _store_in_place(header, 0 * own_lengths, has_minima & (strand == 0))
+        _start_header(header, MINIMA, has_minima & (strand == 0))

@@ -5,8 +5,8 @@ a slice of it: at least K keys are as good as the K-th best of 2 K minima, and a
 are. The block that finishes last selects from their shortlists. If ties overflow a shortlist, it
 selects from the whole row instead, which is slower and as exact.
 
-Slices are equally long in all rows, so each row gets blocks by its true length. After a lone pass
-the rows get equally many, and so no block has to search for its slice.
+Slices are equally long in all rows, so each row gets blocks by its true length. But a few rows
+get equally many, and so no block has to search for its slice.
 
 A *source* of candidates is (sort_keys, lists, starts, listed, count): the row itself or, if
 `listed`, its shortlists laid end to end from `starts`.
@@ -109,12 +109,13 @@ def _threshold(first, index, source, low, high, SLACK: gl.constexpr, WARPS: gl.c
 
 
 @jit
-def _fold(minima, count, index, MINIMA: gl.constexpr):
-    """A row's minima as one tile."""
+def _fold(minima, count, filled, index, MINIMA: gl.constexpr):
+    """A row's `filled` minima as one tile. The loads need not wait for that number."""
     TILE: gl.constexpr = index.numel
     best = gl.load(minima + index)
     for tile in gl.static_range(1, MINIMA // TILE):
-        best = gl.minimum(best, _load(minima, tile * TILE + index, count))
+        place = index + tile * TILE
+        best = gl.where(place < filled, gl.minimum(best, _load(minima, place, count)), best)
     return best
 
 
@@ -244,19 +245,19 @@ def select(
     group_step,
     SELECTED: gl.constexpr,
     MINIMA: gl.constexpr,
-    LONE: gl.constexpr,
+    FEW: gl.constexpr,
     WARPS: gl.constexpr,
 ):
     """out [T, SELECTED] gets ascending positions, then -1.
 
-    Grid (under 4,096 helpers + T) or, after a LONE pass, (T, up to MOST_SLICES).
+    Grid (under 4,096 helpers + T) or, for FEW rows, (T, up to MOST_SLICES).
     """
     TILE: gl.constexpr = 2 * SELECTED
     index = gl.arange(0, TILE, runs(TILE, WARPS))
     place = gl.arange(0, SELECTED, runs(SELECTED, WARPS))
     starts = gl.allocate_shared_memory(gl.int32, [MOST_SLICES], LINE)
     batch = (lengths, tokens, longest, (first_group, group_step))
-    if LONE:
+    if FEW:
         token, block = gl.program_id(0), gl.program_id(1)
         first_list = token * gl.num_programs(1)
     else:
@@ -274,7 +275,7 @@ def select(
     out += token.to(gl.int64) * SELECTED + place
     length = _length(batch, token)
     count, listed = gl.cdiv(length, PAGE) * PAGE, length > DIRECT_TILES * TILE
-    if LONE:
+    if FEW:
         usual = gl.maximum(gl.cdiv(length, TILE * gl.num_programs(1)), 1)
     width = _width(gl.cdiv(length, TILE), usual) * TILE
     slices = gl.where(listed, gl.cdiv(length, width), 1)
@@ -287,9 +288,8 @@ def select(
         return
     if listed:
         begin, end = block * width, gl.minimum(block * width + width, count)
-        # A lone pass has all the strands that it can, which saves waiting for their count.
-        filled = MINIMA if LONE else gl.load(header + 1, cache_modifier=".cg").to(gl.int32)
-        best = _fold(minima, gl.minimum(filled, count), index, MINIMA)
+        filled = gl.load(header + 1, cache_modifier=".cg").to(gl.int32)
+        best = _fold(minima, count, filled, index, MINIMA)
         first = _load(sort_keys, begin + index, end)
         low, high = _bound(best, index, WARPS)
         found = _shortlist(sort_keys, first, begin, end, high, lists + block * TILE, index, WARPS)

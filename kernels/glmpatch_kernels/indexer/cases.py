@@ -42,7 +42,10 @@ def as_one_request(keys: IndexKeys) -> IndexKeys:
 
 
 def decode_forms(keys: IndexKeys) -> list[IndexKeys]:
-    """For each way to score a decode step: these, and the last four in two requests and in one."""
+    """For each way to score a decode step: these, and the last four in two requests and in one.
+
+    More than two groups of keys also take the other way to select.
+    """
     last = replace(keys, page_table=keys.page_table[:2], lengths=keys.lengths[-GROUP:])
     return [keys, last, as_one_request(last)]
 
@@ -64,10 +67,10 @@ def rehearse(
     config: IndexerConfig, selected: int, packed_scales: bool, ragged: bool = False
 ) -> None:
     """Call the op on meta tensors, which inside `compile_only` compiles its kernels."""
-    out = torch.empty(GROUP, selected, dtype=torch.int32, device="meta")
-    keys, query = random_keys([4096] * GROUP, packed_scales, "meta"), random_query(GROUP, "meta")
+    keys = random_keys([4096] * 3 * GROUP, packed_scales, "meta")
     for each in [replace(keys, requests=keys.lengths)] if ragged else decode_forms(keys):
-        select(*query, each, out, config)
+        out = each.lengths.new_empty(len(each.lengths), selected)
+        select(*random_query(len(out), "meta"), each, out, config)
 
 
 def self_check() -> Iterator[tuple[str, float]]:

@@ -15,6 +15,7 @@ from glmpatch_kernels.launching import launch, target_arch
 MAX_ALLOCATED = 2**28
 """In bytes, for a workspace that is not lent."""
 _SELECT_WARPS = 16
+_FEW_ROWS = 2 * GROUP
 
 
 def longest_context(selected: int) -> int:
@@ -25,7 +26,15 @@ def longest_context(selected: int) -> int:
 def workspace_bytes(tokens: int, longest: int, selected: int, config: IndexerConfig) -> int:
     """To serve these at once. Little is written but 4 bytes a key of the real contexts."""
     rows = tokens * _workspace.row_words(longest, _workspace.most_minima(selected, config.minima))
-    return 4 * (rows + (tokens + config.select_blocks) * 4 * selected)
+    return 4 * (rows + (tokens + 2 * config.select_blocks) * 4 * selected)
+
+
+def _select_grid(tokens: int, config: IndexerConfig) -> tuple[int, ...]:
+    """Each block has a shortlist. A second group's rows get as many blocks as the first's."""
+    if tokens > _FEW_ROWS:
+        return (config.select_blocks + tokens,)
+    each = config.select_blocks // min(tokens, GROUP)
+    return tokens, max(1, min(each, _workspace.MOST_SLICES.value))
 
 
 def tokens_in(groups: range, tokens: int) -> int:
@@ -118,8 +127,7 @@ def _select_some(
         "warps": 8 if in_tensor_memory else 4,
     }
     each, first = tokens // len(keys.page_table), GROUP * groups.start
-    lone = keys.requests is None and served <= min(GROUP, each - first % each)
-    if lone:
+    if keys.requests is None and served <= min(GROUP, each - first % each):
         launch(
             _score.score_lone,
             (minima // span,),
@@ -146,14 +154,13 @@ def _select_some(
             STAGES=config.stages,
             maxnreg=registers if span == PAGE else None,
         )
-    blocks = config.select_blocks + served
     launch(
         _select.select,
-        (served, min(blocks // served, _workspace.MOST_SLICES.value)) if lone else (blocks,),
+        _select_grid(served, config),
         **shared,
         **which,
         out=out,
-        LONE=lone,
+        FEW=served <= _FEW_ROWS,
         WARPS=_SELECT_WARPS,
         maxnreg=1024 // _SELECT_WARPS,  # Two blocks then share an SM.
         warps=_SELECT_WARPS,

@@ -107,12 +107,14 @@ class _GateUp:
         )
         self.steps = hidden_size // (warps * CHUNK)
         self.stages = min(stages, self.steps)
+        if self.stages < 2:
+            raise ValueError(f"stages must be at least 2, not {self.stages}")
         self.scale_bytes = 4 * self.tiles  # of one row of each tile, over 64 values of K
         self.scales_at = 2 * self.tiles * LINE
         self.inputs_at = self.scales_at + 32 * self.scale_bytes
         self.stage_bytes = self.inputs_at + INPUT_BYTES
         self.ring_bytes = self.stages * self.stage_bytes
-        require_room(warps * self.ring_bytes, warps, self.stages)
+        require_room(warps * self.ring_bytes, f"{warps} warps with {self.stages} stages")
         # Blocks that an SM's registers should hold: 128 or 80 a thread, the least with no spills.
         self.resident = (16 if rows == 64 else 24) // warps
 

@@ -1,10 +1,11 @@
 """Decode's down projection in CuTe DSL: `_decode.down_gemv`, fed as `_cute` feeds gate/up.
 
-A block owns 48 output columns of every token. Two warps share an item, with half of K each, and a
-stage of a warp's ring holds that half: two lines of values for each tile, the scales, the inputs.
+A block owns 48 output columns of every token, and a warp takes whole items. Each pair has a row
+of BF16 terms in shared memory, which only one warp adds to, so no warp keeps sums for all tokens.
+The rows start from the shared expert's product, split eight ways along K.
 """
 
-from functools import cache
+from functools import cache, partial
 
 import cutlass
 import torch
@@ -28,16 +29,18 @@ from glmpatch_kernels.nvfp4_moe._cute_tiles import (
 )
 from glmpatch_kernels.nvfp4_moe._routing import SharedExpert, Table, most_items
 from glmpatch_kernels.nvfp4_moe.config import CUTE_DOWN_ROWS as ROWS
-from glmpatch_kernels.nvfp4_moe.layout import WIDTH, MoeWeights
+from glmpatch_kernels.nvfp4_moe.layout import TOP_K, WIDTH, MoeWeights
 
 _TILES = ROWS // 16
-_SCALES_AT = 2 * _TILES * LINE
-_INPUTS_AT = _SCALES_AT + _TILES * 128
-_STAGE_BYTES = _INPUTS_AT + INPUT_BYTES
-_ITEM_BYTES = 8 * 2 + 4  # each slot's token in BF16, and the expert
-_COLUMNS = (8, 16, 32, 64, 96, 128)  # of the sums, one for each token
+# A warp's stage has an item's tiles, each of four lines of values and its scales, then its inputs.
+_SCALES_AT = 4 * LINE
+_TILE_BYTES = _SCALES_AT + 256
+_INPUTS_AT = _TILES * _TILE_BYTES
+_STAGE_BYTES = _INPUTS_AT + 2 * INPUT_BYTES
+_PAIR_BYTES = 2 * ROWS
+_ITEM_BYTES = 8 * 2 + 4  # each slot's pair, and the expert
+_CAPACITIES = (8, 16, 32, 64, 96, 128)  # in tokens
 _MOST_EXPERTS = 256
-_SHARED_WARPS = 8  # those that split the shared expert's K
 
 
 def launch_down(
@@ -50,18 +53,16 @@ def launch_down(
     outbox: Outbox | None,
     *,
     warps: int,
-    stages: int,
 ) -> None:
     """From BF16 `intermediate` [items, 8, WIDTH] and the shared expert's, fill BF16 `out` [T, H].
 
     The table must have been complete before the previous kernel started its work.
     """
     tokens, hidden_size = out.shape
-    columns = min(each for each in _COLUMNS if each >= tokens)
+    capacity = min(each for each in _CAPACITIES if each >= tokens)
     route = outbox and outbox.start("down", out)
     pusher = route and Pusher(len(route.addresses), *route[3:], route.sent_ns is not None)
-    shape = hidden_size, native_fp4, columns, warps, stages
-    kernel = compile_down(target_arch(), *shape, pusher=pusher)
+    kernel = compile_down(target_arch(), hidden_size, native_fp4, capacity, warps, pusher=pusher)
     if not out.is_meta:
         experts = weights.down, weights.down_scales
         kernel(
@@ -76,7 +77,6 @@ def compile_down(
     native_fp4: bool,
     tokens: int,
     warps: int,
-    stages: int,
     options: str = "",
     pusher: Pusher | None = None,
 ):
@@ -94,7 +94,7 @@ def compile_down(
         fake(BFloat16, rows, hidden_size),
         *fake_route(pusher),
     )
-    kernel = _Down(native_fp4, hidden_size, tokens, warps, stages, pusher)
+    kernel = _Down(native_fp4, hidden_size, tokens, warps, pusher)
     return compiled(kernel.launch, arguments, arch, options)
 
 
@@ -109,24 +109,28 @@ def _store_if(wanted, address, word):
         shared(address, Int32, 1)[0] = word
 
 
+@cute.jit
+def _call_if(wanted, call: cutlass.Constexpr):
+    if wanted:
+        call()
+
+
 class _Down:
-    def __init__(self, native, hidden_size, tokens, warps, stages, pusher):
+    def __init__(self, native, hidden_size, tokens, warps, pusher):
         if hidden_size % ROWS:
             raise ValueError(f"blocks of {ROWS} rows cannot cover {hidden_size}")
-        if warps < _SHARED_WARPS or warps % 2:
-            raise ValueError(f"warps must be even and at least {_SHARED_WARPS}, not {warps}")
-        self.native, self.hidden_size, self.warps, self.stages = native, hidden_size, warps, stages
-        self.groups, self.at_once = tokens // 8, warps // 2
-        self.items = most_items(tokens, _MOST_EXPERTS, 8)
-        # At the end, a warp's ring takes its sums.
-        self.ring_bytes = max(stages * _STAGE_BYTES, _TILES * self.groups * LINE)
-        self.tokens_at = warps * self.ring_bytes
-        self.experts_at = self.tokens_at + 16 * self.items
-        self.bytes = self.tokens_at + _ITEM_BYTES * self.items
+        if warps < TOP_K:
+            raise ValueError(f"warps must be at least {TOP_K}, not {warps}")
+        self.native, self.hidden_size, self.warps = native, hidden_size, warps
+        self.tokens, self.items = tokens, most_items(tokens, _MOST_EXPERTS, 8)
+        self.terms_at = warps * _STAGE_BYTES
+        self.pairs_at = self.terms_at + tokens * TOP_K * _PAIR_BYTES
+        self.experts_at = self.pairs_at + 16 * self.items
+        self.bytes = self.pairs_at + _ITEM_BYTES * self.items
         self.pusher, self.rows_at = pusher, -(-self.bytes // 128) * 128
         if pusher:
             self.bytes = self.rows_at + pusher.note_bytes(tokens, 32 * warps)
-        require_room(self.bytes, warps, stages)
+        require_room(self.bytes, f"{warps} warps with {tokens} tokens")
 
     @cute.jit
     def launch(
@@ -162,60 +166,35 @@ class _Down:
         block, _, _ = cute.arch.block_idx()
         warp, lane = cute.arch.make_warp_uniform(thread // 32), thread % 32
         base = Int32(cute.arch.get_dyn_smem(Uint8, alignment=128).toint())
-        ring, first_row = base + warp * self.ring_bytes, block * ROWS
-        first_item, half = warp >> 1, warp & 1
+        stage, first_row = base + warp * _STAGE_BYTES, block * ROWS
 
         items = ptx.load_now(size.iterator)
         self.copy_table(base, experts, pairs, thread)
         cute.arch.sync_threads()
-        value_place = (first_row + lane // 4) * (WIDTH // 2) + half * (CHUNK // 2) + lane % 4 * 16
-        scale_places = [
-            ((row >> 7) * 4 + half * 2 + lane % 2) * 512 + (row & 31) * 16 + (row >> 5 & 3) * 4
-            for row in [first_row + tile * 16 + lane // 2 for tile in range(_TILES)]
-        ]
-        weights = (
-            values.iterator.toint() + value_place,
-            *[scales.iterator.toint() + place for place in scale_places],
-        )
-        slots = inputs.iterator.toint() + (lane // 4 * 2 * WIDTH + half * 2 * CHUNK + lane % 4 * 16)
-        for step in cutlass.range_constexpr(self.stages):
-            if first_item + step * self.at_once < items:
-                early = first_item + step * self.at_once
-                self.fill_weights(ring + step * _STAGE_BYTES, weights, base, early, lane)
+        weights = self.weight_sources(values, scales, first_row, lane)
+        slots = inputs.iterator.toint() + (lane // 4 * 2 * WIDTH + lane % 4 * 16)
+        if warp < items:
+            for tile in cutlass.range_constexpr(_TILES):
+                self.fill_tile(stage, tile, weights, self.matrix(base, warp), lane)
         if cutlass.const_expr(self.pusher is not None):
             # The last all-reduce ended before the router did. The last warps have least to do.
             mine, row_bytes = 32 * self.warps - 1 - thread, 2 * self.hidden_size
             self.pusher.note_row(route, base + self.rows_at, mine, out.shape[0], row_bytes)
-        totals = cute.make_rmem_tensor((4, self.groups, _TILES), Float32)
-        totals.fill(0.0)
-        if warp < _SHARED_WARPS:
-            self.add_shared_expert(totals, dense, dense_inputs, first_row, warp, lane)
+        if warp < TOP_K:
+            self.start_terms(base, dense, dense_inputs, first_row, warp, lane)
+        cute.arch.sync_threads()
 
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
-        for step in cutlass.range_constexpr(self.stages):
-            if first_item + step * self.at_once < items:
-                late = first_item + step * self.at_once
-                self.fill_inputs(ring + step * _STAGE_BYTES, slots, base, late, lane)
+        if warp < items:
+            self.fill_inputs(stage, slots, base, warp, lane)
+        for _tile in cutlass.range_constexpr(_TILES):
             cute.arch.cp_async_commit_group()
-        columns = [ptx.pack(*[Float32(8 * n + lane // 4)] * 2) for n in range(self.groups)]
-        stage = ring
-        for item in cutlass.range(first_item, items, self.at_once, unroll=1):
-            cute.arch.cp_async_wait_group(self.stages - 1)
-            cute.arch.sync_warp()  # scales and inputs were copied by other lanes
-            operands = self.read(stage, lane)
-            tokens = shared(base + self.tokens_at + item * 16 + lane % 4 * 4, Int32, 1)[0]
-            cute.arch.sync_warp()  # all lanes have read the stage
-            ahead = item + self.stages * self.at_once
-            if ahead < items:
-                self.fill_weights(stage, weights, base, ahead, lane)
-                self.fill_inputs(stage, slots, base, ahead, lane)
-            cute.arch.cp_async_commit_group()
-            stage += _STAGE_BYTES
-            if stage == ring + self.stages * _STAGE_BYTES:
-                stage = ring
-            self.add_item(totals, operands, [ptx.equal(tokens, each) for each in columns], lane)
-        self.store(totals, out, base, first_row, warp, lane)
+        for item in cutlass.range(warp, items, self.warps, unroll=1):
+            self.add_item(stage, weights, slots, base, item, items, lane)
+        cute.arch.sync_threads()
+        for word in cutlass.range(thread, out.shape[0] * (ROWS // 2), 32 * self.warps, unroll=1):
+            self.store(out, base, first_row, word)
         if cutlass.const_expr(self.pusher is not None):
             self.pusher.stamp(route)
 
@@ -230,83 +209,115 @@ class _Down:
             for within in [cutlass.min(place, 4 * last + 3) for place in places]
         ]
         for place, (even, odd, expert) in zip(places, found, strict=True):
-            listed, both = place >> 2 <= last, ptx.pack(Float32(even >> 3), Float32(odd >> 3))
-            _store_if(listed, base + self.tokens_at + place * 4, both)
+            listed = place >> 2 <= last
+            _store_if(listed, base + self.pairs_at + place * 4, (even & 0xFFFF) | odd << 16)
             _store_if(listed & (place & 3 == 0), base + self.experts_at + place, expert)
 
-    def fill_weights(self, stage, weights, base, item, lane):
+    def weight_sources(self, values, scales, first_row, lane):
+        """Where this lane's copies start in the first expert: of values, and of each tile's scales.
+
+        Odd rows swap their halves, which spreads a read of one half over all banks.
+        """
+        value = (first_row + (lane >> 3)) * (WIDTH // 2) + ((lane & 7) ^ (lane >> 1 & 4)) * 16
+        places = [
+            ((row >> 7) * 4 + (lane & 1)) * 512 + (row & 31) * 16 + (row >> 5 & 3) * 4
+            for row in [first_row + tile * 16 + (lane >> 1) for tile in range(_TILES)]
+        ]
+        return values.iterator.toint() + value, [scales.iterator.toint() + each for each in places]
+
+    def matrix(self, base, item):
+        """The offset of the item's scales. That of its values is eight times as large."""
         expert = shared(base + self.experts_at + item * 4, Int32, 1)[0]
-        matrix = Int64(expert) * (self.hidden_size * WIDTH // 16)
-        values = weights[0] + matrix * 8
-        for line in range(2 * _TILES):
-            source = values + line * 8 * WIDTH // 2
-            ptx.copy_async(stage + lane * 16 + line * LINE, source, 16, streaming=True)
-        for tile, scales in enumerate(weights[1:]):
-            ptx.copy_async(stage + lane * 4 + (_SCALES_AT + tile * 128), scales + matrix, 4)
+        return Int64(expert) * (self.hidden_size * WIDTH // 16)
 
-    def fill_inputs(self, stage, slots, base, item, lane):
-        """An empty slot, whose token is -1, gets zeros."""
-        token = shared(base + self.tokens_at + item * 16 + lane // 4 * 2, cutlass.Int16, 1)[0]
-        size = Int32(cutlass.select_(token >= 0, Int32(16), Int32(0)))
-        copy_inputs(stage + _INPUTS_AT, slots + item * (8 * 2 * WIDTH), lane, size)
-
-    def read(self, stage, lane):
-        lines = [stage + lane * 16 + line * LINE for line in range(2 * _TILES)]
-        halves = [stage + lane // 2 * 4 + (_SCALES_AT + line * 64) for line in range(2 * _TILES)]
-        return (
-            [shared(line, Int32, 4).load() for line in lines],
-            [shared(half, Int32, 1)[0] for half in halves],
-            read_inputs(stage + _INPUTS_AT, lane),
-        )
-
-    def add_item(self, totals, operands, selectors, lane):
-        """One more MMA, by a 0/1 matrix, adds each slot's products to its token's."""
-        words, scales, inputs = operands
-        for tile in range(_TILES):
-            mine = slice(2 * tile, 2 * tile + 2)
-            y = add_tile([Float32(0)] * 4, words[mine], scales[mine], inputs, lane, self.native)
-            (high, low), (high_8, low_8) = ptx.split(*y[:2]), ptx.split(*y[2:])
-            for group, selector in enumerate(selectors):
-                self.add(totals, group, tile, [(high, high_8, low, low_8)], [(selector, selector)])
-
-    def add(self, totals, group, tile, lefts, rights):
-        total = [totals[i, group, tile] for i in range(4)]
-        for left, right in zip(lefts, rights, strict=True):
-            total = ptx.mma(left, right, total)
-        for i in range(4):
-            totals[i, group, tile] = total[i]
-
-    def add_shared_expert(self, totals, dense, dense_inputs, first_row, warp, lane):
-        """Its activation was complete before the previous kernel started its work."""
-        k, last = warp * 32 + lane % 4 * 8, dense_inputs.shape[0] - 1
-        rows = [_output_column(first_row + line * 8 + lane // 4) for line in range(2 * _TILES)]
-        tokens = [cutlass.min(8 * group + lane // 4, last) for group in range(self.groups)]
-        weights = [ptx.load_words(dense.iterator + (row * WIDTH + k)) for row in rows]
-        inputs = [ptx.load_words(dense_inputs.iterator + (token * WIDTH + k)) for token in tokens]
-        for tile in range(_TILES):
-            upper, lower = weights[2 * tile : 2 * tile + 2]
-            lefts = [(upper[i], lower[i], upper[i + 1], lower[i + 1]) for i in (0, 2)]
-            for group, x in enumerate(inputs):
-                self.add(totals, group, tile, lefts, [x[:2], x[2:]])
+    def fill_tile(self, stage, tile, weights, matrix, lane):
+        first = stage + tile * _TILE_BYTES
+        values, scales = weights[0] + matrix * 8, weights[1][tile] + matrix
+        for line in range(4):
+            source = values + (4 * tile + line) * LINE
+            ptx.copy_async(first + lane * 16 + line * LINE, source, 16, streaming=True)
+        for half in range(2):
+            ptx.copy_async(first + lane * 4 + (_SCALES_AT + half * 128), scales + half * 1024, 4)
 
     @cute.jit
-    def store(self, totals, out, base, first_row, warp, lane):
-        """Add the warps' totals in a fixed order."""
-        cute.arch.sync_warp()
-        for part in cutlass.range_constexpr(_TILES * self.groups):
-            mine = base + warp * self.ring_bytes + lane * 16 + part * LINE
-            shared(mine, Float32, 4).store(totals[None, part // _TILES, part % _TILES].load())
-        cute.arch.sync_threads()
-        for share in cutlass.range(warp, _TILES * self.groups, self.warps, unroll=1):
-            first = base + share * LINE + lane * 16
-            total = shared(first, Float32, 4).load()
-            for other in cutlass.range_constexpr(1, self.warps):
-                total += shared(first + other * self.ring_bytes, Float32, 4).load()
-            column = _output_column(first_row + share % _TILES * 16 + lane // 4)
-            for i in cutlass.range_constexpr(2):
-                token = share // _TILES * 8 + lane % 4 * 2 + i
-                both = ptx.pack(total[i], total[2 + i])
-                if token < out.shape[0]:
-                    if cutlass.const_expr(self.pusher is not None):
-                        self.pusher.push(base + self.rows_at, token, column, both)
-                    ptx.store_word(out.iterator + (token * self.hidden_size + column), both)
+    def fill_inputs(self, stage, slots, base, item, lane):
+        """An empty slot keeps what it has, since its products go nowhere."""
+        if shared(base + self.pairs_at + item * 16 + lane // 4 * 2, cutlass.Int16, 1)[0] >= 0:
+            for half in cutlass.range_constexpr(2):
+                source = slots + item * (8 * 2 * WIDTH) + half * 2 * CHUNK
+                copy_inputs(stage + _INPUTS_AT + half * INPUT_BYTES, source, lane)
+
+    def read_half(self, stage, tile, half, lane):
+        """The words and the scales of rows g and g + 8."""
+        first = stage + tile * _TILE_BYTES
+        values = first + (lane >> 2) * 128 + (half ^ (lane >> 2 & 1)) * 64 + (lane & 3) * 16
+        scales = first + (lane >> 1) * 4 + (_SCALES_AT + half * 128)
+        return (
+            [shared(values + lower * 2 * LINE, Int32, 4).load() for lower in range(2)],
+            [shared(scales + lower * 64, Int32, 1)[0] for lower in range(2)],
+        )
+
+    def add_item(self, stage, weights, slots, base, item, items, lane):
+        """As soon as a part of the stage has been read, it is refilled for the warp's next item."""
+        ahead = item + self.warps
+        matrix = self.matrix(base, cutlass.min(ahead, items - 1))
+        both = shared(base + self.pairs_at + item * 16 + (lane & 3) * 4, Int32, 1)[0]
+        pairs = both << 16 >> 16, both >> 16
+        for tile in range(_TILES):
+            cute.arch.cp_async_wait_group(_TILES - 1)
+            cute.arch.sync_warp()  # other lanes have copied some of it
+            halves = [self.read_half(stage, tile, half, lane) for half in range(2)]
+            if tile == 0:
+                inputs = [read_inputs(stage + _INPUTS_AT + h * INPUT_BYTES, lane) for h in (0, 1)]
+            cute.arch.sync_warp()  # all lanes have read it
+            _call_if(ahead < items, partial(self.fill_tile, stage, tile, weights, matrix, lane))
+            if tile == 0:
+                _call_if(ahead < items, partial(self.fill_inputs, stage, slots, base, ahead, lane))
+            cute.arch.cp_async_commit_group()
+
+            places = [self.term(base, pair, tile, lane) for pair in pairs]
+            even, odd = (
+                ptx.unpack(ptx.load_shared(place, pair))
+                for place, pair in zip(places, pairs, strict=True)
+            )
+            starts = [Float32(0)] * 4, [even[0], odd[0], even[1], odd[1]]
+            first, second = (
+                add_tile(starts[h], *halves[h], inputs[h], lane, self.native) for h in (0, 1)
+            )
+            for i in range(2):
+                word = ptx.pack(first[i] + second[i], first[2 + i] + second[2 + i])
+                _store_if(pairs[i] >= 0, places[i], word)
+
+    def term(self, base, pair, tile, lane):
+        """The address of a pair's word for rows g and g + 8 of a tile."""
+        return base + (lane >> 2) * 4 + pair * _PAIR_BYTES + (self.terms_at + tile * 32)
+
+    def start_terms(self, base, dense, dense_inputs, first_row, warp, lane):
+        """The shared expert's activation was complete before the previous kernel began its work."""
+        k, last = warp * 32 + lane % 4 * 8, dense_inputs.shape[0] - 1
+        columns = [_output_column(first_row + tile * 16 + (lane >> 2)) for tile in range(_TILES)]
+        tokens = [cutlass.min(first + lane // 4, last) for first in range(0, self.tokens, 8)]
+        weights = [
+            [ptx.load_words(dense.iterator + ((column + i) * WIDTH + k)) for i in range(2)]
+            for column in columns
+        ]
+        inputs = [ptx.load_words(dense_inputs.iterator + (token * WIDTH + k)) for token in tokens]
+        for group, x in enumerate(inputs):
+            for tile, (upper, lower) in enumerate(weights):
+                y = [Float32(0)] * 4
+                for i in (0, 2):
+                    y = ptx.mma((upper[i], lower[i], upper[i + 1], lower[i + 1]), x[i : i + 2], y)
+                for i in range(2):
+                    pair = (lane & 3) * 2 * TOP_K + warp + (8 * group + i) * TOP_K
+                    shared(self.term(base, pair, tile, lane), Int32, 1)[0] = ptx.pack(*y[i::2])
+
+    def store(self, out, base, first_row, word):
+        """Add a token's terms for two columns, in a fixed order."""
+        token, within = word // (ROWS // 2), word % (ROWS // 2)
+        first = base + self.terms_at + token * (TOP_K * _PAIR_BYTES) + within * 4
+        terms = [ptx.unpack(shared(first + n * _PAIR_BYTES, Int32, 1)[0]) for n in range(TOP_K)]
+        both = ptx.pack(*(sum(each[1:], each[0]) for each in zip(*terms, strict=True)))
+        column = _output_column(first_row + (within >> 3) * 16 + (within & 7))
+        if self.pusher:
+            self.pusher.push(base + self.rows_at, token, column, both)
+        ptx.store_word(out.iterator + (token * self.hidden_size + column), both)

@@ -53,16 +53,12 @@ def stamp(pointer):
     _ptx(text, [], [pointer.toint()], pure=False)
 
 
-def copy_async(shared, source, size, *, streaming=False, filled=None):
-    """Start copying 4, 8 or 16 bytes, or only `filled` of them and then zeros.
-
-    With `streaming`, L2 fetches 256 bytes at a time.
-    """
+def copy_async(shared, source, size, *, streaming=False):
+    """Start copying 4, 8 or 16 bytes. With `streaming`, L2 fetches 256 bytes at a time."""
     cache = "cg" if size == 16 else "ca"  # only whole 16 bytes can bypass L1
     prefetch = ".L2::256B" if streaming else ""
-    last = [] if filled is None else [filled]
-    text = f"cp.async.{cache}.shared.global{prefetch} [$0], [$1], {size}{', $2' * len(last)};"
-    _ptx(text, [], [Int32(shared), Int64(source), *last], pure=False)
+    text = f"cp.async.{cache}.shared.global{prefetch} [$0], [$1], {size};"
+    _ptx(text, [], [Int32(shared), Int64(source)], pure=False)
 
 
 def pack(first, second):
@@ -70,17 +66,16 @@ def pack(first, second):
     return _ptx("cvt.rn.bf16x2.f32 $0, $2, $1;", [Int32], [first, second], pure=True)[0]
 
 
-def split(first, second):
-    """Two Float32 as two BF16 pairs, whose sum has 16 of their bits."""
-    text = """{ .reg .b32 a, b;
-        and.b32 a, $2, 0xFFFF0000; and.b32 b, $3, 0xFFFF0000; prmt.b32 $0, a, b, 0x7632;
-        sub.f32 a, $2, a; sub.f32 b, $3, b; cvt.rn.bf16x2.f32 $1, b, a; }"""
-    return _ptx(text, [Int32] * 2, [first, second], pure=True)
+def unpack(pair):
+    """A BF16 pair as two Float32."""
+    text = "{ .reg .b32 a; shl.b32 a, $2, 16; and.b32 $1, $2, 0xFFFF0000; mov.b32 $0, a; }"
+    return _ptx(text, [Float32] * 2, [pair], pure=True)
 
 
-def equal(pair, other):
-    """Of two BF16 pairs: 1 where they are equal, and 0 elsewhere."""
-    return _ptx("set.eq.bf16x2.bf16x2 $0, $1, $2;", [Int32], [pair, other], pure=True)[0]
+def load_shared(address, index):
+    """The Int32 at a shared address, or anything if the `index` that led there is negative."""
+    text = "{ .reg .pred on; setp.ge.s32 on, $2, 0; @on ld.shared.b32 $0, [$1]; }"
+    return _ptx(text, [Int32], [address, index], pure=False)[0]
 
 
 def expand_scales(pair, native):

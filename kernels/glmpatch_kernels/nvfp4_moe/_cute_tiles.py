@@ -1,9 +1,9 @@
 """What the CuTe DSL kernels share.
 
-Loads in flight wait in shared memory and cost no registers. Each warp has its own ring of stages,
+Loads in flight wait in shared memory and cost no registers. Each warp has its own stages,
 filled by cp.async, so the warps of a block meet only to add their sums. Lane (g, t) =
 (lane // 4, lane % 4) multiplies rows g and g + 8 of each 16-row tile, and slot g, over 32 of a
-stage's 128 values of K.
+chunk's 128 values of K.
 """
 
 from cutlass import Int32, cute
@@ -32,14 +32,9 @@ def compiled(launch, arguments, arch, options):
     return cute.compile(launch, *arguments, stream, options=flags)
 
 
-def require_room(size, warps, stages):
-    if stages < 2:
-        raise ValueError(f"stages must be at least 2, not {stages}")
+def require_room(size, what):
     if size > _SHARED_LIMIT:
-        raise ValueError(
-            f"{warps} warps with {stages} stages need {size} bytes of shared memory; "
-            f"a block has {_SHARED_LIMIT}"
-        )
+        raise ValueError(f"{what} need {size} bytes of shared memory; a block has {_SHARED_LIMIT}")
 
 
 def shared(address, dtype, count):
@@ -49,10 +44,10 @@ def shared(address, dtype, count):
     return cute.make_tensor(pointer, count)
 
 
-def copy_inputs(address, source, lane, filled=None):
-    """Start copying a chunk of each slot. Where `filled` is 0 and not 16, a slot gets zeros."""
+def copy_inputs(address, source, lane):
+    """Start copying a chunk of each slot."""
     for line in range(4):
-        copy_async(address + lane * 16 + line * _INPUT_LINE, source + line * 64, 16, filled=filled)
+        copy_async(address + lane * 16 + line * _INPUT_LINE, source + line * 64, 16)
 
 
 def read_inputs(address, lane):

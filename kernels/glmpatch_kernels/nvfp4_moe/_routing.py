@@ -16,6 +16,7 @@ from glmpatch_kernels._device import (
     dense_product,
     index_of,
     mma_order,
+    prefetch_to_l2,
     split_rows,
     tile_layout,
     wait_for_inputs,
@@ -252,6 +253,8 @@ def project_many(
         weights = router.weight + first_row * HIDDEN
     else:
         weights = shared.w13 + (first_row - EXPERTS) * HIDDEN
+    if tl.program_id(1) == 0:  # The blocks of these rows ask for a contiguous share each.
+        prefetch_to_l2(weights + split * (ROWS // SPLITS * HIDDEN), 2 * ROWS // SPLITS * HIDDEN)
     k = split * (HIDDEN // SPLITS) + tl.arange(0, 64)
     inputs = x + tl.minimum(token, tokens - 1)[:, None].to(tl.int64) * HIDDEN + k[None, :]
     weights = weights + row[None, :] * HIDDEN + k[:, None]

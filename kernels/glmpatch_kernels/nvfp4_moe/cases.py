@@ -66,7 +66,7 @@ def dump_cute_down(
     """As `dump_cute_gate_up`."""
     from glmpatch_kernels.nvfp4_moe._cute_down import compile_down  # takes seconds
 
-    shape = max(8, tokens), config.down_warps, config.down_stages
+    shape = max(8, tokens), config.down_warps
     compile_down(arch, hidden, has_native_fp4(arch), *shape, f"--keep-cubin --dump-dir {folder}")
 
 

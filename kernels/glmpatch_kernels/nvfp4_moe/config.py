@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 FUSED_ROUTING_TOKENS = 32
 """Up to here one launch does the routing, and the whole block takes three."""
 DECODE_TOKENS = 128
-"""The decode kernels keep every token's sums in registers, which limits them to this many."""
+"""The decode kernels keep every token's sums on the chip, which limits them to this many."""
 CUTE_DOWN_ROWS = 48
 """Of a block. A hidden size that is no multiple gets the Gluon kernel."""
 
@@ -29,7 +29,7 @@ class MoeConfig:
     down_tiles: int = 1
     down_warps: int = 8
     down_chunk: int = 128
-    down_stages: int = 0  # as `up_stages`
+    down_cute: bool = False  # the CuTe DSL kernel, which takes only `down_warps`
     down_sets: int = 2  # of registers in the Gluon kernel, which loads into all but one
     router_fused: bool = True  # False routes in three launches, as for more tokens
     # Grouped GEMMs.
@@ -54,10 +54,8 @@ def candidates(tokens: int, arch: int) -> list[MoeConfig]:
 def _decode_candidates(tokens: int, arch: int) -> Iterator[MoeConfig]:
     gluon = MoeConfig(lone_token=tokens == 1, router_warps=16 if tokens == 1 else 8)
     gluon = replace(gluon, down_tiles=3 if 1 < tokens <= 64 else 1)
-    # A ring of under half an SM's shared memory lets two blocks share one SM while others idle.
-    rings = [(16, 2), (12, 2), (8, 3)] if tokens <= 32 else [(8, 2), (8, 3)]
-    rings = rings[1:] if tokens <= 4 else rings  # 16 warps tie alone, and lose in a layer.
-    cute = replace(gluon, up_stages=3, down_warps=rings[0][0], down_stages=rings[0][1])
+    # With 8 warps, two blocks of down share one SM while others idle, unless 128 tokens fill it.
+    cute = replace(gluon, up_stages=3, down_cute=True, down_warps=12 if tokens <= 96 else 8)
     lone = replace(gluon, up_rows=16, down_warps=4, down_chunk=256)
     base = lone if tokens == 1 else cute
     yield from (base, gluon, cute)
@@ -73,14 +71,14 @@ def _decode_candidates(tokens: int, arch: int) -> Iterator[MoeConfig]:
         up = replace(base, up_rows=rows, up_warps=warps, up_chunk=chunk)
         yield replace(up, up_registers=registers, up_stages=stages)
 
-    for warps, stages in rings * (tokens > 1):
-        yield replace(base, down_warps=warps, down_stages=stages)
+    if 4 < tokens <= 32:
+        yield replace(base, down_warps=16)
     downs = [(1, 4, 256, 2), (1, 8, 256, 2)]
     downs += [(2, 8, 128, 2), (3, 8, 128, 2)] * (tokens <= 64)
     downs += [(3, 8, 128, 3), (3, 16, 128, 2)] * (tokens <= 8)
     for tiles, warps, chunk, sets in downs * in_gluon:
         down = replace(base, down_tiles=tiles, down_warps=warps, down_chunk=chunk)
-        yield replace(down, down_sets=sets, down_stages=0)
+        yield replace(down, down_sets=sets, down_cute=False)
 
     if tokens == 1:
         yield from (replace(base, prefetch_down=True), replace(base, lone_token=False))

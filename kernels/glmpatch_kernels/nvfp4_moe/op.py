@@ -49,7 +49,7 @@ def moe_block(
 def _native_fp4(config: MoeConfig) -> bool:
     """The conversion sets the order along K, so all launches of a call must share it."""
     native = has_native_fp4(target_arch())
-    if native and (config.up_stages or config.down_stages):
+    if native and (config.up_stages or config.down_cute):
         from glmpatch_kernels.nvfp4_moe import _cute  # takes seconds
 
         return _cute.HAS_NATIVE_FP4
@@ -82,7 +82,7 @@ class _Call:
     def decode(self, outbox: Outbox | None) -> torch.Tensor:
         x, config = self.x, self.config
         fused = config.router_fused and self.tokens <= FUSED_ROUTING_TOKENS
-        in_gluon = not (config.up_stages or config.down_stages)
+        in_gluon = not (config.up_stages or config.down_cute)
         lone_token = config.lone_token and self.tokens == 1 and fused and in_gluon
         logits = x.new_empty(self.tokens, self.experts, dtype=torch.float32)
         self.table = _routing.Table(
@@ -101,7 +101,7 @@ class _Call:
             self._gate_up_in_cute(intermediate)
         else:
             self._gate_up_in_gluon(logits, intermediate, lone_token)
-        if config.down_stages and self.hidden_size % CUTE_DOWN_ROWS == 0:
+        if config.down_cute and self.hidden_size % CUTE_DOWN_ROWS == 0:
             self._down_in_cute(intermediate, outbox)
         else:
             self._down_in_gluon(intermediate, lone_token)
@@ -212,8 +212,7 @@ class _Call:
         from glmpatch_kernels.nvfp4_moe import _cute_down  # takes seconds
 
         tensors = (intermediate, self.weights, self.shared, self.table, self.out)
-        warps, stages = self.config.down_warps, self.config.down_stages
-        _cute_down.launch_down(*tensors, self.native_fp4, outbox, warps=warps, stages=stages)
+        _cute_down.launch_down(*tensors, self.native_fp4, outbox, warps=self.config.down_warps)
 
     def _route_few(self, logits: torch.Tensor, write_table: bool) -> None:
         w, warps = self.weights, self.config.router_warps
@@ -275,7 +274,7 @@ class _Call:
             ROWS=rows,
             SPLITS=splits,
             warps=4,
-            num_stages=6,
+            num_stages=12 if self.config.slots == 8 else 6,  # decode: a whole split at once
         )
 
     def _project_in_quarters(self, sums: torch.Tensor, topk: _routing.TopK) -> None:
