@@ -14,6 +14,7 @@ from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
 from glmpatch.ops.adoption import Slot, random_input, require, require_accuracy
 from glmpatch.ops.attention_layers import cache_format, check_support, installing, row_bytes
 from glmpatch.ops.choices import Choices
+from glmpatch.ops.prompt_graph.adapter import config_for_last_rows
 from glmpatch.ops.sparse_mla.adapter import KEYS_ARE_EARLY
 from glmpatch.patching import receipts
 from glmpatch_kernels.projection import cases, layout, op, reference
@@ -132,6 +133,7 @@ def _can_fuse(layer: Any, tokens: int, positions: torch.Tensor) -> bool:
         and cache.shape[1] == PAGE
         and metadata.shardq is None
         and not layer._use_sparse_mha(metadata)
+        and not config_for_last_rows(layer)  # which needs the query before W_UK
     )
 
 

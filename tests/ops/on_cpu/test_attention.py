@@ -428,11 +428,12 @@ def prompt_graphs(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cpu, "graph_pool_handle", lambda: None, raising=False)
 
     @contextlib.contextmanager
-    def built(**attention_config):
+    def built(*other_ops, **attention_config):
         options = {"max_model_len": 4096, "max_num_seqs": 4, "max_num_batched_tokens": 2048}
         model = {"index_topk": 2048, "max_position_embeddings": 4096}
         with rank(tmp_path, model=model, attention_config=attention_config, **options) as r:
             r.plan("prompt_graph", {TOKENS: PromptConfig()}, "fp8_ds_mla")
+            plan_for(r, "fp8_ds_mla", *other_ops)
             attention, manager = Attention(r, WITH_INDEXER), mock.Mock(use_breakable_cg=True)
             runner = SimpleNamespace(
                 vllm_config=r.config,
@@ -467,10 +468,11 @@ def test_a_short_prompt_reads_its_keys_where_stock_does(prompt_graphs, monkeypat
             assert worst_row_error(out, expected_output(attention)) <= TOLERANCE
 
 
-@pytest.mark.parametrize("last", [0, 1])
-def test_a_drafts_last_row_gets_what_it_gets_among_all(prompt_graphs, monkeypatch, last):
+@pytest.mark.parametrize(("last", "other_ops"), [(0, []), (1, []), (1, ["projections"])])
+def test_a_drafts_last_row_gets_what_it_gets_among_all(prompt_graphs, monkeypatch, last, other_ops):
     monkeypatch.setattr(index_op, "select", fp32_selection)
-    with prompt_graphs() as (attention, _, _), attention.step():
+    monkeypatch.setattr(projections, "_check", lambda *_: None)
+    with prompt_graphs(*other_ops) as (attention, _, _), attention.step():
         layer, attention.table[:] = attention.layer, attention.table[0].clone()
         attention.cache_with_stocks_kernel(torch.arange(PAGES * PAGE))
         token = prompt_graph.last_rows.set(torch.tensor([last, 0]))  # The second seat is unused.
