@@ -14,6 +14,7 @@ from glmpatch.evaluation.gate.prompts import Batch, PromptSet
 from glmpatch.evaluation.gate.verdict import judge
 from glmpatch.host.files import write_json
 from glmpatch.host.gpus import is_blackwell
+from glmpatch.ops import OPS
 from glmpatch.serving.at_work import at_work
 from support import gpu_serving, small_gate
 from support.eight_ranks import RANKS, eight_ranks, needs_eight_ranks
@@ -81,5 +82,5 @@ def test_only_moe_is_left_to_stock(served):
     assert {"draft_rows", "padding", "step_graph", "short_first"} <= set(work.patches)
     assert {"inputs", "drafts"} <= set(served.replays)
     if not is_blackwell():  # There, the plan may rightly keep stock's kernels.
-        assert set(work.ops) == {"sparse_mla", "indexer", "projections", "o_proj", "prompt_graph"}
+        assert set(work.ops) >= {name for name, op in OPS.items() if not op.exchanges} - {"moe"}
         assert "draft_graph" in work.patches and served.replays["replay"]

@@ -185,17 +185,21 @@ def _trace_routing(_model):
         with open(path, "a") as file:
             print(label, hashlib.sha256(bits).hexdigest(), file=file)
 
-    def routed(run):
+    def of_decode(call):
+        pairs = call.table.pairs[: call.table.size.item()]
+        weights = call.table.routing_weights[: len(pairs)][pairs >= 0]
+        return call.table.experts[: len(pairs)], pairs, weights
+
+    def of_grouped(call):
+        records = call.sorted.records[: call.sorted.size.item()]
+        weights = call._routing_buffers[1].weights
+        return records, call.sorted.tokens[: records[:, 2].sum().item()], weights
+
+    def routed(run, routing):
         def traced(call, *arguments):
-            out, table = run(call, *arguments), call.table
+            out = run(call, *arguments)
             if not torch.cuda.is_current_stream_capturing():
-                pairs = table.pairs[: table.size.item()]
-                write(
-                    "routing",
-                    table.experts[: len(pairs)],
-                    pairs,
-                    table.routing_weights[: len(pairs)][pairs >= 0],
-                )
+                write("routing", *routing(call))
             return out
 
         return traced
@@ -206,7 +210,8 @@ def _trace_routing(_model):
             write("selection", keys.positions.sort(dim=1).values)
         return attend(q_latent, q_rope, keys, *rest, **options)
 
-    moe._Call.decode, moe._Call.grouped = routed(moe._Call.decode), routed(moe._Call.grouped)
+    moe._Call.decode = routed(moe._Call.decode, of_decode)
+    moe._Call.grouped = routed(moe._Call.grouped, of_grouped)
     mla.attend = functools.partial(attended, mla.attend)
 
 
