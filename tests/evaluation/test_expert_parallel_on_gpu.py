@@ -13,8 +13,7 @@ import pytest
 from glmpatch.evaluation.gate.prompts import Batch, PromptSet
 from glmpatch.evaluation.gate.verdict import judge
 from glmpatch.host.files import write_json
-from glmpatch.host.gpus import is_blackwell
-from glmpatch.ops import OPS
+from glmpatch.host.gpus import gpu_count, is_blackwell
 from glmpatch.serving.at_work import at_work
 from support import gpu_serving, small_gate
 from support.eight_ranks import RANKS, eight_ranks, needs_eight_ranks
@@ -82,5 +81,7 @@ def test_only_moe_is_left_to_stock(served):
     assert {"draft_rows", "padding", "step_graph", "short_first"} <= set(work.patches)
     assert {"inputs", "drafts"} <= set(served.replays)
     if not is_blackwell():  # There, the plan may rightly keep stock's kernels.
-        assert set(work.ops) >= {name for name, op in OPS.items() if not op.exchanges} - {"moe"}
+        alone = {"sparse_mla", "indexer", "projections", "fused_q", "o_proj", "prompt_graph"}
+        by_trial = {"split", "borrowed_weights"} if gpu_count() >= RANKS else set()
+        assert set(work.ops) - by_trial == alone
         assert "draft_graph" in work.patches and served.replays["replay"]

@@ -6,7 +6,7 @@ import torch
 from glmpatch_kernels.checking import TOLERANCE
 from glmpatch_kernels.indexer import cases, op, reference
 from glmpatch_kernels.indexer.config import IndexerConfig, candidates
-from glmpatch_kernels.indexer.layout import DIM, HEADS, PAGE, IndexKeys
+from glmpatch_kernels.indexer.layout import DIM, GROUP, HEADS, PAGE, IndexKeys
 from support.devices import DEVICE, MARKS, ON_GPU, captured, gpu_only
 
 pytestmark = MARKS
@@ -23,7 +23,7 @@ def select(query, keys, config=CONFIG, workspace=None):
 
 
 def select_from(scores):
-    """Every dot product is 1, so a key's score is exactly its scale. As a lone pass, and not."""
+    """Every dot product is 1, so a key's score is exactly its scale. By each path."""
     padded = torch.nn.functional.pad(scores, (0, -len(scores) % PAGE), value=torch.inf)
     cache = cases.pages_of(torch.ones(len(padded), DIM, device=DEVICE), padded)
     table = torch.arange(len(cache), dtype=torch.int32, device=DEVICE)[None]
@@ -31,7 +31,11 @@ def select_from(scores):
     query = torch.zeros(1, HEADS, DIM, device=DEVICE)
     query[0, 0, 0] = 1
     query = (query.to(torch.float8_e4m3fn), query[:, :, 0].contiguous())
-    return [select(query, each)[0] for each in (keys, replace(keys, requests=table[0, :1]))]
+    found = [select(query, each)[0] for each in (keys, replace(keys, requests=table[0, :1]))]
+    lengths = torch.nn.functional.pad(keys.lengths, (0, 2 * GROUP))
+    among_many = replace(keys, lengths=lengths, requests=lengths * 0)
+    queries = [torch.cat([each] * len(lengths)) for each in query]
+    return [*found, select(queries, among_many)[0]]
 
 
 def few_winners(uniform):
@@ -69,11 +73,13 @@ def test_selection_is_a_stable_sort(kind, length):
 
 
 @pytest.mark.parametrize("packed_scales", [False, True])
-def test_long_short_and_padding_rows_in_one_launch(packed_scales):
+@pytest.mark.parametrize("more", [[], [0]], ids=["few", "many"])
+def test_long_short_and_padding_rows_in_one_launch(packed_scales, more):
     torch.manual_seed(0)
-    keys = cases.random_keys([9 * K, -1, 0, 1, K - 1, K, K + 1, 5 * K], packed_scales, DEVICE)
+    lengths = [9 * K, -1, 0, 1, K - 1, K, K + 1, 5 * K, *more]
+    keys = cases.random_keys(lengths, packed_scales, DEVICE)
     keys.page_table[1:3] = -1
-    query = cases.random_query(8, DEVICE)
+    query = cases.random_query(len(lengths), DEVICE)
     assert reference.error(*query, keys, select(query, keys)) < TOLERANCE
 
 
@@ -88,7 +94,8 @@ def test_any_grid_and_any_stale_workspace_give_the_same_selection(tokens, blocks
     for stale in (0, 255):
         workspace = torch.full((size,), stale, dtype=torch.uint8, device=DEVICE)
         assert torch.equal(select(query, keys, config, workspace), select(query, keys))
-    for misfit in (workspace[:16], workspace.repeat(2)[1:]):
+    least = op.workspace_bytes(min(tokens, GROUP), keys.longest, K, config)
+    for misfit in (workspace[: least - 16], workspace.repeat(2)[1:]):
         with pytest.raises(ValueError, match="workspace must"):
             select(query, keys, config, misfit)
 

@@ -81,11 +81,12 @@ def _check(layer: Any, config: PromptConfig) -> None:
     require_accuracy(step.error(step.run(config), [0, 2, 3, 64, 68, 69, 77, 79]), "attention")
 
     contexts = [[5], [selected + 1, selected + 2], [9 * selected + n for n in range(3)]]
-    keys = index_cases.ragged_keys(contexts, mqa_logits_use_mx_scales(), device)
-    query = index_cases.random_query(len(keys.lengths), device)
-    out = keys.lengths.new_empty(len(keys.lengths), selected)
-    index_op.select(*query, keys, out, config.indexer)
-    require_accuracy(index_reference.error(*query, keys, out), "the selection")
+    for each in (contexts, 2 * contexts):  # Few rows and many select in different ways.
+        keys = index_cases.ragged_keys(each, mqa_logits_use_mx_scales(), device)
+        query = index_cases.random_query(len(keys.lengths), device)
+        out = keys.lengths.new_empty(len(keys.lengths), selected)
+        index_op.select(*query, keys, out, config.indexer)
+        require_accuracy(index_reference.error(*query, keys, out), "the selection")
 
 
 def _prepare(layers: list[Any]) -> tuple[Choices[PromptConfig], dict[Any, Choices[PromptConfig]]]:
