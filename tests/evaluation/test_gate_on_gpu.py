@@ -1,6 +1,6 @@
 """The gate on real servers, with MTP and CUDA graphs: it passes ours, and fails planted faults.
 
-Up to eight `mini-rank` servers, of about 14 GiB each, share one GPU and run once for all tests.
+Up to nine `mini-rank` servers, of about 12 GiB each, share one GPU and run once for all tests.
 Only those that the selected tests name are started. `-s` shows the figures.
 """
 
@@ -178,7 +178,8 @@ def test_a_planted_fault_fails(folder, servers, reference, fault):
 def test_the_api_works_and_meaning_is_not_claimed(servers):
     checks = servers["patched"].result().checks
     assert [c.outcome for c in checks] == ["passed"] * 8 + ["not applicable"] * 7, checks
-    assert checks[5].detail.startswith("with MTP"), checks[5]
+    (structured,) = (each for each in checks if each.name == "structured output")
+    assert structured.detail.startswith("with MTP"), structured
 
 
 def test_our_kernels_ran_only_in_the_patched_server(servers):
