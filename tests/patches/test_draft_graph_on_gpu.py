@@ -13,7 +13,8 @@ from support.gpu_serving import START_TIMEOUT_S, say
 
 pytestmark = pytest.mark.gpu
 
-SWITCHED_OFF = {"ours": "", "stocks": "sparse_mla,projections,indexer"}
+# The steps that step_graph replays would not be compared.
+SWITCHED_OFF = {"ours": "step_graph", "stocks": "step_graph,sparse_mla,projections,indexer"}
 
 
 def share_alike(one, other):
@@ -32,6 +33,7 @@ def test_one_graph_drafts_what_vllm_drafts_one_by_one(tmp_path, attention):
     found = torch.load(tmp_path / "drafts.pt")
     alike = {way: share_alike(found[way], found["eager"]) for way in ("graph", "faulty")}
     say(f"{attention} attention, {len(found['eager'][0])} rows: {alike}")
+    assert len(found["eager"][0]) > 100
     # A padded batch may round differently, and so flip a near tie.
     assert alike["faulty"] < 0.7 < 0.95 <= alike["graph"]
     if not is_blackwell():  # There vLLM needs no patch, and the plan may keep stock's kernels.

@@ -1,4 +1,4 @@
-"""The ops that span ranks, with wrong, slow and stalled peers: two ranks of 20 GiB on one GPU.
+"""The ops that span ranks, with wrong, slow and stalled peers: two ranks of 40 GiB on one GPU.
 
 `support.two_ranks` plays the cases. Virtual machines have gone down under their twins for the CPU.
 """

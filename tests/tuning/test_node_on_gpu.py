@@ -1,4 +1,4 @@
-"""The node trial on vLLM's real layers, with two ranks of about 20 GiB on one GPU.
+"""The node trial on vLLM's real layers, with two ranks of about 40 GiB on one GPU.
 
 Their times are those of time slices, so only its checks are judged.
 """
