@@ -47,9 +47,5 @@ def replays(server):
     """Of prompts ("replay") and of each part of a decode step, on the rank with the fewest."""
     time.sleep(1.5)  # A receipt may be a second old.
     workers = [each["patches"] for each in server.receipts() if each["role"] == "worker"]
-
-    def counts(patches):
-        prompts, steps = (patches[name]["launches"] for name in ("prompt_graph", "step_graph"))
-        return Counter(steps, replay=prompts.get("replay", 0))
-
-    return min(map(counts, workers), key=Counter.total)
+    counts = (each["prompt_graph"]["launches"] | each["step_graph"]["launches"] for each in workers)
+    return min(map(Counter, counts), key=Counter.total)

@@ -143,7 +143,8 @@ def test_blocks_that_leave_and_return_during_replays_give_the_same_answers(sides
         cached = [ask(client, prompt)[2] for prompt in prompts]
     evicting, restoring = evicted - first, counts(server) - evicted
     say(f"while evicting, {evicting}; while restoring {cached} tokens, {restoring}")
-    assert set(evicting) == REPLAYS and set(restoring) == {*REPLAYS, "restored"}
+    # The strangers' chunks have no graph, so their drafts' launches are counted too.
+    assert set(evicting) == {*REPLAYS, "last_rows"} and set(restoring) == {*REPLAYS, "restored"}
     assert restoring["restored"] == sum(cached)
 
     # Alone again, since a step's size decides how it rounds.
