@@ -1,5 +1,7 @@
 """`split` on two ranks, with vLLM's own layers, collectives and mapping of positions to rows."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -19,6 +21,7 @@ from glmpatch.ops.split.step import SplitConfig
 from glmpatch.ops.split.trial import SplitTrial
 from glmpatch.patches.start_check import adapter as start_check
 from glmpatch.patches.start_check.checks import CHECKS
+from glmpatch.tuning.combining import combined
 from glmpatch_kernels.checking import TOLERANCE, worst_row_error
 from glmpatch_kernels.indexer import cases as index_cases
 from glmpatch_kernels.indexer import reference as index_reference
@@ -159,3 +162,11 @@ def test_our_kernel_is_tried_first_and_only_on_hopper(arch):
         offered = [SplitConfig(**each) for each in SplitTrial.candidates(512)]
     ways = [(True, True)] * (arch == 90) + [(True, False), (False, False)]
     assert [(each.attention, each.own_kernel) for each in offered] == ways
+
+
+def test_the_search_tries_no_mix_of_its_ways_whichever_is_fastest():
+    """A wrong result of such a mix would cost the op every size."""
+    with compile_only(90):
+        offered = SplitTrial.candidates(512)
+    for times in itertools.permutations(range(len(offered))):
+        assert combined(list(zip(offered, times, strict=True))) in offered
