@@ -40,6 +40,7 @@ class AttentionTestbed:
         self._layers, self.group = layers, layers.attention[GROUP_OF_LAYERS]
         first = self.group[0]
         adapter.check_support(first)
+        torch.manual_seed(0)  # Ranks select for each other, so they need the same keys.
         rows = mla_cases.random_rows(_PAGES * mla.PAGE, row_bytes(first), "cuda")
         rows = rows.view(_PAGES, mla.PAGE, -1).repeat(_COPIES, 1, 1)
         # So that no layer finds in L2 what the last has read.
