@@ -40,6 +40,4 @@ def test_every_exchange_is_checked_and_timed(tmp_path, tmp_path_factory, monkeyp
     for op, entry in entries.items():
         row = entry.rows[{"all_reduce": 0, "borrowed_weights": 2}.get(op, 1)]  # a size it serves
         gpu_serving.say(f"{op}: {row}")
-        # A split may keep vLLM's attention kernel, which is about TOLERANCE from FP32 by itself.
-        assert row.error <= TOLERANCE * (2 if op.endswith("split") else 1)
-        assert min(row.stock_us, row.glmpatch_us) > 0
+        assert row.error <= TOLERANCE and min(row.stock_us, row.glmpatch_us) > 0
