@@ -67,11 +67,15 @@ def check(layer: Any, choices: Choices[Any]) -> None:
     lengths = [factor * selected + 1 for factor in (0, 1, 2, 8, 64) * 2]
     keys = cases.random_keys(lengths, mqa_logits_use_mx_scales(), device)
     for case in cases.decode_forms(keys):
-        query = cases.random_query(len(case.lengths), device)
-        for config in {config for _, config in choices.to_compile()}:
-            out = case.lengths.new_empty(len(case.lengths), selected)
-            op.select(*query, case, out, config)
-            require_accuracy(reference.error(*query, case, out), "the selection")
+        check_selection(case, selected, {config for _, config in choices.to_compile()})
+
+
+def check_selection(keys: layout.IndexKeys, selected: int, configs: set[IndexerConfig]) -> None:
+    query = cases.random_query(len(keys.lengths), str(keys.lengths.device))
+    for config in configs:
+        out = keys.lengths.new_empty(len(keys.lengths), selected)
+        op.select(*query, keys, out, config)
+        require_accuracy(reference.error(*query, keys, out), "the selection")
 
 
 def _prepare(layers: list[Any]) -> tuple[Choices[IndexerConfig], dict[Any, Choices[IndexerConfig]]]:

@@ -20,8 +20,6 @@ from glmpatch.ops.split.step import SplitStep
 from glmpatch.patching import receipts
 from glmpatch_kernels.indexer import cases as index_cases
 from glmpatch_kernels.indexer import layout as index_layout
-from glmpatch_kernels.indexer import op as index_op
-from glmpatch_kernels.indexer import reference as index_reference
 from glmpatch_kernels.prompt_attention import cases, layout, op
 from glmpatch_kernels.prompt_attention.config import PromptConfig
 from glmpatch_kernels.sparse_mla.layout import SelectedKeys
@@ -83,10 +81,7 @@ def _check(layer: Any, config: PromptConfig) -> None:
     contexts = [[5], [selected + 1, selected + 2], [9 * selected + n for n in range(3)]]
     for each in (contexts, 2 * contexts):  # Few rows and many select in different ways.
         keys = index_cases.ragged_keys(each, mqa_logits_use_mx_scales(), device)
-        query = index_cases.random_query(len(keys.lengths), device)
-        out = keys.lengths.new_empty(len(keys.lengths), selected)
-        index_op.select(*query, keys, out, config.indexer)
-        require_accuracy(index_reference.error(*query, keys, out), "the selection")
+        indexer_adapter.check_selection(keys, selected, {config.indexer})
 
 
 def _prepare(layers: list[Any]) -> tuple[Choices[PromptConfig], dict[Any, Choices[PromptConfig]]]:
