@@ -1,11 +1,14 @@
 import re
 import subprocess
+from unittest import mock
 
 import pytest
 import torch
 import triton
+from cutlass import cute
 
 from glmpatch_kernels.checking import TOLERANCE, worst_row_error
+from glmpatch_kernels.nvfp4_moe import _cute_cache
 from glmpatch_kernels.nvfp4_moe._cute import compile_gate_up, launch_gate_up
 from glmpatch_kernels.nvfp4_moe._cute_down import compile_down
 from glmpatch_kernels.nvfp4_moe._cute_push import Pusher
@@ -84,6 +87,24 @@ def test_gate_up_compiles(tmp_path, arch, rows, warps, stages):
 def test_refuses_shapes_that_cannot_run(rows, warps, stages, reason):
     with pytest.raises(ValueError, match=reason):
         compile_gate_up(90, HIDDEN, False, rows=rows, warps=warps, stages=stages)
+
+
+def test_a_kernel_is_compiled_once_for_each_shape_chip_and_toolchain(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    compiling = mock.Mock(wraps=cute.compile)
+    monkeypatch.setattr(cute, "compile", compiling)
+
+    def compiles(arch=90, stages=2):
+        compiling.reset_mock()
+        kernel = compile_gate_up.__wrapped__(arch, 2048, False, rows=16, warps=4, stages=stages)
+        with pytest.raises(ValueError, match=r"Mismatched.*x: Tensor\(\[n0, 2048\], bfloat16"):
+            kernel(*[torch.zeros(1)] * 9)
+        return compiling.called
+
+    assert [compiles(), compiles(), compiles(stages=3), compiles(100)] == [True, False, True, True]
+    assert not compiles(stages=3)
+    monkeypatch.setattr(_cute_cache, "_compiled_with", lambda: "another release")
+    assert compiles()
 
 
 def pair_order(x):

@@ -7,13 +7,13 @@ import torch
 from cutlass import BFloat16, Float32, Int32, Int64, Uint8, Uint32, cute
 
 from glmpatch_kernels.launching import target_arch
+from glmpatch_kernels.nvfp4_moe._cute_cache import compiled
 from glmpatch_kernels.nvfp4_moe._cute_ptx import copy_async, load_now
 from glmpatch_kernels.nvfp4_moe._cute_tiles import (
     CHUNK,
     INPUT_BYTES,
     LINE,
     add_tile,
-    compiled,
     copy_inputs,
     fake,
     read_inputs,
@@ -80,7 +80,7 @@ def compile_gate_up(
         fake(Float32, items, 8, align=4),
         fake(BFloat16, items, 8, WIDTH),
     )
-    return compiled(kernel.launch, arguments, arch, options)
+    return compiled(kernel, arguments, arch, options)
 
 
 def _first_row(tile):

@@ -14,13 +14,13 @@ from cutlass import BFloat16, Float32, Int32, Int64, Uint8, cute
 from glmpatch_kernels._outbox import Outbox
 from glmpatch_kernels.launching import target_arch
 from glmpatch_kernels.nvfp4_moe import _cute_ptx as ptx
+from glmpatch_kernels.nvfp4_moe._cute_cache import compiled
 from glmpatch_kernels.nvfp4_moe._cute_push import Pusher, fake_route
 from glmpatch_kernels.nvfp4_moe._cute_tiles import (
     CHUNK,
     INPUT_BYTES,
     LINE,
     add_tile,
-    compiled,
     copy_inputs,
     fake,
     read_inputs,
@@ -95,7 +95,7 @@ def compile_down(
         *fake_route(pusher),
     )
     kernel = _Down(native_fp4, hidden_size, tokens, warps, pusher)
-    return compiled(kernel.launch, arguments, arch, options)
+    return compiled(kernel, arguments, arch, options)
 
 
 def _output_column(row):

@@ -7,7 +7,7 @@ chunk's 128 values of K.
 """
 
 from cutlass import Int32, cute
-from cutlass.cute.runtime import make_fake_compact_tensor, make_fake_stream
+from cutlass.cute.runtime import make_fake_compact_tensor
 
 from glmpatch_kernels.nvfp4_moe._cute_ptx import copy_async, expand_scales, expand_word, mma
 
@@ -23,13 +23,6 @@ def fake(dtype, *shape, align=16):
     """Stands for a contiguous tensor while compiling."""
     order = tuple(reversed(range(len(shape))))
     return make_fake_compact_tensor(dtype, shape, stride_order=order, assumed_align=align)
-
-
-def compiled(launch, arguments, arch, options):
-    """A function of torch tensors that launches on torch's current stream."""
-    stream = make_fake_stream(use_tvm_ffi_env_stream=True)
-    flags = f"--enable-tvm-ffi --gpu-arch sm_{arch}a {options}"
-    return cute.compile(launch, *arguments, stream, options=flags)
 
 
 def require_room(size, what):
