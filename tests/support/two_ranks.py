@@ -167,7 +167,7 @@ class Rank:
 
 
 def cases(rank):
-    no_memory = mock.patch.object(peers, "_shareable", lambda *_: 1 / 0)
+    no_memory = mock.patch.object(peers, "_empty_inbox", lambda *_: 1 / 0)
     wrong_at_first = injected(lambda call, normed: call or normed.mul_(1.1))
     in_the_graph = ranks.INPUTS + 1
     return {

@@ -33,11 +33,26 @@ def test_every_exchange_is_checked_and_timed(tmp_path, tmp_path_factory, monkeyp
     monkeypatch.setattr(tuner, "node_obstacle", lambda _ranks: None)
     case = gpu.name, GLM_5_2_RANK, gpu.default_cache_format, ops
     paths = [tmp_path / "plan.json", *plan_paths()]
+    stock_errors, search = {}, tuner._search
+
+    def after_stocks_attention(job, op, pool, *rest):
+        if op == "split":
+            stock_errors.update({tokens: pool.call(op, "error", tokens, None) for tokens in TOKENS})
+        return search(job, op, pool, *rest)
+
+    monkeypatch.setattr(tuner, "_search", after_stocks_attention)
     entries = tuner.tune(tuner.Job(*case, paths, tokens=TOKENS, log=log, world_size=2))
 
     results = [json.loads(line) for line in log.read_text().splitlines()]
     assert not [result for result in results if result["failure"]]
+    gpu_serving.say(f"stock's attention: {stock_errors}")
+    for result in (result for result in results if result["error"] is not None):
+        limit = TOLERANCE
+        if result["op"] in ("split", "direct_split") and not result["config"].get("own_kernel"):
+            # vLLM's kernel attends. Its error varies a little with the order of the keys.
+            limit = max(limit, 1.05 * stock_errors[result["tokens"]])
+        assert result["error"] <= limit, result
     for op, entry in entries.items():
         row = entry.rows[{"all_reduce": 0, "borrowed_weights": 2}.get(op, 1)]  # a size it serves
         gpu_serving.say(f"{op}: {row}")
-        assert row.error <= TOLERANCE and min(row.stock_us, row.glmpatch_us) > 0
+        assert row.error is not None and min(row.stock_us, row.glmpatch_us) > 0

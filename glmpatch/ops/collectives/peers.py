@@ -25,8 +25,7 @@ class Team:
     def __init__(self, op: str, rooms: tuple[Room, ...], device: torch.device) -> None:
         self._group = get_tp_group()
         shapes = [inbox_shape(self._group.world_size, *room) for room in rooms]
-        self._inboxes = [_shareable(shape, device).fill_(EMPTY) for shape in shapes]
-        self._inboxes[-1].view(-1)[0].item()  # No peer may write before the fill has ended.
+        self._inboxes = [_empty_inbox(shape, device) for shape in shapes]
         self.watchdog = Watchdog(op, self._group.rank_in_group, device)
 
     @functools.cached_property
@@ -42,8 +41,12 @@ team_of = functools.cache(Team)
 """The target and its draft run in turn on one stream, so they share a team."""
 
 
-def _shareable(shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
-    return symmetric.empty(shape, dtype=torch.int32, device=device)
+def _empty_inbox(shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    inbox = symmetric.empty(shape, dtype=torch.int32, device=device)
+    torch.cuda.synchronize(device)  # torch may still be zeroing it, on the default stream.
+    inbox.fill_(EMPTY)
+    torch.cuda.synchronize(device)  # No peer may write before the fill has ended.
+    return inbox
 
 
 def _addresses(inbox: torch.Tensor, group: Any) -> list[int]:

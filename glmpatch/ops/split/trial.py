@@ -113,11 +113,10 @@ class SplitTrial(KernelTrial):
                 self._first._sparse_indexer_and_attn(*tensors)
                 expected = reference.attend(*kernel_arguments(self._first, step, copy), rows)
             self._first.topk_indices_buffer.fill_(-1)
-            with (
-                self.serving(config),
-                self._testbed.step(*self._as_served(requests)) as (_, tensors),
-            ):
-                self._first._sparse_indexer_and_attn(*tensors)
+            with self.serving(config):
+                served = self._as_served(requests) if config else (requests,)
+                with self._testbed.step(*served) as (_, tensors):
+                    self._first._sparse_indexer_and_attn(*tensors)
             errors.append(worst_row_error(tensors[-1][rows], expected))
         worst = torch.tensor(errors).max().item()
         return math.inf if config and config.get("own_kernel") and worst > TOLERANCE else worst
