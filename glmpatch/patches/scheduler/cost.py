@@ -18,6 +18,7 @@ _SURPRISE = 0.05
 _TIMED_STEPS = 32  # the most that a mean time stands for
 _HALF_LIFE = 512  # steps, of a timing's weight
 _OUTLIER = 2  # a step this far from the fit was held up, or seen early after one that was
+_MEDIAN_OF = 5  # steps, so that two late ones are outvoted
 _FEATURES = 6
 
 
@@ -64,7 +65,7 @@ class CostModel:
         self._keep = 1 - 1 / memory
         # Sums of outer products of (features..., seconds).
         self._moments = np.zeros((size + 1, size + 1))
-        self._pending: list[tuple[float, ...]] = []  # (features..., seconds, scale)
+        self._pending: list[tuple[float, ...]] = []  # (features..., seconds, expected)
         self._seen = 0
         self.weights = [0.0] * size
         self.trusted = False
@@ -73,18 +74,21 @@ class CostModel:
         return sum(map(operator.mul, self.weights, features))
 
     def observe(self, features: Sequence[float], seconds: float) -> None:
-        # Scaled by the time alone, one step that was seen too early would outweigh many.
         expected = self.predict(features)
-        scale = max(seconds, min(expected, 2 * seconds), 1e-4)
-        self._pending.append((*features, seconds, scale))
+        self._pending.append((*features, seconds, expected))
         self._seen += 1
         self.trusted = self._seen >= _TRUSTED_AFTER
-        if self._seen % _REFIT_EVERY == 0 or abs(expected - seconds) > _SURPRISE * seconds:
+        is_due = self._seen % _REFIT_EVERY == 0 or abs(expected - seconds) > _SURPRISE * seconds
+        if self.trusted and is_due:
             self._fit()
 
     def _fit(self) -> None:
         pending, self._pending = np.array(self._pending), []
-        rows = pending[:, :-1] / pending[:, -1:]
+        seconds, expected = pending[:, -2:].T
+        # After a pause of the host, the next step is done already, and seems to take no time.
+        # Scaled by that alone, it would outweigh thousands.
+        usual = np.where(expected > 0, expected, seconds.max())
+        rows = pending[:, :-1] / np.maximum(seconds, usual).clip(1e-4)[:, None]
         fading = self._keep ** np.arange(len(rows))[::-1]
         self._moments = self._moments * self._keep ** len(rows) + (rows.T * fading) @ rows
         gram, target = self._moments[:-1, :-1].copy(), self._moments[:-1, -1].copy()
@@ -99,21 +103,30 @@ class CostModel:
 
 @dataclass
 class _Timing:
-    """The mean step of one shape."""
+    """The mean step of one shape, over a running median.
+
+    A length that is not in use is seldom timed, so a plain mean would keep one late step for long.
+    """
 
     seconds: float = 0.0
     features: list[float] = field(default_factory=lambda: [0.0] * _FEATURES)
     _weight: float = 0.0
     _updated: int = 0
+    _latest: list[tuple[Sequence[float], float]] = field(default_factory=list)
 
     def weight(self, now: int) -> float:
         return self._weight * 0.5 ** ((now - self._updated) / _HALF_LIFE)
 
-    def add(self, features: Sequence[float], seconds: float, now: int) -> None:
+    def add(self, features: Sequence[float], seconds: float, now: int, fit: CostModel) -> None:
         self._weight, self._updated = min(self.weight(now) + 1, _TIMED_STEPS), now
-        self.seconds += (seconds - self.seconds) / self._weight
+        pace = 1 if len(self._latest) < _MEDIAN_OF else 1 / self._weight
+        self._latest = [*self._latest, (features, seconds)][-_MEDIAN_OF:]
+        by_delay = sorted(self._latest, key=lambda step: step[1] - fit.predict(step[0]))
+        # Of two, the faster: if that is wrong, its length gets chosen, and timed again.
+        features, seconds = by_delay[(len(by_delay) - 1) // 2]
+        self.seconds += pace * (seconds - self.seconds)
         pairs = zip(self.features, features, strict=True)
-        self.features = [mean + (each - mean) / self._weight for mean, each in pairs]
+        self.features = [mean + pace * (each - mean) for mean, each in pairs]
 
 
 class StepTimes:
@@ -138,7 +151,7 @@ class StepTimes:
         self.fit.observe(features, seconds)
         fit = self.fit.predict(features)
         if self.fit.trusted and fit / _OUTLIER < seconds < fit * _OUTLIER:
-            self._timings[shape].add(features, seconds, now)
+            self._timings[shape].add(features, seconds, now, self.fit)
             self.variance += ((seconds - self.seconds(step)) ** 2 - self.variance) / _TIMED_STEPS
 
     def seconds(self, step: Step) -> float:

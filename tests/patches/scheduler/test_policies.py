@@ -27,6 +27,14 @@ def test_a_stall_barely_moves_the_fit():
     assert model.predict((1.0, 8.0)) == pytest.approx(0.17, rel=0.01)
 
 
+@pytest.mark.parametrize("place", [0, 1, 2, 3, 60])
+def test_a_step_that_seems_to_take_no_time_barely_moves_the_fit(place):
+    model = CostModel(size=2, memory=512)
+    for index, size in enumerate([1.0, 2.0, 4.0] * 24):
+        model.observe((1.0, size), 0.0003 if index == place else 0.01 + 0.02 * size)
+    assert model.predict((1.0, 2.0)) == pytest.approx(0.05, rel=0.05)
+
+
 def test_only_a_step_that_was_queued_behind_another_is_timed():
     timer = StepTimer()
     timer.submitted("a")
@@ -78,19 +86,24 @@ STEP_MS = {
     4: {0: 7.0, 1: 9.0, 2: 11.1, 3: 12.8, 5: 16.6},
     16: {0: 12.2, 1: 17.6, 2: 22.0, 3: 24.0, 5: 26.5},
 }
-CHANCES = (0.84, 0.66, 0.49, 0.34, 0.28)
+FULL_STEP_MS = {1: 27.6, 3: 33.2, 7: 48.8}  # of 64 requests
+CHANCES = (0.84, 0.66, 0.49, 0.34, 0.28, 0.22, 0.18)
 
 
-def share_of_best_speed(policy, requests, steps, rng, stalls=(), chances=CHANCES):
-    """Serves a batch with two steps in flight. Compares with the best fixed length."""
-    costs, in_flight, lengths = STEP_MS[requests], [], []
+def share_of_best_speed(policy, requests, steps, rng, late_ms=(), chances=CHANCES):
+    """Serves a batch with two steps in flight. Compares with the best fixed length.
+
+    `late_ms` has pairs of a step and what is added to its time.
+    """
+    costs, in_flight, lengths = {**STEP_MS, 64: FULL_STEP_MS}[requests], [], []
+    late_ms = dict(late_ms)
     for index in range(steps):
         in_flight.append(policy.choose(requests, Step(requests, requests, 1000, 0, 0, 0)))
         if len(in_flight) > 2:
             lengths.append(length := in_flight.pop(0))
             seconds = costs[length] / 1e3 * rng.gauss(1, 0.1 if requests == 1 else 0.02)
             step = Step(requests, requests * (length + 1), 1000, 0, 0, length)
-            policy.observe_time(step, seconds + 2 * (index in stalls))
+            policy.observe_time(step, max(seconds + late_ms.get(index, 0) / 1e3, 3e-4))
             draws = [rng.random() for _ in range(requests)]
             policy.observe_drafts([(length, sum(d < c for c in chances[:length])) for d in draws])
 
@@ -105,7 +118,15 @@ def share_of_best_speed(policy, requests, steps, rng, stalls=(), chances=CHANCES
 def test_each_batch_finds_its_best_length_whatever_ran_before(batches, stalls):
     policy, rng = DraftPolicy(dict.fromkeys(STEP_MS[1], 32)), random.Random(0)
     for requests in batches:
-        assert share_of_best_speed(policy, requests, 600, rng, stalls) > 0.97
+        assert share_of_best_speed(policy, requests, 600, rng, dict.fromkeys(stalls, 2000)) > 0.97
+
+
+@pytest.mark.parametrize("late_ms", [(25,), (25, 25), (100, -100)], ids=["one", "two", "pause"])
+@pytest.mark.parametrize("first", [*range(2, 16), 40])
+def test_steps_that_were_seen_late_do_not_settle_the_length(first, late_ms):
+    policy, rng = DraftPolicy(dict.fromkeys(FULL_STEP_MS, 64), default=3), random.Random(0)
+    share_of_best_speed(policy, 64, 80, rng, enumerate(late_ms, first))
+    assert share_of_best_speed(policy, 64, 128, rng) > 0.97
 
 
 @pytest.mark.parametrize("requests", [4, 16])
